@@ -1,0 +1,278 @@
+// Attention as two tiled products and a softmax, a span of positions at a time.
+//
+// Spans start at multiples of kSpan. Each yields a partial result, and those are merged in order.
+// So a query's bits are the same whether one thread walks its spans or many share them out.
+#include "attention.h"
+
+#include "tile.h"
+
+namespace causeway {
+namespace {
+
+constexpr int kSpan = 256;
+constexpr int kSpanBlocks = kSpan / kBlock;
+constexpr int kBundle = 24;  // queries that read a span together
+
+// Queries of one chunk that share a key head: consecutive in the order (token, head in the group).
+struct Bundle {
+  const Slot* slots;  // the chunk's
+  int first_row;      // the chunk's, in the batch
+  int key_head;
+  int first, count;
+  int begin, end;  // the positions that any of them sees
+};
+
+// A softmax-weighted sum, unfinished: [count, stride] floats, each row | values | peak | mass |.
+struct Partial {
+  Rows rows;
+  int width;
+
+  static size_t stride(int width) { return width + kLanes; }
+  float& peak(int query) const { return rows[query][width]; }
+  float& mass(int query) const { return rows[query][width + 1]; }
+
+  void merge(const Partial& next, int count) const {
+    for (int query = 0; query < count; ++query) {
+      if (next.mass(query) == 0) continue;
+      if (mass(query) == 0) {
+        std::copy_n(next.rows[query], width + 2, rows[query]);
+        continue;
+      }
+      float top = std::max(peak(query), next.peak(query));
+      Floats factors = exp((iota() == 0 ? splat(peak(query)) : splat(next.peak(query))) - top);
+      float ours = factors[0], theirs = factors[1];
+      for (int d = 0; d < width; ++d) {
+        rows[query][d] = rows[query][d] * ours + next.rows[query][d] * theirs;
+      }
+      mass(query) = mass(query) * ours + next.mass(query) * theirs;
+      peak(query) = top;
+    }
+  }
+};
+
+// Inputs are rounded to bf16 only to meet a bf16 panel in the dot instruction.
+template <class Layout>
+using InputFor = std::conditional_t<std::is_same_v<Layout, Paired>, Bf16, float>;
+
+// One bundle's work.
+template <class Keys, class Values>
+class Reading {
+ public:
+  Reading(const AttentionLayer& layer, const Cache& cache, const Bundle& bundle)
+      : layer_(layer), cache_(cache), bundle_(bundle), group_(layer.heads / cache.heads) {}
+
+  void gather_queries(Rows qkv) {
+    for (int query = 0; query < bundle_.count; ++query) {
+      const float* from = head(qkv, query);
+      for (int d = 0; d < cache_.head_size; d += kLanes) {
+        Floats scaled = load(from + d) * layer_.scale;
+        narrow(queries_[query] + d, iota() + d < cache_.head_size ? scaled : Floats{});
+      }
+    }
+  }
+
+  void read_span(int span, const Partial& into) {
+    origin_ = span * kSpan;
+    first_block_ = std::max(bundle_.begin, origin_) / kBlock;
+    end_block_ = ceil_div(std::min(bundle_.end, origin_ + kSpan), kBlock);
+    score();
+    for (int query = 0; query < bundle_.count; ++query) weigh(query, into);
+    blend(into);
+  }
+
+  void write(const Partial& total, Rows out) const {
+    for (int query = 0; query < bundle_.count; ++query) {
+      float* to = head(out, query);
+      float share = 1 / total.mass(query);
+      for (int d = 0; d < cache_.head_size; ++d) to[d] = total.rows[query][d] * share;
+    }
+  }
+
+ private:
+  float* head(Rows rows, int query) const {
+    int index = bundle_.first + query;
+    return rows[bundle_.first_row + index / group_] +
+           (bundle_.key_head * group_ + index % group_) * cache_.head_size;
+  }
+
+  // A block past the last stands for the last: prefetching asks for those.
+  int block_id(int block) const {
+    return bundle_.slots->chunk->blocks[std::min(block, (bundle_.end - 1) / kBlock)];
+  }
+
+  auto* keys(int block) const {
+    return cache_.keys<Keys>(layer_.layer, block_id(block), bundle_.key_head);
+  }
+
+  auto* values(int block) const {
+    return cache_.values<Values>(layer_.layer, block_id(block), bundle_.key_head);
+  }
+
+  // scores = queries · keys, while the same blocks' values are fetched.
+  void score() {
+    for (int block = first_block_; block < end_block_; ++block) {
+      for_tiles(bundle_.count, [&]<int Height>(int query) {
+        Keys panel{keys(block)};
+        Prefetch prefetch(values(block));
+        Tile<Height> tile;
+        tile.clear();
+        tile.template accumulate<kMaxHeadSize>(queries_[query], panel,
+                                               ceil_div(cache_.head_size, kStep), prefetch);
+        tile.save({scores_[query] + block * kBlock - origin_, kSpan});
+      });
+    }
+  }
+
+  // weights = exp(scores - their peak), and exactly zero where the query may not look.
+  void weigh(int query, const Partial& into) {
+    const int position = bundle_.slots[(bundle_.first + query) / group_].position;
+    const int last = position - origin_, first = layer_.window ? last - layer_.window + 1 : 0;
+    const int begin = first_block_ * kBlock - origin_, end = end_block_ * kBlock - origin_;
+    float* scores = scores_[query];
+    if (layer_.cap > 0) {
+      for (int i = begin; i < end; i += kLanes) {
+        store(scores + i, soft_cap(load(scores + i), layer_.cap));
+      }
+    }
+    for (int i = begin; i < std::min(first, end); ++i) scores[i] = -kInfinity;
+    for (int i = std::max(last + 1, begin); i < end; ++i) scores[i] = -kInfinity;
+
+    Floats peaks = splat(-FLT_MAX), masses{};
+    for (int i = begin; i < end; i += kLanes) peaks = max(peaks, load(scores + i));
+    const float peak = largest(peaks);
+    for (int i = begin; i < end; i += kLanes) {
+      Floats weights = exp(load(scores + i) - peak);
+      masses += weights;
+      narrow(weights_[query] + i, weights);
+    }
+    into.peak(query) = peak;
+    into.mass(query) = sum(masses);
+  }
+
+  // result = weights · values, while the next span's keys are fetched.
+  void blend(const Partial& into) {
+    for (int d = 0; d < into.width; d += kPanel) {
+      for_tiles(bundle_.count, [&]<int Height>(int query) {
+        Tile<Height> tile;
+        tile.clear();
+        for (int block = first_block_; block < end_block_; ++block) {
+          Values panel{values(block) + d * kBlock};
+          Prefetch prefetch(keys(block + kSpanBlocks) + d * kBlock);
+          tile.template accumulate<kSpan>(weights_[query] + block * kBlock - origin_, panel,
+                                          kBlock / kStep, prefetch);
+        }
+        tile.save({into.rows[query] + d, into.rows.stride});
+      });
+    }
+  }
+
+  const AttentionLayer& layer_;
+  const Cache& cache_;
+  const Bundle& bundle_;
+  const int group_;
+  int origin_, first_block_, end_block_;  // of the span being read
+  alignas(kCacheLine) InputFor<Keys> queries_[kBundle][kMaxHeadSize];
+  alignas(kCacheLine) float scores_[kBundle][kSpan];
+  alignas(kCacheLine) InputFor<Values> weights_[kBundle][kSpan];
+};
+
+// Head by head, so that a thread's consecutive bundles find their keys in its cache.
+std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
+                                 std::span<const Slot> slots) {
+  const int group = layer.heads / key_heads;
+  std::vector<Bundle> bundles;
+  for (size_t row = 0; row < slots.size(); row += slots[row].chunk->tokens.size()) {
+    const Chunk& chunk = *slots[row].chunk;
+    const int queries = chunk.tokens.size() * group;
+    for (int head = 0; head < key_heads; ++head) {
+      for (int first = 0; first < queries; first += kBundle) {
+        int count = std::min(kBundle, queries - first);
+        int oldest = layer.window ? chunk.start + first / group - layer.window + 1 : 0;
+        bundles.push_back({&slots[row], int(row), head, first, count, std::max(0, oldest),
+                           chunk.start + (first + count - 1) / group + 1});
+      }
+    }
+  }
+  return bundles;
+}
+
+}  // namespace
+
+void Attender::run(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out) {
+  remember(layer, slots, qkv);
+  cache_.with_layouts(
+      [&]<class Keys, class Values>() { attend<Keys, Values>(layer, slots, qkv, out); });
+}
+
+void Attender::remember(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv) {
+  const int size = cache_.head_size;
+  pool_.for_rows(slots.size(), [&](int row, int) {
+    for (int head = 0; head < layer.heads + cache_.heads; ++head) {
+      float* x = qkv[row] + head * size;
+      const auto& norm = head < layer.heads ? layer.query_norm : layer.key_norm;
+      if (norm) norm->apply(x, x);
+      if (layer.rope) layer.rope->rotate(row, x);
+    }
+    const Slot& slot = slots[row];
+    for (int head = 0; head < cache_.heads; ++head) {
+      const float* key = qkv[row] + (layer.heads + head) * size;
+      cache_.put(layer.layer, slot.chunk->blocks[slot.position / kBlock], head,
+                 slot.position % kBlock, key, key + cache_.heads * size);
+    }
+  });
+}
+
+template <class Keys, class Values>
+void Attender::attend(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv,
+                      Rows out) {
+  const std::vector<Bundle> bundles = make_bundles(layer, cache_.heads, slots);
+  const int width = round_up(cache_.head_size, kPanel);
+  const size_t stride = Partial::stride(width);
+  float* space = nullptr;
+  auto partial = [&](size_t index) {
+    return Partial{{space + index * kBundle * stride, stride}, width};
+  };
+  auto first_span = [](const Bundle& bundle) { return bundle.begin / kSpan; };
+  auto end_span = [](const Bundle& bundle) { return ceil_div(bundle.end, kSpan); };
+
+  if (std::ssize(bundles) >= 8 * pool_.threads()) {  // enough to go round: a bundle is a task
+    space = partials_.reserve<float>(2 * pool_.threads() * kBundle * stride);
+    pool_.run(bundles.size(), [&](int index, int thread) {
+      const Bundle& bundle = bundles[index];
+      Reading<Keys, Values> reading(layer, cache_, bundle);
+      reading.gather_queries(qkv);
+      const Partial total = partial(2 * thread), next = partial(2 * thread + 1);
+      reading.read_span(first_span(bundle), total);
+      for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
+        reading.read_span(span, next);
+        total.merge(next, bundle.count);
+      }
+      reading.write(total, out);
+    });
+    return;
+  }
+
+  // Few queries, perhaps over a long context: a span is a task.
+  std::vector<std::pair<const Bundle*, int>> tasks;
+  for (const Bundle& bundle : bundles) {
+    for (int span = first_span(bundle); span < end_span(bundle); ++span) {
+      tasks.emplace_back(&bundle, span);
+    }
+  }
+  space = partials_.reserve<float>(tasks.size() * kBundle * stride);
+  pool_.run(tasks.size(), [&](int index, int) {
+    Reading<Keys, Values> reading(layer, cache_, *tasks[index].first);
+    reading.gather_queries(qkv);
+    reading.read_span(tasks[index].second, partial(index));
+  });
+  size_t index = 0;
+  for (const Bundle& bundle : bundles) {
+    const Partial total = partial(index++);
+    for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
+      total.merge(partial(index++), bundle.count);
+    }
+    Reading<Keys, Values>(layer, cache_, bundle).write(total, out);
+  }
+}
+
+}  // namespace causeway

@@ -1,0 +1,44 @@
+// Causal attention over the paged cache, with grouped queries.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "batch.h"
+#include "cache.h"
+#include "norm.h"
+#include "rope.h"
+
+namespace causeway {
+
+struct AttentionLayer {
+  int layer;
+  int heads;  // of queries; the cache knows how many keys and values have
+  float scale;
+  int window;  // how many positions a token sees, itself included; 0 for all
+  float cap;   // soft cap on scores; 0 for none
+  std::shared_ptr<Rope> rope;
+  std::optional<Norm> query_norm, key_norm;
+};
+
+class Attender {
+ public:
+  Attender(Pool& pool, Cache& cache) : pool_(pool), cache_(cache) {}
+
+  // qkv: [slots, queries then keys then values], changed in place. out: [slots, heads * head_size].
+  // Every key is stored before any is read, so a chunk may use blocks that another is filling.
+  void run(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out);
+
+ private:
+  void remember(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv);
+
+  template <class Keys, class Values>
+  void attend(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out);
+
+  Pool& pool_;
+  Cache& cache_;
+  Scratch partials_;
+};
+
+}  // namespace causeway

@@ -1,0 +1,190 @@
+// The Python module. The library is compiled whole for each instruction set, as a module of its
+// own.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu.h"
+#include "model.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace causeway {
+namespace {
+
+using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::device::cpu>;
+using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// The engine's values are read as they are, field by field, so Python builds nothing twice.
+template <class T>
+void read(nb::handle object, const char* name, T& field) {
+  field = nb::cast<T>(object.attr(name));
+}
+
+Chunk to_chunk(nb::handle object) {
+  Chunk chunk;
+  read(object, "tokens", chunk.tokens);
+  read(object, "start", chunk.start);
+  read(object, "blocks", chunk.blocks);
+  read(object, "adapter", chunk.adapter);
+  chunk.outputs = nb::len(nb::object(object.attr("queries")));
+  return chunk;
+}
+
+Query to_query(nb::handle object) {
+  Query query{};
+  read(object, "token", query.token);
+  query.alternatives = nb::cast<std::optional<int>>(object.attr("alternatives")).value_or(-1);
+  nb::object from = object.attr("draw");
+  if (from.is_none()) return query;
+  Draw& draw = query.draw.emplace();
+  read(from, "repeated", draw.repeated);
+  read(from, "biases", draw.biases);
+  read(from, "uniform", draw.uniform);
+  nb::object sampling = from.attr("sampling");
+  read(sampling, "repetition_penalty", draw.repetition_penalty);
+  read(sampling, "temperature", draw.temperature);
+  read(sampling, "top_k", draw.top_k);
+  read(sampling, "top_p", draw.top_p);
+  read(sampling, "min_p", draw.min_p);
+  read(sampling, "typical_p", draw.typical_p);
+  return query;
+}
+
+void fill(Matrix& matrix, Pool& pool, int first, Source rows) {
+  const int64_t count = rows.shape(0), end = first + count;
+  bool whole_panels = first % kPanel == 0 && (count % kPanel == 0 || end == matrix.outputs());
+  if (first < 0 || end > matrix.outputs() || !whole_panels ||
+      int64_t(rows.shape(1)) != matrix.inputs() ||
+      int(rows.itemsize()) != matrix.source_element_bytes()) {
+    throw std::invalid_argument("these rows do not fit the matrix");
+  }
+  nb::gil_scoped_release released;
+  matrix.fill(pool, first, count, rows.data());
+}
+
+void forward(Model& model, nb::sequence objects) {
+  std::vector<Chunk> chunks;
+  for (nb::handle object : objects) chunks.push_back(to_chunk(object));
+  nb::gil_scoped_release released;
+  model.forward(std::move(chunks));
+}
+
+Logits logits(Model& model, int first, int count) {
+  Rows rows;
+  {
+    nb::gil_scoped_release released;
+    rows = model.logits(first, count);
+  }
+  return Logits(rows.data, {size_t(count), size_t(model.vocabulary())}, {},
+                {int64_t(rows.stride), 1});
+}
+
+// (token, logprob, rank, alternatives) for each row of logits[:, :vocabulary].
+nb::list pick_rows(Pool& pool, Logits logits, nb::sequence objects) {
+  std::vector<Query> queries;
+  for (nb::handle object : objects) queries.push_back(to_query(object));
+  const int vocabulary = logits.shape(1);
+  if (logits.shape(0) != queries.size() || logits.stride(1) != 1 ||
+      logits.stride(0) < round_up(vocabulary, kPanel)) {
+    throw std::invalid_argument("logits need a row for each query, padded to whole panels");
+  }
+  std::vector<Pick> picks;
+  {
+    nb::gil_scoped_release released;
+    picks = pick(pool, {logits.data(), size_t(logits.stride(0))}, vocabulary, queries);
+  }
+  nb::list found;
+  for (const Pick& one : picks) {
+    found.append(nb::make_tuple(one.token, one.logprob, one.rank, one.alternatives));
+  }
+  return found;
+}
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("F32", Format::kF32)
+      .value("F16", Format::kF16)
+      .value("BF16", Format::kBf16)
+      .value("COMPACT", Format::kCompact);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<int, int, Format>(), "outputs"_a, "inputs"_a, "format"_a)
+      .def("fill", &fill, "pool"_a, "first"_a, "rows"_a)
+      .def("row",
+           [](const Matrix& matrix, int output) {
+             if (output < 0 || output >= matrix.outputs()) throw std::out_of_range("no such row");
+             std::vector<float> row(matrix.inputs());
+             matrix.copy_row(output, row.data());
+             return nb::bytes(row.data(), row.size() * sizeof(float));
+           })
+      .def_prop_ro("bytes", &Matrix::bytes);
+  nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
+                                  "weight"_a, "bias"_a, "epsilon"_a, "centred"_a);
+  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a,
+                                  "scale"_a);
+}
+
+void bind_operations(nb::module_& m) {
+  using Table = std::shared_ptr<Matrix>;
+  using MaybeNorm = std::optional<Norm>;
+  nb::enum_<Activation>(m, "Activation")
+      .value("NONE", Activation::kNone)
+      .value("SILU", Activation::kSilu)
+      .value("GELU_TANH", Activation::kGeluTanh)
+      .value("GELU", Activation::kGelu)
+      .value("RELU", Activation::kRelu);
+  nb::class_<Embed>(m, "Embed")
+      .def(nb::init<Register, Table, float, bool>(), "target"_a, "table"_a, "scale"_a,
+           "by_position"_a);
+  nb::class_<Linear>(m, "Linear")
+      .def(nb::init<Register, Register, Table, std::vector<float>, MaybeNorm, Activation, bool,
+                    float, bool, std::map<int, LowRank>>(),
+           "source"_a, "target"_a, "weight"_a, "bias"_a, "norm"_a.none(), "activation"_a, "gated"_a,
+           "cap"_a, "accumulate"_a, "adapters"_a);
+  nb::class_<AttentionLayer>(m, "AttentionLayer")
+      .def(nb::init<int, int, float, int, float, std::shared_ptr<Rope>, MaybeNorm, MaybeNorm>(),
+           "layer"_a, "heads"_a, "scale"_a, "window"_a, "cap"_a, "rope"_a.none(),
+           "query_norm"_a.none(), "key_norm"_a.none());
+  nb::class_<Attend>(m, "Attend")
+      .def(nb::init<Register, Register, AttentionLayer>(), "source"_a, "target"_a, "layer"_a);
+  nb::class_<AddNorm>(m, "AddNorm")
+      .def(nb::init<Register, Register, Norm>(), "source"_a, "target"_a, "norm"_a);
+  nb::class_<KeepOutputs>(m, "KeepOutputs").def(nb::init<std::vector<Register>>(), "registers"_a);
+}
+
+}  // namespace
+}  // namespace causeway
+
+#define CAUSEWAY_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
+
+CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
+  using namespace causeway;
+  nb::set_leak_warnings(false);  // a model may rightly live until the interpreter exits
+  m.attr("PANEL") = kPanel;
+  m.attr("BLOCK") = kBlock;
+  m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.def("instruction_sets", &instruction_sets);
+  m.def("pick", &pick_rows, "pool"_a, "logits"_a.noconvert(), "queries"_a);
+  nb::class_<Pool>(m, "Pool").def(nb::init<int>(), "threads"_a);
+  bind_weights(m);
+  bind_operations(m);
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<int, int, int, int, bool>(), "layers"_a, "blocks"_a, "heads"_a, "head_size"_a,
+           "exact"_a)
+      .def_static("block_bytes", &Cache::block_bytes, "layers"_a, "heads"_a, "head_size"_a,
+                  "exact"_a);
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<Cache>, std::vector<int>,
+                    std::vector<Operation>, Linear>(),
+           "pool"_a, "cache"_a, "widths"_a, "operations"_a, "head"_a)
+      .def("forward", &forward, "chunks"_a)
+      .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);
+}

@@ -1,0 +1,157 @@
+// The product's loops: stage the inputs, then for each panel, each slice and each tile.
+#include "matmul.h"
+
+#include "tile.h"
+
+namespace causeway {
+namespace {
+
+// Inputs in a slice: as many as keep a slice of a panel, 16 KiB, in the first-level cache.
+template <class Input>
+constexpr int kSlice = (16 << 10) / (kPanel * sizeof(Input));
+
+// Up to this many rows share one tile, which decodes weights in its registers as they stream by.
+constexpr int kStreamedRows = std::max(1, kTileRows * 2 / 3);
+constexpr int kPrefetchLead = 4096;
+
+// Inputs as tiles read them: [slices, rows, kSlice], zero past the last input.
+template <class Input>
+struct Staged {
+  Input* data;
+  int rows;
+
+  Input* at(int slice, int row) const {
+    return data + (size_t(slice) * rows + row) * kSlice<Input>;
+  }
+
+  void put(int row, const float* x, int width) const {
+    for (int i = 0; i < width; i += kLanes) {
+      Floats values{};
+      if (i + kLanes <= width) {
+        values = load(x + i);
+      } else {
+        for (int lane = 0; lane < width - i; ++lane) values[lane] = x[i + lane];
+      }
+      narrow(at(i / kSlice<Input>, row) + i % kSlice<Input>, values);
+    }
+  }
+};
+
+// Few rows: memory is the limit, so each weight is touched once.
+template <int Height, class Input, class Reader>
+void stream_panel(Staged<Input> x, int first_row, Reader panel, int steps, Rows sums) {
+  constexpr int kSliceSteps = kSlice<Input> / kStep;
+  Prefetch prefetch(panel.at, kPrefetchLead);
+  Tile<Height> tile;
+  tile.clear();
+  for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
+    tile.template accumulate<kSlice<Input>>(x.at(slice, first_row), panel,
+                                            std::min(steps, kSliceSteps), prefetch);
+  }
+  tile.save(sums);
+}
+
+// One slice, already unpacked, times every row.
+template <class Input>
+void multiply_slice(const Input* x, int rows, const Input* weights, int steps, bool first,
+                    Prefetch prefetch, Rows sums) {
+  for_tiles(rows, [&]<int Height>(int row) {
+    Unpacked<Input> panel{weights};
+    Prefetch ahead = prefetch;
+    Tile<Height> tile;
+    first ? tile.clear() : tile.resume(sums.from(row));
+    tile.template accumulate<kSlice<Input>>(x + row * kSlice<Input>, panel, steps, ahead);
+    tile.save(sums.from(row));
+    prefetch = ahead;
+  });
+}
+
+// Many rows: arithmetic is the limit, so a slice is decoded once and every tile reads it from
+// cache. Between them the tiles fetch the next slice.
+template <class Input, class Reader>
+void reuse_panel(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
+  constexpr int kSliceSteps = kSlice<Input> / kStep;
+  alignas(kCacheLine) Input unpacked[kSlice<Input> * kPanel];
+  int pace = ceil_div(kCacheLine * Reader::kStepBytes,
+                      Unpacked<Input>::kStepBytes * ceil_div(rows, kTileRows));
+  for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
+    int count = std::min(steps, kSliceSteps);
+    Prefetch prefetch(panel.at, kSliceSteps * Reader::kStepBytes, pace);
+    const Input* weights = unpacked;
+    if constexpr (std::is_same_v<Reader, Unpacked<Input>>) {
+      weights = panel.at;
+      panel.at += count * kStepWeights;
+    } else {
+      unpack(panel, count, unpacked);
+    }
+    multiply_slice(x.at(slice, first_row), rows, weights, count, slice == 0, prefetch, sums);
+  }
+}
+
+void finish_panel(Rows sums, int first_row, int rows, int panel, const Finish& finish, Rows y) {
+  const int width = finish.gated ? kPanel / 2 : kPanel;
+  for (int row = first_row; row < first_row + rows; ++row) {
+    auto total = [&](int column) {
+      Floats value = load(sums[row - first_row] + column);
+      if (finish.bias) value += load(finish.bias + panel * kPanel + column);
+      if (finish.extra.data) value += load(finish.extra[row] + panel * kPanel + column);
+      return value;
+    };
+    for (int column = 0; column < width; column += kLanes) {
+      float* to = y[row] + panel * width + column;
+      Floats value = activate(total(column), finish.activation);
+      if (finish.gated) value *= total(width + column);
+      if (finish.cap > 0) value = soft_cap(value, finish.cap);
+      store(to, finish.accumulate ? load(to) + value : value);
+    }
+  }
+}
+
+}  // namespace
+
+void Multiplier::run(Rows x, int rows, const Norm* norm, const Matrix& matrix, const Finish& finish,
+                     Rows y) {
+  if (rows == 0) return;
+  if constexpr (kHasBf16Dot) {
+    bool paired = matrix.format() == Format::kBf16 || matrix.format() == Format::kCompact;
+    if (paired && !exact_) return run_as<Bf16>(x, rows, norm, matrix, finish, y);
+  }
+  run_as<float>(x, rows, norm, matrix, finish, y);
+}
+
+template <class Input>
+void Multiplier::run_as(Rows x, int rows, const Norm* norm, const Matrix& matrix,
+                        const Finish& finish, Rows y) {
+  const size_t width = round_up(matrix.inputs(), kSlice<Input>);
+  const Staged<Input> staged{staged_.reserve<Input>(rows * width), rows};
+  const Rows lines{lines_.reserve<float>(pool_.threads() * width), width};
+  pool_.for_rows(rows, [&](int row, int thread) {
+    if (norm) norm->apply(x[row], lines[thread]);
+    staged.put(row, norm ? lines[thread] : x[row], matrix.inputs());
+  });
+
+  // Rows are split as well when a narrow matrix has too few panels to go round.
+  const int panels = matrix.panels();
+  const int wanted = ceil_div(8 * pool_.threads(), panels);
+  const int band = std::max(8 * kTileRows, round_up(ceil_div(rows, wanted), kTileRows));
+  float* all_sums = sums_.reserve<float>(size_t(pool_.threads()) * band * kPanel);
+  pool_.run(panels * ceil_div(rows, band), [&](int task, int thread) {
+    const int panel = task % panels, first = task / panels * band;
+    const int count = std::min(band, rows - first);
+    const Rows sums{all_sums + size_t(thread) * band * kPanel, kPanel};
+    matrix.read(panel, [&]<class Reader>(Reader reader) {
+      if constexpr (std::is_same_v<Input, float> || std::is_same_v<Reader, Paired> ||
+                    std::is_same_v<Reader, Compact>) {
+        if (count > kStreamedRows) {
+          return reuse_panel(staged, first, count, reader, matrix.steps(), sums);
+        }
+        with_height<kStreamedRows>(count, [&]<int Height>() {
+          stream_panel<Height>(staged, first, reader, matrix.steps(), sums);
+        });
+      }
+    });
+    finish_panel(sums, first, count, panel, finish, y);
+  });
+}
+
+}  // namespace causeway

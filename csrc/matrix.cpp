@@ -1,0 +1,136 @@
+// Packing a checkpoint's rows into panels.
+#include "matrix.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace causeway {
+namespace {
+
+int step_bytes(Format format) {
+  switch (format) {
+    case Format::kF32:
+      return Plain<float>::kStepBytes;
+    case Format::kCompact:
+      return Compact::kStepBytes;
+    default:
+      return Paired::kStepBytes;
+  }
+}
+
+// rows: [columns, inputs]. What a ragged edge leaves unwritten stays zero.
+template <class Layout>
+void lay_out(const void* rows, int columns, int inputs, void* panel) {
+  auto* from = static_cast<const typename Layout::Element*>(rows);
+  auto* to = static_cast<typename Layout::Element*>(panel);
+  constexpr int kRun = 64;  // inputs at a time, so that the transposition stays in cache
+  for (int first = 0; first < inputs; first += kRun) {
+    for (int column = 0; column < columns; ++column) {
+      for (int input = first; input < std::min(inputs, first + kRun); ++input) {
+        to[Layout::index(input, column)] = from[size_t(column) * inputs + input];
+      }
+    }
+  }
+}
+
+std::array<uint8_t, 16> commonest_high_bytes(const std::vector<Bf16>& weights) {
+  uint32_t counts[kStep][256] = {};  // several, so that equal neighbours do not wait on each other
+  for (size_t i = 0; i < weights.size(); i += kStep) {
+    UNROLL for (int j = 0; j < kStep; ++j)
+      ++counts[j][uint16_t(weights[i + j]) >> 8];
+  }
+  for (int j = 1; j < kStep; ++j) {
+    for (int byte = 0; byte < 256; ++byte) counts[0][byte] += counts[j][byte];
+  }
+  std::array<uint8_t, 256> bytes;
+  std::iota(bytes.begin(), bytes.end(), 0);
+  std::array<uint8_t, 16> table;
+  std::partial_sort_copy(bytes.begin(), bytes.end(), table.begin(), table.end(),
+                         [&](int a, int b) { return counts[0][a] > counts[0][b]; });
+  return table;
+}
+
+}  // namespace
+
+Matrix::Matrix(int outputs, int inputs, Format format)
+    : outputs_(outputs),
+      inputs_(inputs),
+      format_(format),
+      panel_bytes_(size_t(steps()) * step_bytes(format)),
+      pages_(panels() * panel_bytes_),
+      codes_(format == Format::kCompact ? panels() : 0) {}
+
+size_t Matrix::bytes() const {
+  size_t total = panels() * panel_bytes_;
+  for (const Code& code : codes_) total += sizeof code + code.exceptions.size() * sizeof(Exception);
+  return total;
+}
+
+void Matrix::fill(Pool& pool, int first, int count, const void* rows) {
+  pool.run(ceil_div(count, kPanel), [&](int index, int) {
+    int panel = first / kPanel + index;
+    int columns = std::min(kPanel, count - index * kPanel);
+    size_t skipped = size_t(index) * kPanel * inputs_ * source_element_bytes();
+    const void* from = static_cast<const uint8_t*>(rows) + skipped;
+    switch (format_) {
+      case Format::kF32:
+        return lay_out<Plain<float>>(from, columns, inputs_, start(panel));
+      case Format::kF16:
+        return lay_out<Plain<F16>>(from, columns, inputs_, start(panel));
+      case Format::kBf16:
+        return lay_out<Paired>(from, columns, inputs_, start(panel));
+      case Format::kCompact: {
+        std::vector<Bf16> paired(size_t(steps()) * kStepWeights);
+        lay_out<Paired>(from, columns, inputs_, paired.data());
+        return compress(panel, paired);
+      }
+    }
+  });
+}
+
+void Matrix::compress(int panel, const std::vector<Bf16>& paired) {
+  constexpr uint8_t kAbsent = 16;
+  constexpr int kUnit = 4 * Compact::kVectorWeights;
+  Code& code = codes_[panel];
+  code.table = commonest_high_bytes(paired);
+  std::array<uint8_t, 256> index_of;
+  index_of.fill(kAbsent);
+  for (int index = 0; index < 16; ++index) index_of[code.table[index]] = index;
+
+  code.exceptions.clear();
+  uint8_t* to = start(panel);
+  for (size_t first = 0; first < paired.size(); first += kUnit, to += 3 * kVectorBytes) {
+    uint8_t indices[2 * kVectorBytes];
+    UNROLL for (int run = 0; run < kUnit / 8; ++run) {
+      int vector = run * 8 / Compact::kVectorWeights, lane = run * 8 % Compact::kVectorWeights;
+      int byte = vector / 2 * kVectorBytes + lane * 2 + vector % 2 * 8;
+      for (size_t at = first + run * 8; at < first + run * 8 + 8; ++at, ++byte) {
+        uint16_t weight = uint16_t(paired[at]);
+        to[byte] = weight & 0xff;
+        indices[byte] = index_of[weight >> 8];
+        if (indices[byte] == kAbsent) [[unlikely]] {
+          code.exceptions.push_back({int(at / kStepWeights), uint16_t(at % kStepWeights), weight});
+        }
+      }
+    }
+    Bytes low = load<Bytes>(indices) & 15, high = load<Bytes>(indices + kVectorBytes) & 15;
+    store(to + 2 * kVectorBytes, low | high << 4);
+  }
+  code.exceptions.push_back({-1, 0, 0});
+  code.exceptions.shrink_to_fit();
+}
+
+void Matrix::copy_row(int output, float* to) const {
+  int column = output % kPanel;
+  read(output / kPanel, [&](auto reader) {
+    alignas(kVectorBytes) float weights[kStepWeights];
+    for (int first = 0; first < inputs_; first += kStep) {
+      unpack(reader, 1, weights);
+      for (int input = 0; input < std::min(kStep, inputs_ - first); ++input) {
+        to[first + input] = weights[Plain<float>::index(input, column)];
+      }
+    }
+  });
+}
+
+}  // namespace causeway

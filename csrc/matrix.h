@@ -1,0 +1,67 @@
+// A weight matrix, repacked into panels as it is loaded.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "memory.h"
+#include "panel.h"
+#include "pool.h"
+
+namespace causeway {
+
+enum class Format { kF32, kF16, kBf16, kCompact };
+
+class Matrix {
+ public:
+  Matrix(int outputs, int inputs, Format format);
+
+  // Packs `count` rows of a checkpoint's [outputs, inputs] tensor. `first` starts a panel.
+  void fill(Pool& pool, int first, int count, const void* rows);
+
+  // Writes the weights of one output to `to`, so that a matrix serves as an embedding table too.
+  void copy_row(int output, float* to) const;
+
+  int outputs() const { return outputs_; }
+  int inputs() const { return inputs_; }
+  int panels() const { return ceil_div(outputs_, kPanel); }
+  int steps() const { return ceil_div(inputs_, kStep); }
+  Format format() const { return format_; }
+  int source_element_bytes() const { return format_ == Format::kF32 ? 4 : 2; }
+  size_t bytes() const;
+
+  // Calls visit(reader) with the reader of a panel.
+  template <class Visit>
+  void read(int panel, Visit&& visit) const {
+    const uint8_t* data = start(panel);
+    switch (format_) {
+      case Format::kF32:
+        return visit(Plain<float>{reinterpret_cast<const float*>(data)});
+      case Format::kF16:
+        return visit(Plain<F16>{reinterpret_cast<const F16*>(data)});
+      case Format::kBf16:
+        return visit(Paired{reinterpret_cast<const Bf16*>(data)});
+      case Format::kCompact:
+        return visit(
+            Compact{load_table(codes_[panel].table.data()), data, codes_[panel].exceptions.data()});
+    }
+  }
+
+ private:
+  // What a Compact panel needs beside its stream.
+  struct Code {
+    std::array<uint8_t, 16> table{};
+    std::vector<Exception> exceptions{{-1, 0, 0}};
+  };
+
+  uint8_t* start(int panel) const { return pages_.data() + panel * panel_bytes_; }
+  void compress(int panel, const std::vector<Bf16>& paired);
+
+  int outputs_, inputs_;
+  Format format_;
+  size_t panel_bytes_;
+  Pages pages_;
+  std::vector<Code> codes_;
+};
+
+}  // namespace causeway

@@ -1,0 +1,136 @@
+// Running a model's operations over a batch.
+#include "model.h"
+
+#include <stdexcept>
+
+namespace causeway {
+namespace {
+
+Rows reserve_rows(Scratch& scratch, size_t rows, int width) {
+  // The spare line lets a kernel read a vector past a row's end, and staggers rows in the cache.
+  size_t stride = round_up(width, kPanel) + kCacheLine / sizeof(float);
+  return {scratch.reserve<float>(rows * stride), stride};
+}
+
+}  // namespace
+
+Model::Model(std::shared_ptr<Pool> pool, std::shared_ptr<Cache> cache, std::vector<int> widths,
+             std::vector<Operation> operations, Linear head)
+    : pool_(std::move(pool)),
+      cache_(std::move(cache)),
+      widths_(std::move(widths)),
+      operations_(std::move(operations)),
+      head_(std::move(head)),
+      multiplier_(*pool_, cache_->exact),
+      attender_(*pool_, *cache_),
+      registers_(widths_.size()),
+      register_space_(widths_.size()) {
+  check(head_, true);
+  for (const Operation& operation : operations_) {
+    check(operation);
+    const auto* attend = std::get_if<Attend>(&operation);
+    Rope* rope = attend ? attend->layer.rope.get() : nullptr;
+    if (rope && std::find(ropes_.begin(), ropes_.end(), rope) == ropes_.end()) {
+      ropes_.push_back(rope);
+    }
+  }
+}
+
+void Model::forward(std::vector<Chunk> chunks) {
+  for (const Chunk& chunk : chunks) check(chunk);
+  slots_.clear();
+  chunks_ = std::move(chunks);
+  for (const Chunk& chunk : chunks_) {
+    int position = chunk.start;
+    for (int token : chunk.tokens) slots_.push_back({&chunk, token, position++});
+  }
+  for (size_t i = 0; i < widths_.size(); ++i) {
+    registers_[i] = reserve_rows(register_space_[i], slots_.size(), widths_[i]);
+  }
+  for (Rope* rope : ropes_) rope->prepare(*pool_, slots_);
+  for (const Operation& operation : operations_) {
+    std::visit([&](const auto& op) { run(op); }, operation);
+  }
+}
+
+Rows Model::logits(int first, int count) {
+  if (first < 0 || count < 1 || first + count > std::ssize(slots_)) {
+    throw std::out_of_range("the last step has no such outputs");
+  }
+  Rows logits = reserve_rows(logits_, count, vocabulary());
+  project(head_, std::span(slots_).subspan(first, count), registers_[head_.source].from(first),
+          logits);
+  return logits;
+}
+
+// A token's embedding starts a register; a position's is added to it.
+void Model::run(const Embed& op) {
+  const int width = op.table->inputs();
+  Rows lines = reserve_rows(lines_, pool_->threads(), width);
+  pool_->for_rows(slots_.size(), [&](int row, int thread) {
+    float *line = lines[thread], *to = registers_[op.target][row];
+    op.table->copy_row(op.by_position ? slots_[row].position : slots_[row].token, line);
+    for (int i = 0; i < width; ++i) to[i] = line[i] * op.scale + (op.by_position ? to[i] : 0);
+  });
+}
+
+void Model::run(const Linear& op) {
+  project(op, slots_, registers_[op.source], registers_[op.target]);
+}
+
+void Model::run(const Attend& op) {
+  attender_.run(op.layer, slots_, registers_[op.source], registers_[op.target]);
+}
+
+void Model::run(const AddNorm& op) {
+  pool_->for_rows(slots_.size(), [&](int row, int) {
+    float *from = registers_[op.source][row], *to = registers_[op.target][row];
+    op.norm.apply(from, from);
+    for (int i = 0; i < op.norm.width(); ++i) to[i] += from[i];
+  });
+}
+
+void Model::run(const KeepOutputs& op) {
+  size_t kept = 0;
+  for (size_t row = 0; row < slots_.size(); ++row) {
+    if (!slots_[row].is_output()) continue;
+    for (Register index : op.registers) {
+      Rows rows = registers_[index];
+      if (kept != row) std::copy_n(rows[row], widths_[index], rows[kept]);
+    }
+    slots_[kept++] = slots_[row];
+  }
+  slots_.resize(kept);
+}
+
+void Model::project(const Linear& op, std::span<const Slot> slots, Rows x, Rows y) {
+  Finish finish{op.bias.empty() ? nullptr : op.bias.data(),
+                adapt(op, slots, x),
+                op.activation,
+                op.gated,
+                op.cap,
+                op.accumulate};
+  multiplier_.run(x, slots.size(), op.norm ? &*op.norm : nullptr, *op.weight, finish, y);
+}
+
+// What each row's adapter adds to a product: zero for a row without one, nothing if none has.
+Rows Model::adapt(const Linear& op, std::span<const Slot> slots, Rows x) {
+  auto adapted = [&](const Slot& slot) { return op.adapters.contains(slot.chunk->adapter); };
+  if (op.adapters.empty() || std::none_of(slots.begin(), slots.end(), adapted)) return {nullptr, 0};
+  Rows extra = reserve_rows(extra_, slots.size(), op.weight->outputs());
+  for (size_t first = 0, end = 0; first < slots.size(); first = end) {
+    const int adapter = slots[first].chunk->adapter;
+    while (end < slots.size() && slots[end].chunk->adapter == adapter) ++end;
+    if (!adapted(slots[first])) {
+      std::fill(extra[first], extra[end], 0.0f);
+      continue;
+    }
+    const auto& [down, up] = op.adapters.at(adapter);
+    Rows ranks = reserve_rows(ranks_, end - first, down->outputs());
+    multiplier_.run(x.from(first), end - first, op.norm ? &*op.norm : nullptr, *down, {}, ranks);
+    multiplier_.run(ranks, end - first, nullptr, *up, {}, extra.from(first));
+  }
+  return extra;
+}
+
+}  // namespace causeway

@@ -1,0 +1,99 @@
+// A model is a list of operations over numbered registers. This file knows no model family.
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include "attention.h"
+#include "matmul.h"
+
+namespace causeway {
+
+// A register is an activation: [rows of the batch, its width] floats.
+using Register = int;
+
+// target += scale * table[token or position]
+struct Embed {
+  Register target;
+  std::shared_ptr<Matrix> table;
+  float scale;
+  bool by_position;
+};
+
+// An adapter's change to a matrix: up · down, with its scale folded in.
+using LowRank = std::pair<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>;
+
+// target (+)= activation(norm(source) · weightᵀ + bias)
+struct Linear {
+  Register source, target;
+  std::shared_ptr<Matrix> weight;
+  std::vector<float> bias;  // padded to whole panels; empty for none
+  std::optional<Norm> norm;
+  Activation activation;
+  bool gated;
+  float cap;
+  bool accumulate;
+  std::map<int, LowRank> adapters;
+};
+
+struct Attend {
+  Register source, target;
+  AttentionLayer layer;
+};
+
+// target += norm(source)
+struct AddNorm {
+  Register source, target;
+  Norm norm;
+};
+
+// Drops the rows that need no logits. After the last attention nothing else reads them.
+struct KeepOutputs {
+  std::vector<Register> registers;
+};
+
+using Operation = std::variant<Embed, Linear, Attend, AddNorm, KeepOutputs>;
+
+class Model {
+ public:
+  // `operations` leave in the head's source register one row for each output of the batch.
+  Model(std::shared_ptr<Pool> pool, std::shared_ptr<Cache> cache, std::vector<int> widths,
+        std::vector<Operation> operations, Linear head);
+
+  void forward(std::vector<Chunk> chunks);
+
+  // Logits for some outputs of the last forward step; valid until the next call.
+  Rows logits(int first, int count);
+
+  int vocabulary() const { return head_.weight->outputs(); }
+
+ private:
+  void check(const Linear& op, bool is_head) const;
+  void check(const Operation& operation) const;
+  void check(const Chunk& chunk) const;
+
+  void run(const Embed& op);
+  void run(const Linear& op);
+  void run(const Attend& op);
+  void run(const AddNorm& op);
+  void run(const KeepOutputs& op);
+  void project(const Linear& op, std::span<const Slot> slots, Rows x, Rows y);
+  Rows adapt(const Linear& op, std::span<const Slot> slots, Rows x);
+
+  std::shared_ptr<Pool> pool_;
+  std::shared_ptr<Cache> cache_;
+  std::vector<int> widths_;
+  std::vector<Operation> operations_;
+  Linear head_;
+  std::vector<Rope*> ropes_;
+  Multiplier multiplier_;
+  Attender attender_;
+
+  std::vector<Chunk> chunks_;
+  std::vector<Slot> slots_;
+  std::vector<Rows> registers_;
+  std::vector<Scratch> register_space_;
+  Scratch lines_, logits_, ranks_, extra_;
+};
+
+}  // namespace causeway

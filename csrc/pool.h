@@ -1,0 +1,59 @@
+// A fork-join thread pool for jobs that last microseconds.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "memory.h"
+
+namespace causeway {
+
+// Each thread starts on its own contiguous share of a job's tasks, so that it reads one forward
+// stream of memory, and then steals from the ends of the others' shares. A job ends when its tasks
+// are done, whether or not every thread turned up: a descheduled thread holds up one task at most.
+// Idle workers spin briefly, then sleep. One job runs at a time, and tasks must not throw.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return threads_; }
+
+  // Calls task(index, thread) for every index below `tasks`. The caller is thread 0.
+  template <class Task>
+  void run(int tasks, const Task& task) {
+    if (tasks <= 1 || threads_ == 1) {
+      for (int index = 0; index < tasks; ++index) task(index, 0);
+      return;
+    }
+    share_out(tasks, {&task, [](const void* context, int index, int thread) {
+                        (*static_cast<const Task*>(context))(index, thread);
+                      }});
+  }
+
+  // Calls task(row, thread) for every row, in runs long enough to be worth handing over.
+  template <class Task>
+  void for_rows(int rows, const Task& task) {
+    constexpr int kRun = 8;
+    run(ceil_div(rows, kRun), [&](int index, int thread) {
+      for (int row = index * kRun; row < std::min(rows, (index + 1) * kRun); ++row) {
+        task(row, thread);
+      }
+    });
+  }
+
+ private:
+  struct Job {
+    const void* context;
+    void (*call)(const void* context, int index, int thread);
+  };
+  class Crew;
+
+  void share_out(int tasks, Job job);
+  void forget_crew_after_fork();
+
+  int threads_;
+  std::unique_ptr<Crew> crew_;
+};
+
+}  // namespace causeway

@@ -1,0 +1,237 @@
+// Selection by thresholds: every filter is a few vector passes over the candidates.
+#include "sampler.h"
+
+#include <cfloat>
+#include <stdexcept>
+
+#include "functions.h"
+
+namespace causeway {
+namespace {
+
+constexpr int kRun = 32;  // arrays are padded to this, with entries of no weight
+
+template <class Term>
+float total(int size, Term term) {
+  constexpr int kStretch = 1024;  // summed apart, or a long tail of small terms would be lost
+  double whole = 0;
+  for (int first = 0; first < size; first += kStretch) {
+    Floats lanes{};
+    for (int i = first; i < std::min(size, first + kStretch); i += kLanes) lanes += term(i);
+    whole += sum(lanes);
+  }
+  return whole;
+}
+
+float peak_of(const float* x, int size) {
+  Floats peaks = splat(-kInfinity);
+  for (int i = 0; i < size; i += kLanes) peaks = max(peaks, load(x + i));
+  return largest(peaks);
+}
+
+// Calls visit(token) where x[token] >= floor, which the visitor may raise.
+template <class Visit>
+void scan(const float* x, int size, const float& floor, Visit visit) {
+  for (int first = 0; first < size; first += kRun) {
+    if (peak_of(x + first, kRun) < floor) continue;
+    for (int token = first; token < first + kRun; ++token) {
+      if (x[token] >= floor) visit(token);
+    }
+  }
+}
+
+bool likelier(const Weighted& a, const Weighted& b) {
+  return a.second != b.second ? a.second > b.second : a.first < b.first;
+}
+
+// The `count` largest and any that tie with the last of them, largest first.
+std::vector<Weighted> best(const float* x, int size, size_t count) {
+  std::vector<Weighted> kept;
+  float floor = -FLT_MAX;
+  size_t room = 2 * count + 16;
+  auto shrink = [&] {
+    if (kept.size() <= count) return;
+    std::nth_element(kept.begin(), kept.begin() + count - 1, kept.end(), likelier);
+    floor = kept[count - 1].second;
+    std::erase_if(kept, [&](const Weighted& entry) { return entry.second < floor; });
+    room = std::max(room, 2 * kept.size());
+  };
+  scan(x, size, floor, [&](int token) {
+    kept.emplace_back(token, x[token]);
+    if (kept.size() >= room) shrink();
+  });
+  shrink();
+  std::sort(kept.begin(), kept.end(), likelier);
+  return kept;
+}
+
+// The tokens still in the running. The likeliest has surprise 0 and weight 1; a dropped one, weight
+// 0.
+class Candidates {
+ public:
+  void gather(const float* logits, int size, float peak, const Draw& draw) {
+    tokens_.clear();
+    surprise_.clear();
+    auto admit = [&](int token) {
+      tokens_.push_back(token);
+      surprise_.push_back(logits[token]);
+    };
+    if (draw.top_k > 0 && draw.top_k < size) {
+      for (const Weighted& entry : best(logits, size, draw.top_k)) admit(entry.first);
+    } else if (draw.top_p < 1) {
+      // Tokens below this floor together hold less than 1 - top_p, so none is in the nucleus.
+      float mass =
+          total(size, [&](int i) { return exp((load(logits + i) - peak) / draw.temperature); });
+      float floor = peak + draw.temperature * std::log((1 - draw.top_p) * mass / size);
+      scan(logits, size, std::min(peak, floor), admit);
+      weigh(peak, draw.temperature);
+      mass_ = mass;
+      return;
+    } else {
+      surprise_.assign(logits, logits + size);
+    }
+    weigh(peak, draw.temperature);
+  }
+
+  void keep_nucleus(float top_p) { keep_lowest(surprise_, top_p); }
+
+  void keep_above(float min_p) {
+    keep([&](int i) { return load(&weights_[i]) >= min_p; });
+  }
+
+  // Keeps the tokens whose surprise is nearest the mean.
+  void keep_typical(float typical_p) {
+    float mean =
+        total(size(), [&](int i) { return load(&weights_[i]) * load(&surprise_[i]); }) / mass_;
+    for (float& surprise : surprise_) surprise = std::abs(surprise - mean);
+    keep_lowest(surprise_, typical_p);
+  }
+
+  int choose(double uniform) const {
+    auto run_mass = [&](int first) {
+      return total(kRun, [&](int i) { return load(&weights_[first + i]); });
+    };
+    double rest = uniform * mass_;
+    int run = 0;  // if rounding carries `rest` past the end, the last candidate takes it
+    for (int first = 0; first < size(); first += kRun) {
+      float mass = run_mass(first);
+      if (mass == 0) continue;
+      run = first;
+      if ((rest -= mass) < 0) break;
+    }
+    rest += run_mass(run);
+    int chosen = run;
+    for (int i = run; i < run + kRun && rest >= 0; ++i) {
+      if (weights_[i] > 0) chosen = i;
+      rest -= weights_[i];
+    }
+    return tokens_.empty() ? chosen : tokens_[chosen];
+  }
+
+ private:
+  int size() const { return weights_.size(); }
+
+  // Turns the logits that surprise_ holds into surprises and weights.
+  void weigh(float peak, float temperature) {
+    surprise_.resize(round_up(surprise_.size(), kRun), -kInfinity);
+    weights_.resize(surprise_.size());
+    mass_ = total(size(), [&](int i) {
+      Floats surprise = min((peak - load(&surprise_[i])) / temperature, splat(FLT_MAX));
+      store(&surprise_[i], surprise);
+      store(&weights_[i], exp(-surprise));
+      return load(&weights_[i]);
+    });
+  }
+
+  template <class Test>
+  void keep(Test test) {
+    mass_ = total(size(), [&](int i) {
+      store(&weights_[i], test(i) ? load(&weights_[i]) : Floats{});
+      return load(&weights_[i]);
+    });
+  }
+
+  // Keeps the lowest keys that together hold `share` of the mass. Floats that are not negative are
+  // ordered as their bits are, so bisecting the bits finds the exact limit.
+  void keep_lowest(const std::vector<float>& keys, float share) {
+    const float wanted = std::max(share * mass_, FLT_MIN);
+    uint32_t low = 0, high = std::bit_cast<uint32_t>(FLT_MAX);
+    while (low < high) {
+      uint32_t middle = low + (high - low) / 2;
+      float held = total(size(), [&](int i) {
+        return load(&keys[i]) <= std::bit_cast<float>(middle) ? load(&weights_[i]) : Floats{};
+      });
+      held >= wanted ? high = middle : low = middle + 1;
+    }
+    keep([&](int i) { return load(&keys[i]) <= std::bit_cast<float>(low); });
+  }
+
+  std::vector<int> tokens_;  // empty when the candidates are the whole vocabulary
+  std::vector<float> surprise_, weights_;
+  float mass_ = 0;
+};
+
+int sample(const float* logits, int size, const Draw& draw) {
+  thread_local std::vector<float> edited;
+  thread_local Candidates candidates;
+  if (!draw.repeated.empty() || !draw.biases.empty()) {
+    edited.assign(logits, logits + size);
+    for (int token : draw.repeated) {
+      float logit = logits[token];
+      logit = logit < 0 ? logit * draw.repetition_penalty : logit / draw.repetition_penalty;
+      edited[token] = std::clamp(logit, -FLT_MAX, FLT_MAX);
+    }
+    for (auto [token, bias] : draw.biases) edited[token] = std::min(edited[token] + bias, FLT_MAX);
+    logits = edited.data();
+  }
+  const float peak = peak_of(logits, size);
+  if (peak == -kInfinity) return kNoneAllowed;
+  if (draw.temperature == 0) return best(logits, size, 1).front().first;
+  candidates.gather(logits, size, peak, draw);
+  if (draw.top_p < 1) candidates.keep_nucleus(draw.top_p);
+  if (draw.min_p > 0) candidates.keep_above(draw.min_p);
+  if (draw.typical_p < 1) candidates.keep_typical(draw.typical_p);
+  return candidates.choose(draw.uniform);
+}
+
+Pick answer(float* logits, int vocabulary, const Query& query) {
+  const int size = round_up(vocabulary, kRun);
+  std::fill(logits + vocabulary, logits + size, 0.0f);
+  if (total(size, [&](int i) { return load(logits + i) * 0.0f; }) != 0) return {kNotFinite};
+  std::fill(logits + vocabulary, logits + size, -kInfinity);
+
+  Pick pick{query.draw ? sample(logits, size, *query.draw) : query.token};
+  if (pick.token < 0 || query.alternatives < 0) return pick;
+  const float peak = peak_of(logits, size), logit = logits[pick.token];
+  const float log_mass = std::log(total(size, [&](int i) { return exp(load(logits + i) - peak); }));
+  pick.logprob = logit - peak - log_mass;
+  pick.rank =
+      1 + total(size, [&](int i) { return load(logits + i) > logit ? splat(1.0f) : Floats{}; });
+  if (query.alternatives > 0) {
+    pick.alternatives = best(logits, size, query.alternatives);
+    pick.alternatives.resize(std::min(query.alternatives, vocabulary));
+    for (Weighted& entry : pick.alternatives) entry.second = entry.second - peak - log_mass;
+  }
+  return pick;
+}
+
+void check(const Query& query, int vocabulary) {
+  auto check_token = [&](int token) {
+    if (token < 0 || token >= vocabulary) throw std::out_of_range("no such token");
+  };
+  if (!query.draw) return check_token(query.token);
+  for (int token : query.draw->repeated) check_token(token);
+  for (const Weighted& bias : query.draw->biases) check_token(bias.first);
+}
+
+}  // namespace
+
+std::vector<Pick> pick(Pool& pool, Rows logits, int vocabulary, std::span<const Query> queries) {
+  for (const Query& query : queries) check(query, vocabulary);
+  std::vector<Pick> picks(queries.size());
+  pool.run(queries.size(),
+           [&](int row, int) { picks[row] = answer(logits[row], vocabulary, queries[row]); });
+  return picks;
+}
+
+}  // namespace causeway

@@ -1,0 +1,26 @@
+"""Causeway: a one-line handler.py on a fast inference engine."""
+
+from causeway.errors import CausewayError, LoadError, RequestError
+from causeway.handlers.likelihood import LikelihoodHandler
+from causeway.handlers.math import MathHandler
+from causeway.handlers.text import ChatHandler, CompletionHandler, EndpointHandler, PlainHandler
+from causeway.llm import LLM, Score
+from causeway.requests.results import Completion, Token
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CausewayError",
+    "ChatHandler",
+    "Completion",
+    "CompletionHandler",
+    "EndpointHandler",
+    "LikelihoodHandler",
+    "LoadError",
+    "MathHandler",
+    "PlainHandler",
+    "RequestError",
+    "Score",
+    "Token",
+]

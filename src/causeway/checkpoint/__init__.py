@@ -1,0 +1,1 @@
+"""A folder or Hub id, to its config, tokenizer and tensors."""

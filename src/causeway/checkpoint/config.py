@@ -1,0 +1,47 @@
+"""config.json, in the spelling of either transformers 4 or 5."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from causeway.checkpoint.folder import Folder
+from causeway.errors import LoadError, brief
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def read_config(folder: Folder) -> dict[str, Any]:
+    if not folder.has("config.json"):
+        raise LoadError(
+            f"{folder.name} has no config.json: give a folder that `save_pretrained` wrote"
+        )
+    return in_old_spelling(folder.read_json("config.json"))
+
+
+def in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Rewrite what transformers 5 names differently. Both versions read the result."""
+    old = {
+        key: in_old_spelling(value) if key == "text_config" and value else value
+        for key, value in config.items()
+    }
+    if old.get("dtype"):
+        old["torch_dtype"] = old.pop("dtype")
+    rope = old.pop("rope_parameters", None)
+    if not rope:
+        return old
+    if not isinstance(rope, dict):
+        raise LoadError(f"rope_parameters in config.json must be an object, got {brief(rope)}")
+    if FULL in rope or SLIDING in rope:
+        local = {"rope_type": "default", **(rope.get(SLIDING) or {})}
+        theta = local.pop("rope_theta", None)
+        if old.get("model_type") != "gemma3_text" or local != {"rope_type": "default"}:
+            return {**old, "rope_parameters": rope}  # the old spelling has no words for it
+        if theta:
+            old["rope_local_base_freq"] = theta
+        rope = rope.get(FULL) or {}
+    scaling = dict(rope)
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in scaling:
+            old[key] = scaling.pop(key)
+    if scaling.get("rope_type", scaling.get("type", "default")) != "default":
+        old["rope_scaling"] = old.get("rope_scaling") or scaling
+    return old

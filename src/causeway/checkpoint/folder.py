@@ -1,0 +1,119 @@
+"""Finding a model's files, on disk or on the Hub."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from causeway.errors import LoadError, first_line
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A model's files. From the Hub, the small ones come at once and the rest when fetched."""
+
+    name: str
+    path: Path
+    on_hub: bool = False
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def find(
+        cls, model: str | os.PathLike[str], revision: str | None = None, token: str | None = None
+    ) -> "Folder":
+        name = os.fspath(model) or "."
+        path = Path(name).expanduser()
+        if os.path.isdir(path):
+            if revision:
+                raise LoadError(f"revision is for Hub models, but {name} is a folder: leave it out")
+            return cls(name, path)
+        if os.path.exists(path):
+            raise LoadError(f"{name} is a file: give the folder that holds config.json")
+        if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
+            raise LoadError(f"there is no folder {name}: give a model's folder or its Hub id")
+        return cls(name, _download(name, revision, token, _SMALL_FILES), True, revision, token)
+
+    def fetch(self, *patterns: str) -> None:
+        """Make sure that the files which match are here, from the same commit as the others."""
+        if self.on_hub and not all(map(self.has, patterns)):
+            _download(self.name, self.path.name, self.token, list(patterns), progress=True)
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
+    def read_text(self, name: str) -> str:
+        try:
+            data = (self.path / name).read_bytes()
+            refuse_lfs_pointer(self.path / name, data)
+            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        except (OSError, UnicodeError) as error:
+            raise LoadError(f"cannot read {name} of {self.name}: {error}") from None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's object, or an empty one if there is no such file."""
+        if not self.has(name):
+            return {}
+        try:
+            value = json.loads(self.read_text(name))
+        except ValueError as error:
+            raise LoadError(f"{name} of {self.name} is not JSON ({error}): restore it") from None
+        if not isinstance(value, dict):
+            raise LoadError(f"{name} of {self.name} is not a JSON object: restore it")
+        return value
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise LoadError(
+            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder"
+        )
+
+
+def _download(
+    name: str, revision: str | None, token: str | None, patterns: list[str], progress: bool = False
+) -> Path:
+    import huggingface_hub  # slow to import, and a folder does not need it
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+    try:
+        found = huggingface_hub.snapshot_download(
+            name,
+            revision=revision,
+            token=token,
+            allow_patterns=patterns,
+            ignore_patterns="*/*",
+            tqdm_class=None if progress else Silent,
+        )
+        return Path(found)
+    except Exception as error:
+        causes = (error, error.__cause__)  # a refusal may come wrapped in "not in the cache"
+        if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+            problem = (
+                f"{name} is gated: accept its terms at https://huggingface.co/{name}, "
+                "then set HF_TOKEN to a token of that account"
+            )
+        elif isinstance(error, errors.RevisionNotFoundError):
+            problem = f"{name} has no revision {revision!r}: give a branch, tag or commit of it"
+        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            problem = (
+                f"{name} is neither a folder nor a model on the Hub: "
+                "check the spelling, or set HF_TOKEN if it is private"
+            )
+        else:
+            problem = (
+                f"{name} is not a folder, is not in the Hub cache and could not be downloaded: "
+                f"check the name, the network and HF_HUB_OFFLINE ({first_line(error)})"
+            )
+        raise LoadError(problem) from error

@@ -1,0 +1,1 @@
+"""The `causeway` command, with a file for each of its commands."""

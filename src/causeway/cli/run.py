@@ -1,0 +1,61 @@
+"""`causeway run`: one prompt, or one payload through a handler."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from causeway import jsonio
+from causeway.cli import terminal
+from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
+from causeway.errors import CausewayError
+from causeway.handlers import HANDLERS, handler_named
+from causeway.options import read_options
+from causeway.requests.parameters import parse_parameters
+from causeway.requests.request import Request
+from causeway.service import Service
+from causeway.text.prompts import Chat
+
+
+@engine_flags
+@sampling_flags
+def run(
+    model: Model,
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="What to say.")] = None,
+    handler: Annotated[
+        str | None, typer.Option(help=f"Print the JSON reply of one of: {', '.join(HANDLERS)}.")
+    ] = None,
+    payload: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A JSON payload; - reads standard input.")
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    *,
+    parameters: Given,
+    options: Given,
+) -> None:
+    """Stream the reply to a prompt, or print a handler's reply to a payload."""
+    if (prompt is None) == (payload is None):
+        raise CausewayError("give a prompt or --payload FILE, but not both")
+    checked = parse_parameters(parameters)
+    if prompt is not None and handler is None:
+        service = Service(model, read_options(options))
+        chats = service.prompter.template.exists and not raw
+        asked = Chat(({"role": "user", "content": prompt},)) if chats else prompt
+        terminal.note(terminal.speed(terminal.stream(service.prepare(Request((asked,), checked)))))
+        return
+    if raw:
+        raise CausewayError("--raw is for a prompt without a handler: leave one of them out")
+    body = {"inputs": prompt} if payload is None else _read_payload(payload)
+    if parameters and isinstance(body, dict) and isinstance(body.get("parameters") or {}, dict):
+        body["parameters"] = (body.get("parameters") or {}) | parameters
+    reply = handler_named(handler or "standard")(model, **options)(body)
+    sys.stdout.buffer.write(jsonio.dumps(reply) + b"\n")
+
+
+def _read_payload(name: str) -> Any:
+    if name == "-":
+        return jsonio.loads(sys.stdin.buffer.read(), "standard input")
+    return jsonio.loads(Path(name).read_bytes(), name)

@@ -1,0 +1,88 @@
+"""Who holds which block of the KV cache, and finding a block again by the tokens that led to it."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+from causeway.engine.sequence import Sequence
+from causeway.runners.base import BLOCK
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        # Taken from the end and given back there, so memory is touched only as far as it is needed.
+        self._empty = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, stalest first
+        self._block_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Give a sequence blocks for all its tokens, cached ones first, or give it none."""
+        found: list[int] = []
+        # Logits are not cached, so a position whose logits are wanted must be computed again.
+        for index in range(sequence.unanswered // BLOCK):
+            block = self._block_of.get(self._digest(sequence, index))
+            if block is None:
+                break
+            found.append(block)
+        shared = sum(self._holders[block] > 0 for block in found)
+        if blocks_for(sequence.needed) - shared > self.free:
+            return False
+        for block in found:
+            self._holders[block] += 1
+            self._idle.pop(block, None)
+        sequence.blocks, sequence.computed = found, len(found) * BLOCK
+        return self.grow(sequence, sequence.needed)
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        missing = blocks_for(tokens) - len(sequence.blocks)
+        if missing > self.free:
+            return False
+        for _ in range(missing):
+            block = self._empty.pop() if self._empty else self._evict()
+            self._holders[block] = 1
+            sequence.blocks.append(block)
+        return True
+
+    def publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """Offer to others the blocks that tokens from `start` to `end` complete."""
+        for index in range(start // BLOCK, end // BLOCK):
+            digest = self._digest(sequence, index)
+            if digest not in self._block_of:
+                self._block_of[digest] = sequence.blocks[index]
+                self._digest_of[sequence.blocks[index]] = digest
+
+    def release(self, sequence: Sequence) -> None:
+        for block in reversed(sequence.blocks):  # a prefix outlasts what follows it
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                if block in self._digest_of:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+        sequence.blocks, sequence.computed = [], 0
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._digest_of.pop(block)]
+        return block
+
+    @staticmethod
+    def _digest(sequence: Sequence, index: int) -> bytes:
+        """Names the adapter and every token up to the end of a block."""
+        digests = sequence.digests
+        for next_index in range(len(digests), index + 1):
+            before = digests[-1] if digests else sequence.rules.adapter.to_bytes(4, "little")
+            tokens = array("i", sequence.tokens[next_index * BLOCK : (next_index + 1) * BLOCK])
+            digests.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+        return digests[index]

@@ -1,0 +1,111 @@
+"""The thread that runs the engine, and the calls that any other thread may make."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+
+from causeway.engine.engine import Engine
+from causeway.engine.sequence import Ending, Sequence
+from causeway.errors import CausewayError, first_line
+from causeway.runners.base import Runner
+
+logger = logging.getLogger("causeway")
+
+_LINGER = 2.0  # seconds that an idle thread waits for more work before it ends
+_loops: weakref.WeakSet["Loop"] = weakref.WeakSet()
+
+
+class Loop:
+    """The thread exists only while there is work, so an idle engine can be collected or forked."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._closed = False
+        self._reset()
+        _loops.add(self)
+
+    def _reset(self) -> None:
+        self.engine = Engine(self._runner)
+        self.step_began: float | None = None  # while a step runs
+        self._changed = threading.Condition()
+        self._arrived: list[Sequence] = []
+        self._cancelled: list[Sequence] = []
+        self._thread: threading.Thread | None = None
+
+    def submit(self, sequences: Iterable[Sequence]) -> None:
+        with self._changed:
+            if self._closed:
+                raise CausewayError("this model has been closed: load it again")
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="causeway-engine", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._arrived += sequences
+            self._changed.notify()
+
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        """End these before the next step. Those that have ended already are left as they are."""
+        with self._changed:
+            self._cancelled += [sequence for sequence in sequences if sequence.ending is None]
+
+    def close(self) -> None:
+        """Cancel everything, and wait for the step under way."""
+        with self._changed:
+            self._closed, thread = True, self._thread
+            self._changed.notify()
+        if thread and thread is not threading.current_thread():
+            thread.join()
+
+    def _run(self) -> None:
+        while self._take_orders():
+            self.step_began = time.monotonic()
+            try:
+                self.engine.step()
+            except Exception as error:  # a fault in the scheduler: its state cannot be trusted
+                logger.exception("the engine failed, and starts afresh")
+                self.engine.end_all(Ending.ERROR, f"the engine failed: {first_line(error)}")
+                self.engine = Engine(self._runner)
+            self.step_began = None
+
+    def _take_orders(self) -> bool:
+        """Wait until there is a step to run. False ends the thread."""
+        while True:
+            with self._changed:
+                if not self.engine.busy and not self._changed.wait_for(
+                    lambda: self._arrived or self._closed, _LINGER
+                ):
+                    self._thread = None
+                    return False
+                arrived, self._arrived = self._arrived, []
+                cancelled, self._cancelled = self._cancelled, []
+                closed = self._closed
+            for sequence in arrived:
+                self.engine.add(sequence)
+            for sequence in cancelled:
+                self.engine.end(sequence, Ending.CANCELLED)
+            if closed:
+                self.engine.end_all(Ending.CANCELLED)
+                return False
+            if self.engine.busy:
+                return True
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that comes back from C++ to a finalised interpreter would abort the process."""
+    for loop in list(_loops):
+        loop.close()
+
+
+def _reset_all() -> None:
+    """A forked child has no engine thread, and the requests under way are its parent's."""
+    for loop in list(_loops):
+        loop._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

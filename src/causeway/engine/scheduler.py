@@ -1,0 +1,76 @@
+"""Which sequences run in the next step, and with how many tokens each."""
+
+import time
+from collections import OrderedDict
+
+from causeway.engine.blocks import BlockPool
+from causeway.engine.sequence import Sequence
+from causeway.runners.base import Capacity, Chunk
+
+Batch = dict[Sequence, Chunk]
+
+
+class Scheduler:
+    """First come, first served. The oldest sequence can always run, so every one finishes."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self.blocks = BlockPool(capacity.blocks)
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: list[Sequence] = []  # oldest first, so a prompt under way is last
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.blocks.release(sequence)
+        self.waiting.pop(sequence, None)
+
+    def next_batch(self) -> Batch:
+        batch: Batch = {}
+        budget = self._capacity.step_tokens
+        while budget > 0 and (len(batch) < len(self.running) or self._admit()):
+            sequence = self.running[len(batch)]
+            if not self._make_room(sequence):
+                break
+            count = min(sequence.needed - sequence.computed, budget)
+            batch[sequence] = sequence.chunk(count)
+            # Published before they are filled, so that samples of one prompt share them at once.
+            self.blocks.publish(sequence, sequence.computed, sequence.computed + count)
+            budget -= count
+        return batch
+
+    def start_over(self) -> None:
+        """Forget the cache, which a step that failed has left half written."""
+        while self.running:
+            self._set_aside_youngest()
+        self.blocks = BlockPool(self.blocks.size)
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self._capacity.sequences:
+            return False
+        sequence = next(iter(self.waiting))
+        if not self.blocks.admit(sequence):
+            return False
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        if sequence.started is None:
+            sequence.started, sequence.cached = time.perf_counter(), sequence.computed
+        return True
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        while not self.blocks.grow(sequence, sequence.needed):
+            self.preemptions += 1
+            if self._set_aside_youngest() is sequence:
+                return False
+        return True
+
+    def _set_aside_youngest(self) -> Sequence:
+        sequence = self.running.pop()
+        self.blocks.release(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        return sequence

@@ -1,0 +1,99 @@
+"""One prompt on its way through the engine."""
+
+import time
+from enum import Enum
+from typing import Protocol
+
+from causeway.engine.rules import Rules
+from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Chunk, Pick, Query
+
+_FAILURES = {
+    NOT_FINITE: "the model's logits are not finite: check its weights, or try dtype='float32'",
+    NONE_ALLOWED: "the request's constraints leave no token allowed: loosen them",
+}
+
+
+class Ending(Enum):
+    END_TOKEN = "end_token"
+    STOPPED = "stopped"  # by the listener
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    ERROR = "error"
+
+
+class Listener(Protocol):
+    """Hears of a sequence on the engine's thread, so it must be quick."""
+
+    def scored(self, pick: Pick) -> None:
+        """The model's view of the prompt's next token."""
+
+    def generated(self, pick: Pick) -> bool:
+        """A new token. True stops the sequence."""
+
+    def ended(self, sequence: "Sequence") -> None:
+        """Called once, last."""
+
+
+class Sequence:
+    def __init__(self, prompt: list[int], rules: Rules, listener: Listener) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.rules = rules
+        self.listener = listener
+        self.ending: Ending | None = None
+        self.error: str | None = None
+        self.submitted = time.perf_counter()
+        self.started: float | None = None
+        self.cached = 0  # tokens of the prompt that the prefix cache supplied
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.blocks: list[int] = []
+        self.digests: list[bytes] = []  # of each full block's prefix
+        # The first position whose logits are still wanted. They predict the token after it.
+        self.unanswered = (rules.score_from or len(prompt)) - 1
+        self._idle_tail = 0 if rules.max_new_tokens or rules.keep_logits else 1
+
+    @property
+    def needed(self) -> int:
+        """How many tokens must go through the model. A text that is only scored saves its last."""
+        return len(self.tokens) - self._idle_tail
+
+    def chunk(self, count: int) -> Chunk:
+        start, end = self.computed, self.computed + count
+        queries = [self._query(position) for position in range(max(start, self.unanswered), end)]
+        return Chunk(self.tokens[start:end], start, self.blocks, queries, self.rules.adapter)
+
+    def _query(self, position: int) -> Query:
+        rules = self.rules
+        if position + 1 < len(self.tokens) or not rules.max_new_tokens:
+            token = self.tokens[min(position + 1, len(self.tokens) - 1)]
+            return Query(None, token, rules.alternatives or 0, rules.keep_logits)
+        draw = rules.draw(self.tokens, self.prompt_length)
+        return Query(draw, 0, rules.alternatives, rules.keep_logits)
+
+    def advance(self, chunk: Chunk, picks: list[Pick]) -> None:
+        self.computed += len(chunk.tokens)
+        for query, pick in zip(chunk.queries, picks, strict=True):
+            self.unanswered += 1
+            if pick.token < 0:
+                return self.fail(_FAILURES[pick.token])
+            if query.draw is None:
+                self.listener.scored(pick)
+            else:
+                self._append(pick)
+        if self.ending is None and self.unanswered >= self.needed:
+            self.ending = Ending.LENGTH
+
+    def _append(self, pick: Pick) -> None:
+        rules = self.rules
+        self.tokens.append(pick.token)
+        if self.listener.generated(pick):
+            self.ending = Ending.STOPPED
+        elif pick.token in rules.end_tokens:
+            self.ending = Ending.END_TOKEN
+        elif len(self.tokens) - self.prompt_length >= rules.max_new_tokens or (
+            rules.max_time is not None and time.perf_counter() - self.submitted > rules.max_time
+        ):
+            self.ending = Ending.LENGTH
+
+    def fail(self, error: str) -> None:
+        self.ending, self.error = Ending.ERROR, error

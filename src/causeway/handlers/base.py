@@ -1,0 +1,76 @@
+"""What the handlers share: a payload becomes a request, and its completions become a reply."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from causeway.errors import LoadError
+from causeway.handlers.details import details
+from causeway.handlers.payload import Payload
+from causeway.llm import LLM
+from causeway.requests.parameters import Parameters
+from causeway.requests.request import Request
+from causeway.requests.results import Completion
+from causeway.text.stops import Strip
+from causeway.validation import Value
+
+
+@dataclass(frozen=True)
+class Call:
+    """A payload, understood."""
+
+    request: Request
+    several: bool  # whether the caller expects a list of replies
+    extras: Any
+
+
+class Handler(ABC):
+    """Built once from a folder, a Hub id or an `LLM`; then called with each payload."""
+
+    _defaults: ClassVar[Parameters] = Parameters()
+    _extras: ClassVar[type[Value]] = Value
+    _prefers_messages: ClassVar[bool] = False  # over `inputs`, when a payload has both
+    _lenient: ClassVar[bool] = False  # about unknown parameters
+    _trims: ClassVar[bool] = False  # prompts that overflow the context
+    _strip: ClassVar[Strip] = "none"
+    _always_list: ClassVar[bool] = False
+
+    def __init__(self, path: str | os.PathLike[str] | LLM = "", **engine_options: Any) -> None:
+        if isinstance(path, LLM) and engine_options:
+            raise LoadError("this LLM is loaded already: give engine options to LLM(...) instead")
+        self.llm = path if isinstance(path, LLM) else LLM(path, **engine_options)
+        self._service = self.llm._service
+
+    def __call__(self, data: Mapping[str, Any]) -> Any:
+        call = self._parse(data)
+        return self._reply(call, self._service.prepare(call.request).completions())
+
+    def _parse(self, data: object) -> Call:
+        payload = Payload.parse(data, self._extras, self._lenient)
+        prompts, several = payload.prompts(self._prefers_messages)
+        request = Request(prompts, payload.parameters, self._defaults, self._trims, self._strip)
+        return Call(request, several or request.samples > 1, payload.extras)
+
+    def _reply(self, call: Call, completions: list[Completion]) -> Any:
+        replies = [self._reply_to(call, completion) for completion in completions]
+        return replies if call.several or self._always_list else replies[0]
+
+    @abstractmethod
+    def _reply_to(self, call: Call, completion: Completion) -> Any: ...
+
+
+class GeneratingHandler(Handler):
+    """A handler whose replies are JSON objects."""
+
+    def _reply_to(self, call: Call, completion: Completion) -> dict[str, Any]:
+        reply, asked = self._fields(completion), call.request.parameters
+        if completion.finish_reason in ("error", "cancelled"):
+            reply |= {"finish_reason": "error", "error": completion.error or "cancelled"}
+        if asked.details or asked.decoder_input_details or asked.top_n_tokens:
+            reply["details"] = details(completion)
+        return reply
+
+    @abstractmethod
+    def _fields(self, completion: Completion) -> dict[str, Any]: ...

@@ -1,0 +1,63 @@
+"""The payload grammar that all handlers read."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from causeway.errors import RequestError, must_be, unknown
+from causeway.requests.inputs import Prompts, parse_inputs
+from causeway.requests.parameters import KNOWN, Parameters, parse_parameters
+from causeway.text.prompts import Chat
+from causeway.validation import Value, validate
+
+logger = logging.getLogger("causeway")
+
+
+@dataclass(frozen=True)
+class Payload:
+    inputs: Any
+    messages: Any
+    parameters: Parameters
+    extras: Value  # the parameters that only one handler has
+
+    @classmethod
+    def parse(cls, payload: object, extras: type[Value], lenient: bool) -> "Payload":
+        """`lenient` lets unknown parameters pass with a warning."""
+        if not isinstance(payload, Mapping):
+            raise must_be("the payload", "a JSON object", payload)
+        inner = {} if payload.get("parameters") is None else payload["parameters"]
+        if not isinstance(inner, Mapping):
+            raise must_be("parameters", "an object", inner)
+        own = extras.model_fields.keys()
+        for name in inner:
+            if name not in KNOWN and name not in own and inner[name] is not None:
+                message = unknown("parameter", name, KNOWN | own)
+                if not lenient:
+                    raise RequestError(message, str(name))
+                _warn_once(message)
+        layers = (payload, inner)
+        shared = (
+            {k: v for k, v in layer.items() if k in KNOWN and k not in own} for layer in layers
+        )
+        given = {k: v for layer in layers for k, v in layer.items() if k in own and v is not None}
+        return cls(
+            payload.get("inputs"),
+            payload.get("messages"),
+            parse_parameters(*shared),
+            validate(extras, given, "parameter"),
+        )
+
+    def prompts(self, prefer_messages: bool) -> tuple[Prompts, bool]:
+        """The prompts, and whether they came as a list."""
+        if self.messages and (prefer_messages or not self.inputs):
+            return (Chat.parse(self.messages),), False
+        if self.inputs is None:
+            raise RequestError("the payload needs inputs (text) or messages (a chat)", "inputs")
+        return parse_inputs(self.inputs, "inputs")
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    logger.warning("ignoring an %s", message)

@@ -1,0 +1,110 @@
+"""The Python API."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from causeway.errors import RequestError
+from causeway.options import read_options
+from causeway.requests.inputs import is_list_of, parse_inputs, parse_texts
+from causeway.requests.parameters import Parameters, parse_parameters
+from causeway.requests.request import Request
+from causeway.requests.results import Completion, Token
+from causeway.service import Service
+from causeway.text.prompts import Chat, Prompt
+from causeway.text.template import Message
+
+Text = str | list[int]  # a text, or its token ids
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely the model finds a text."""
+
+    tokens: list[Token]
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        """Of each token given those before it. The first has none, so there is one fewer."""
+        return np.array([t.logprob for t in self.tokens if t.logprob is not None], np.float32)
+
+
+class LLM:
+    """A model, ready to generate and score. Calls from many threads share batches.
+
+    `model` is a folder or a Hub id. docs/python.md lists the options, and docs/handlers.md the
+    parameters of the methods.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "", **options: Any) -> None:
+        self._service = Service(model, read_options(options))
+
+    @overload
+    def generate(self, prompt: Text, **parameters: Any) -> Completion: ...
+    @overload
+    def generate(
+        self, prompt: list[str] | list[list[int]], **parameters: Any
+    ) -> list[Completion]: ...
+    def generate(self, prompt: Any, **parameters: Any) -> Completion | list[Completion]:
+        """Continue a text. A list of texts, or `n` above 1, gives a list."""
+        prompts, several = parse_texts(prompt, "prompt")
+        return self._complete(prompts, several, parameters)
+
+    @overload
+    def chat(self, messages: Sequence[Message], **parameters: Any) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Sequence[Message]], **parameters: Any
+    ) -> list[Completion]: ...
+    def chat(self, messages: Any, **parameters: Any) -> Completion | list[Completion]:
+        """Answer a conversation. A list of conversations, or `n` above 1, gives a list."""
+        several = is_list_of(messages, list | tuple)
+        chats = tuple(map(Chat.parse, messages if several else [messages]))
+        return self._complete(chats, several, parameters)
+
+    def stream(self, prompt: Text | Sequence[Message], **parameters: Any) -> Iterator[str]:
+        """The pieces of one reply to a text or a conversation. Closing the iterator cancels it."""
+        prompts, _ = parse_inputs(prompt, "prompt")
+        request = Request(prompts, parse_parameters(parameters))
+        if len(prompts) * request.samples > 1 or request.parameters.return_full_text:
+            raise RequestError(
+                "stream gives the new text of one reply: use generate or chat for several, "
+                "or for return_full_text"
+            )
+        generation = self._service.prepare(request)
+
+        def pieces() -> Iterator[str]:
+            for delta in generation.deltas():
+                if delta.text:
+                    yield delta.text
+                if delta.completion:
+                    delta.completion.raise_error()
+
+        return pieces()
+
+    @overload
+    def score(self, text: Text) -> Score: ...
+    @overload
+    def score(self, text: list[str] | list[list[int]]) -> list[Score]: ...
+    def score(self, text: Any) -> Score | list[Score]:
+        """The log-probability of each token of a text. A list gives a list."""
+        texts, several = parse_texts(text, "text")
+        request = Request(texts, Parameters(max_new_tokens=0, decoder_input_details=True))
+        completions = self._service.prepare(request).completions()
+        scores = [Score(completion.raise_error().prompt_tokens) for completion in completions]
+        return scores if several else scores[0]
+
+    def close(self) -> None:
+        """Cancel what is running, and refuse further calls."""
+        self._service.loop.close()
+
+    def _complete(
+        self, prompts: tuple[Prompt, ...], several: bool, parameters: dict[str, Any]
+    ) -> Completion | list[Completion]:
+        request = Request(prompts, parse_parameters(parameters))
+        completions = self._service.prepare(request).completions()
+        return completions if several or request.samples > 1 else completions[0]

@@ -1,0 +1,69 @@
+"""Engine options: the same words as arguments, as flags and as CAUSEWAY_* variables."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import ByteSize, Field
+
+from causeway.errors import LoadError, RequestError
+from causeway.validation import Integer, Value, validate
+
+# The hosting runtime's names for some options.
+_HOSTED_VARIABLES = {"token": "HF_HUB_TOKEN", "trust_remote_code": "HF_TRUST_REMOTE_CODE"}
+
+
+class Options(Value):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto",
+        title="auto, float32, bfloat16 or float16",
+        description="Precision. auto keeps the weights as stored; float32 rounds nothing.",
+    )
+    threads: Integer | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        title="a whole number from 1 to 1024",
+        description="CPU threads. Default: the physical cores that this process may use.",
+    )
+    max_context: Integer | None = Field(
+        None,
+        ge=2,
+        title="a whole number, 2 or more",
+        description="Most tokens in a prompt and its reply. Default: the model's, if it fits.",
+    )
+    kv_cache_memory: ByteSize | None = Field(
+        None,
+        gt=0,
+        title="a size such as 512MB or 2GiB",
+        description="Memory for the KV cache, such as 2GiB. Default: a share of what is free.",
+    )
+    revision: str | None = Field(
+        None, title="a string", description="Branch, tag or commit of a Hub model."
+    )
+    token: str | None = Field(
+        None, title="a string", repr=False, description="Hub token, for a private or gated model."
+    )
+    chat_template: str | os.PathLike[str] | None = Field(
+        None,
+        title="a Jinja template or the path of one",
+        description="A chat template, or a file that holds one, in place of the checkpoint's.",
+    )
+
+
+def variable_for(option: str) -> str:
+    return f"CAUSEWAY_{option.upper()}"
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    """The options that were given, and for the rest what the environment says."""
+    values = dict(given)
+    spelling = {}
+    for name in Options.model_fields:
+        for variable in (variable_for(name), _HOSTED_VARIABLES.get(name)):
+            if values.get(name) is None and variable and os.environ.get(variable):
+                values[name], spelling[name] = os.environ[variable], variable
+    try:
+        return validate(Options, values, "option", spelling)
+    except RequestError as error:
+        raise LoadError(str(error)) from None

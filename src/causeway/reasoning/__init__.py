@@ -1,0 +1,1 @@
+"""Reading and weighing the answers to math problems."""

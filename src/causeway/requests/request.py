@@ -1,0 +1,22 @@
+"""The one value that every dialect's request is parsed into."""
+
+from dataclasses import dataclass, field
+
+from causeway.requests.parameters import Parameters
+from causeway.text.prompts import Prompt
+from causeway.text.stops import Strip
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: tuple[Prompt, ...]
+    parameters: Parameters = field(default_factory=Parameters)
+    defaults: Parameters = field(default_factory=Parameters)  # the dialect's
+    trim: bool = False  # shorten a prompt that overflows the context, in place of refusing it
+    strip: Strip = "none"
+    keep_logits: bool = False  # of every position of the prompt
+
+    @property
+    def samples(self) -> int:
+        """Replies to each prompt."""
+        return self.parameters.num_return_sequences or 1

@@ -1,0 +1,1 @@
+"""The native runner: a family lists a model's operations, and C++ runs the list."""

@@ -1,0 +1,29 @@
+"""The model families of the native runner, by their `model_type`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from causeway.errors import UnsupportedError, brief
+from causeway.runners.native.families import gpt2, llama, mistral, qwen
+from causeway.runners.native.program import Program
+from causeway.runners.native.settings import Settings
+
+FAMILIES: dict[str, Callable[[Settings], Program]] = {
+    "llama": llama.llama,
+    "mistral": mistral.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "gpt2": gpt2.gpt2,
+}
+
+
+def describe(config: Mapping[str, Any]) -> Program:
+    """The program that computes a model, if the native runner can do so exactly."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        raise UnsupportedError(f"its architecture is {brief(config.get('model_type'))}")
+    settings = Settings(config)
+    settings.require("is_causal", True)
+    program = family(settings)
+    settings.check_all_read()
+    return program

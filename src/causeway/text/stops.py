@@ -1,0 +1,53 @@
+"""Cutting a stream of text at its first stop string, and stripping its ends."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+Strip = Literal["none", "left", "both"]
+
+
+def partial_match(text: str, marks: Sequence[str]) -> int:
+    """Where the longest end of `text` that could grow into one of `marks` begins."""
+    earliest = len(text)
+    for mark in marks:
+        at = text.find(mark[0], max(0, len(text) - len(mark) + 1))
+        while 0 <= at < earliest and not mark.startswith(text[at:]):
+            at = text.find(mark[0], at + 1)
+        if 0 <= at < earliest:
+            earliest = at
+    return earliest
+
+
+class Cutter:
+    """Passes text on as soon as nothing that may follow could remove it."""
+
+    def __init__(self, stops: Sequence[str], strip: Strip = "none") -> None:
+        self._stops = stops
+        self._strip_left, self._strip_right = strip != "none", strip == "both"
+        self._held = ""
+        self.stripped = ""  # the white space taken from the start
+        self.stop: str | None = None  # the stop string, once one has matched
+
+    def add(self, text: str) -> str:
+        if self._strip_left:
+            rest = text.lstrip()
+            self.stripped += text[: len(text) - len(rest)]
+            text, self._strip_left = rest, not rest
+        if not self._stops and not self._strip_right:
+            return text
+        text = self._held + text
+        matches = [(text.find(stop), stop) for stop in self._stops if stop in text]
+        if matches:
+            end, self.stop = min(matches)
+            self._held = text[:end]
+            return self.flush()
+        ready = text[: partial_match(text, self._stops)]
+        if self._strip_right:
+            ready = ready.rstrip()
+        self._held = text[len(ready) :]
+        return ready
+
+    def flush(self) -> str:
+        """What was held back, now that nothing more will come."""
+        held, self._held = self._held, ""
+        return held.rstrip() if self._strip_right else held
