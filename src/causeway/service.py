@@ -43,7 +43,7 @@ class Service:
         )
 
     def prepare(self, request: Request) -> Generation:
-        """Check and tokenise a request. Whatever is wrong with it is raised here, not in a batch."""
+        """Check and tokenise a request. Any fault in it is raised here, not in a batch."""
         resolved = Resolved(request, self.defaults, self.capacity.vocabulary, self.capacity.context)
         resolved.check_tokens(self.prompter)
         generation = Generation(self.loop)

@@ -30,7 +30,7 @@ V = TypeVar("V", bound=Value)
 def validate(
     kind: type[V], given: Mapping[str, Any], noun: str, spelling: Mapping[str, str] | None = None
 ) -> V:
-    """Build `kind`, where None means unset. Errors call a field what `spelling` says the user did."""
+    """Build `kind`, where None means unset. `spelling` has the user's own names for fields."""
     try:
         return kind.model_validate({k: v for k, v in given.items() if v is not None})
     except ValidationError as error:

@@ -39,7 +39,7 @@ def _flag(kind: type[Value], name: str, spelling: str, panel: str) -> inspect.Pa
 def flags(
     argument: str, kind: type[Value], panel: str, names: Iterable[str] = (), **spelling: str
 ) -> Callable[[Command], Command]:
-    """Replace a command's `argument` by a flag for each field. It receives those that were given."""
+    """Replace a command's `argument` by a flag for each field. It gets those that were given."""
     fields = [*(names or kind.model_fields)]
 
     def decorate(command: Command) -> Command:
@@ -58,10 +58,15 @@ def flags(
 
 
 engine_flags = flags("options", Options, "Engine", adapters="adapter")
+_SAMPLING = (
+    "max_new_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+)
 sampling_flags = flags(
-    "parameters",
-    Parameters,
-    "Sampling",
-    ["max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop_sequences"],
-    stop_sequences="stop",
+    "parameters", Parameters, "Sampling", [*_SAMPLING, "stop_sequences"], stop_sequences="stop"
 )

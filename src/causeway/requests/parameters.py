@@ -120,7 +120,7 @@ ALIASES = {
     "stop_strings": "stop_sequences",
 }
 
-# Settings of transformers and TGI that are not implemented, with the value at which they do nothing.
+# Settings of transformers and TGI that are not implemented, and the value that turns each off.
 NEUTRAL: dict[str, object] = {
     **dict.fromkeys(["num_beams", "num_beam_groups", "best_of", "length_penalty"], 1),
     **dict.fromkeys(["encoder_repetition_penalty", "guidance_scale"], 1),

@@ -27,7 +27,7 @@ def require_room(weight_bytes: int, free: int) -> int:
 def plan_cache(
     options: Options, model_context: int, block_bytes: int, spare: int, share: float = 0.5
 ) -> tuple[int, int]:
-    """The context and the number of blocks. One full context always fits, so no request is stuck."""
+    """The context and the number of blocks. A full context always fits, so nothing is stuck."""
     if options.max_context and options.max_context > model_context:
         raise LoadError(
             f"max_context is {options.max_context}, but the model has only {model_context} "

@@ -58,7 +58,7 @@ class Vocabulary:
         return self.tokenizer.encode_batch([text], add_special_tokens=framed)[0]
 
     def bytes_of(self, token: int) -> bytes:
-        """What a token adds in the middle of a text. Nothing, if the tokenizer has no such token."""
+        """What a token adds in the middle of a text. Nothing, if the tokenizer lacks it."""
         found = self._bytes.get(token)
         if found is None:
             piece = self.tokenizer.id_to_token(token) or ""

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Builds an sdist and from that a wheel, and tests the wheel where users put it.
+set -euo pipefail
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+.venv/bin/python -m build --outdir "$work" . >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
+.venv/bin/python -m venv "$work/venv"
+install() { .venv/bin/pip --python "$work/venv/bin/python" install --quiet "$@"; }
+run() { "$work/venv/bin/python" "$@"; }
+
+echo "== A plain install"
+install "$work"/*.whl --group test
+run -c 'import importlib.util as u; assert not any(map(u.find_spec, ["torch", "transformers"]))'
+run -m pytest -q -n 2 tests/handlers tests/test_llm.py
+
+echo "== Beside the hosting runtime's pins"
+install --group hosted --group oracle "$work"/*.whl
+run -m pip check
+run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/runners/native/test_accuracy.py \
+  -k 'not real_checkpoint'

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(CURDIR)/.venv/bin
+CSRC := CMakeLists.txt $(wildcard csrc/*)
+CMAKE := PATH="$(BIN):$$PATH" cmake
+CONFIGURE = $(CMAKE) -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
+	-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+
+.PHONY: help demo test test-installs test-builds lint format bench
+
+help:  ## List these habits
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
+
+demo: .venv/.installed  ## Install into .venv, and put a payload through the chat handler
+	$(BIN)/causeway run $(MODEL) --handler chat --payload examples/chat.json
+
+test: .venv/.installed .venv/.tools  ## Run the tests
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-installs: .venv/.tools  ## Test a wheel: installed plain, then beside the hosting runtime's pins
+	bash .ci/installs.sh
+
+test-builds: .venv/.installed .venv/.tools  ## Test NEON under qemu-user, and run the sanitizers (Debian)
+	bash .ci/arm64.sh
+	$(CONFIGURE) -B build/arm64/kernels -DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/.ci/arm64.cmake
+	$(CMAKE) --build build/arm64/kernels
+	$(CONFIGURE) -B build/sanitized -DCAUSEWAY_SANITIZE=ON -DCAUSEWAY_BUILDS="portable;avx2"
+	$(CMAKE) --build build/sanitized
+	$(BIN)/pytest -n 2 -m builds
+
+lint: .venv/.installed .venv/.tools  ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+format: .venv/.tools  ## Format the Python and the C++
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i csrc/*
+
+bench: .venv/.installed .venv/.tools  ## Time Causeway beside its peers: see docs/performance.md
+	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \
+		$(if $(OPENVINO),--openvino $(OPENVINO)) $(ARGS)
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+
+.venv/.installed: pyproject.toml $(CSRC) | .venv/pyvenv.cfg
+	@echo "Installing Causeway. Compiling its kernels takes a minute or so."
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.tools: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --group dev
+	@touch $@

@@ -1,0 +1,103 @@
+"""Time Causeway and its peers on the same weights, tokens and threads, each at its best setting."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import engines
+from benchmarks.engines import LlamaCpp, Running, Setting
+from benchmarks.report import Figure, publish
+from benchmarks.rows import ROWS, Row, cold_start, random_prompts, timed
+from benchmarks.shapes import CACHE, SHAPES, SMOLLM2, checkpoint
+from causeway.machine import usable_cores
+from causeway.runners.native.kernels import load_kernels
+
+
+def _start(stack: ExitStack, setting: Setting, row: Row) -> Running:
+    engine = stack.enter_context(setting.start(row.sequences, row.context))
+    timed(engine, random_prompts(row.sequences, min(row.prompt, 64), seed=-1), 4)  # warms it up
+    return engine
+
+
+def _best(settings: list[Setting], row: Row) -> Setting:
+    """By one trial of each."""
+
+    def trial(setting: Setting) -> float:
+        with ExitStack() as stack:
+            value = row.measure(_start(stack, setting, row), seed=1000)
+        print(f"  {setting.engine}, {setting.name}: {value:.1f}", file=sys.stderr)
+        return value
+
+    return max(settings, key=trial) if len(settings) > 1 else settings[0]
+
+
+def run_row(
+    row: Row, contenders: list[list[Setting]], rounds: int, apart: bool
+) -> Iterator[Figure]:
+    print(row.title, file=sys.stderr)
+    chosen = [_best(settings, row) for settings in contenders]
+    for group in [[setting] for setting in chosen] if apart else [chosen]:
+        with ExitStack() as stack:
+            running = [_start(stack, setting, row) for setting in group]
+            results = [[row.measure(engine, seed) for engine in running] for seed in range(rounds)]
+        for setting, values in zip(group, zip(*results, strict=True), strict=True):
+            median = statistics.median(values)
+            yield Figure(row.title, row.unit, setting.engine, setting.name, median, list(values))
+
+
+def run_cold(contenders: list[list[Setting]], rounds: int) -> Iterator[Figure]:
+    """At each engine's first setting, which loads the weights as they are stored."""
+    for setting, *_ in contenders:
+        times, peaks = zip(*(cold_start(setting) for _ in range(rounds)), strict=True)
+        for work, unit, values in (("cold start", "s", times), ("peak memory", "MiB", peaks)):
+            median = statistics.median(values)
+            yield Figure(work, unit, setting.engine, setting.name, median, list(values))
+
+
+def add_common_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=SMOLLM2, help=f"a model, or one of {', '.join(SHAPES)}")
+    parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source folder, built")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_flags(parser)
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "cold"], default=[*ROWS, "cold"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--llama-build", default="build", help="the build folder inside it")
+    parser.add_argument("--llama-types", nargs="+", default=["bf16", "f16"])
+    parser.add_argument(
+        "--openvino", type=Path, help="a Python that has OpenVINO GenAI and optimum"
+    )
+    parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--apart", action="store_true", help="one engine in memory at a time")
+    parser.add_argument("--json", type=Path, default=CACHE / "compare.json")
+    args = parser.parse_args()
+
+    model, name = checkpoint(args.model), Path(args.model).name
+    contenders = [engines.causeway(model, args.threads)]
+    if args.llama_cpp:
+        peer = LlamaCpp(args.llama_cpp, args.llama_build)
+        contenders.append(peer.settings(model, args.threads, name, args.llama_types))
+    else:
+        print("llama.cpp is left out: docs/performance.md says how to add it", file=sys.stderr)
+    if args.openvino:
+        contenders.append(engines.openvino(model, args.threads, args.openvino, name))
+    if not args.no_transformers:
+        contenders.append(engines.transformers(model, args.threads))
+
+    figures: list[Figure] = []
+    for key in args.rows:
+        if key == "cold":
+            figures += run_cold(contenders, args.rounds)
+        else:
+            figures += run_row(ROWS[key], contenders, args.rounds, args.apart)
+    publish(figures, args.json, model=args.model, threads=args.threads, kernels=load_kernels()[0])
+
+
+if __name__ == "__main__":
+    main()

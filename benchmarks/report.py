@@ -1,0 +1,53 @@
+"""A benchmark's figures, as a Markdown table and as JSON."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Figure:
+    work: str
+    unit: str
+    engine: str
+    setting: str
+    value: float  # the median of the rounds
+    rounds: list[float]
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {k.strip(): v.strip() for k, _, v in (line.partition(":") for line in lines)}
+    if "model name" not in fields:
+        return platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def table(figures: list[Figure]) -> str:
+    """The last column is above 1 where the first engine beats every other."""
+    engines = list(dict.fromkeys(figure.engine for figure in figures))
+    lines = [["work", *engines, "against the best peer"], ["---"] + ["--:"] * (len(engines) + 1)]
+    for work, unit in dict.fromkeys((figure.work, figure.unit) for figure in figures):
+        values = {f.engine: f.value for f in figures if (f.work, f.unit) == (work, unit)}
+        ours, peers = values.get(engines[0]), [v for e, v in values.items() if e != engines[0]]
+        ratio = ""
+        if ours and peers:
+            ratio = f"{ours / max(peers) if unit.endswith('/s') else min(peers) / ours:.2f}×"
+        cells = [number(values[engine]) if engine in values else "" for engine in engines]
+        lines.append([f"{work}, {unit}", *cells, ratio])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def publish(figures: list[Figure], path: Path, **facts: object) -> None:
+    facts = {"cpu": cpu_name(), **facts}
+    print("\n" + "; ".join(f"{key}: {value}" for key, value in facts.items()))
+    print("\n" + table(figures))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({**facts, "figures": list(map(asdict, figures))}, indent=1))
+    print(f"\nEvery round and setting is in {path}")

@@ -1,0 +1,75 @@
+"""Checkpoints of normally distributed weights, in the shapes of models that people deploy."""
+
+import json
+import shutil
+from pathlib import Path
+
+from causeway.checkpoint.folder import Folder
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path("build/bench")
+
+_KEYS = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "intermediate_size",
+    "vocab_size",
+    "tie_word_embeddings",
+    "max_position_embeddings",
+)
+SHAPES = {
+    "qwen2.5-0.5b": dict(zip(_KEYS, (896, 24, 14, 2, 4864, 151_936, True, 32_768), strict=True)),
+    "qwen2.5-7b": dict(zip(_KEYS, (3584, 28, 28, 4, 18_944, 152_064, False, 4096), strict=True)),
+}
+
+
+def checkpoint(model: str) -> Path:
+    """The folder of a shape, a Hub model or a local one."""
+    if model not in SHAPES:
+        folder = Folder.find(model)
+        folder.fetch("model.safetensors")
+        return folder.path
+    folder = CACHE / model
+    if not (folder / "config.json").exists():
+        write_shape(folder, SHAPES[model], checkpoint(SMOLLM2))
+    return folder
+
+
+def write_shape(folder: Path, shape: dict, tokenizer: Path) -> None:
+    """A shard for each layer, so that the whole is never in memory."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    with torch.device("meta"):
+        model = Qwen2ForCausalLM(Qwen2Config(**shape))
+    shards: dict[str, dict] = {}
+    for name, parameter in model.named_parameters():
+        part = name.split(".")[2] if ".layers." in name else name.split(".")[-2]
+        shards.setdefault(f"model-{part}.safetensors", {})[name] = parameter.shape
+
+    def weights(name: str, size: torch.Size) -> torch.Tensor:
+        return (torch.ones(size) if "norm" in name else torch.randn(size).mul_(0.02)).bfloat16()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    for shard, sizes in shards.items():
+        tensors = {name: weights(name, size) for name, size in sizes.items()}
+        save_file(tensors, folder / shard, {"format": "pt"})
+    weight_map = {name: shard for shard, sizes in shards.items() for name in sizes}
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(tokenizer / name, folder / name)
+    config = shape | {
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
+        "torch_dtype": "bfloat16",
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    (folder / "config.json").write_text(json.dumps(config))

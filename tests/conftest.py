@@ -1,0 +1,41 @@
+import itertools
+
+import pytest
+from hypothesis import settings
+
+from causeway import LLM
+from causeway.runners.native.kernels import instruction_sets
+from tests.support import SMOLLM2, tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.random_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tiny_folder):
+    return LLM(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return LLM(SMOLLM2)
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    """Makes the folder of a model that says the given pieces."""
+    numbers = itertools.count()
+    return lambda *pieces, **config: tiny.scripted_model(
+        tmp_path / f"scripted-{next(numbers)}", pieces, **config
+    )
+
+
+@pytest.fixture(params=instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("CAUSEWAY_ISA", request.param)
+    return request.param

@@ -1,0 +1,144 @@
+"""Scheduling and paging, over a runner that checks what the cache holds."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from causeway.engine.engine import Engine
+from causeway.engine.rules import Rules
+from causeway.engine.sequence import Ending, Sequence
+from causeway.runners.base import BLOCK, Capacity, Pick
+
+POISON = 99
+
+
+def successor(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class PagedRunner:
+    """Stores tokens where keys would go, and predicts from what it reads back."""
+
+    def __init__(self, blocks=64, step_tokens=512):
+        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens)
+        self.memory = {}
+        self.steps = []
+
+    def step(self, chunks):
+        if any(POISON in chunk.tokens for chunk in chunks):
+            raise RuntimeError("poisoned")
+        self.steps.append([len(chunk.tokens) for chunk in chunks])
+        for chunk in chunks:
+            for at, token in enumerate(chunk.tokens, chunk.start):
+                self.memory[chunk.blocks[at // BLOCK], at % BLOCK] = token
+        picks = []
+        for chunk in chunks:
+            end = chunk.start + len(chunk.tokens)
+            seen = [self.memory[chunk.blocks[at // BLOCK], at % BLOCK] for at in range(end)]
+            picks += [
+                Pick(successor(seen[: at + 1])) for at in range(end - len(chunk.queries), end)
+            ]
+        return picks
+
+
+class Quiet:
+    endings = 0
+
+    def generated(self, pick):
+        return False
+
+    def ended(self, sequence):
+        self.endings += 1
+
+
+def add(engine, prompt, new_tokens, **rules):
+    sequence = Sequence(prompt, Rules(new_tokens, **rules), Quiet())
+    engine.add(sequence)
+    return sequence
+
+
+def drain(engine):
+    while engine.busy:
+        engine.step()
+    assert engine.scheduler.blocks.free == engine.scheduler.blocks.size
+
+
+def assert_right(sequence):
+    tokens = sequence.tokens[: sequence.prompt_length]
+    for _ in range(sequence.rules.max_new_tokens):
+        tokens.append(successor(tokens))
+    assert sequence.tokens == tokens
+    assert sequence.listener.endings == 1
+
+
+requests = st.tuples(st.integers(0, 80), st.integers(1, 20), st.integers(1, 28), st.integers(0, 3))
+
+
+@given(st.lists(requests, min_size=1, max_size=10), st.integers(4, 9), st.integers(1, 100))
+def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens):
+    engine, sequences = Engine(PagedRunner(blocks, step_tokens)), []
+    for shared, own, new_tokens, pause in load:
+        sequences.append(add(engine, [1] * shared + [own] * own, new_tokens))
+        for _ in range(pause):
+            engine.step()
+    drain(engine)
+    for sequence in sequences:
+        assert_right(sequence)
+    assert all(sum(step) <= step_tokens for step in engine.runner.steps)
+
+
+def test_a_long_prompt_does_not_stall_a_decode():
+    engine = Engine(PagedRunner(step_tokens=100))
+    add(engine, [1], 10)
+    engine.step()
+    add(engine, [2] * 250, 1)
+    drain(engine)
+    assert engine.runner.steps[1:4] == [[1, 99], [1, 99], [1, 52]]
+
+
+def test_samples_of_one_prompt_share_its_blocks():
+    engine = Engine(PagedRunner())
+    samples = [add(engine, [1] * (3 * BLOCK + 2), 1) for _ in range(4)]
+    drain(engine)
+    assert engine.runner.steps == [[3 * BLOCK + 2, 2, 2, 2]]
+    for sample in samples:
+        assert_right(sample)
+
+
+def test_adapters_share_no_prefix():
+    engine = Engine(PagedRunner())
+    sequences = [add(engine, [1] * 70, 1, adapter=adapter) for adapter in (0, 1, 1)]
+    drain(engine)
+    assert [sequence.cached for sequence in sequences] == [0, 0, 64]
+
+
+def test_a_failing_step_ends_only_its_cause():
+    engine = Engine(PagedRunner())
+    early = add(engine, [4] * 40, 9)
+    engine.step()
+    culprit = add(engine, [1] * 40 + [POISON], 5)
+    sharer = add(engine, [1] * 45, 5)  # counts on a block that the culprit never fills
+    drain(engine)
+    assert culprit.ending is Ending.ERROR
+    assert "poisoned" in culprit.error
+    assert_right(early)
+    assert_right(sharer)
+
+
+def test_a_failing_listener_ends_only_its_sequence():
+    engine = Engine(PagedRunner())
+    broken, sound = add(engine, [1], 5), add(engine, [2], 5)
+    broken.listener.generated = lambda pick: 1 / 0
+    drain(engine)
+    assert broken.ending is Ending.ERROR
+    assert_right(sound)
+
+
+def test_cancelling_frees_blocks_at_once():
+    engine = Engine(PagedRunner(blocks=4))
+    running, waiting = add(engine, [1] * 100, 20), add(engine, [2] * 100, 20)
+    engine.step()
+    for sequence in (waiting, running, running):
+        engine.end(sequence, Ending.CANCELLED)
+    assert not engine.busy
+    assert engine.scheduler.blocks.free == 4
+    assert running.listener.endings == waiting.listener.endings == 1

@@ -1,0 +1,34 @@
+"""A tiny checkpoint for each family, kind of RoPE and stored dtype."""
+
+from tests.support.oracle import AWKWARD, build
+
+_ORIGINAL = {"original_max_position_embeddings": 160}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "factor": 4.0, **_ORIGINAL}
+_GPT2 = {"n_embd": 90, "n_head": 5, "n_layer": 2, "n_positions": 640}
+
+CASES = {
+    "llama": ("llama", {"stored": "bfloat16", "rope_theta": 500.0, "tie_word_embeddings": True}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "llama-shards": ("llama", {"stored": "float16", "shard_size": "100KB", "head_dim": 80}),
+    "rope-linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "rope-llama3": ("llama", {"rope_scaling": _LLAMA3 | _ORIGINAL}),
+    "rope-yarn": ("qwen2", {"rope_scaling": _YARN}),
+    "rope-yarn-tuned": (
+        "llama",
+        {"rope_scaling": _YARN | {"attention_factor": 1.3, "beta_fast": 8.0}},
+    ),
+    "mistral": ("mistral", {"stored": "bfloat16", "sliding_window": 45}),
+    "qwen2": ("qwen2", {"stored": "bfloat16", "sliding_window": 20, "use_sliding_window": False}),
+    "qwen3": ("qwen3", {"stored": "float16", "num_key_value_heads": 1}),
+    "gpt2": ("gpt2", _GPT2),
+    "gpt2-scaled": (
+        "gpt2",
+        _GPT2 | {"stored": "bfloat16", "scale_attn_by_inverse_layer_idx": True},
+    ),
+}
+
+
+def build_case(folder, name):
+    family, config = CASES[name]
+    return build(folder, family, **({} if family == "gpt2" else AWKWARD) | config)
