@@ -1,4 +1,4 @@
-"""The kinds of work that are timed. Every figure is wall-clock time, seen from outside the engine."""
+"""The kinds of work that are timed. Each figure is wall-clock time, seen from outside."""
 
 import random
 import time

@@ -17,19 +17,19 @@ def _listed(value: object) -> object:
 
 def _count(least: int, description: str) -> Any:
     title = f"a whole number, {least} or more"
-    return Field(None, ge=least, title=title, description=description)
+    return Field(default=None, ge=least, title=title, description=description)
 
 
 def _share(description: str) -> Any:
-    return Field(None, gt=0, le=1, title="above 0 and at most 1", description=description)
+    return Field(default=None, gt=0, le=1, title="above 0 and at most 1", description=description)
 
 
 def _penalty(description: str) -> Any:
-    return Field(None, ge=-2, le=2, title="from -2 to 2", description=description)
+    return Field(default=None, ge=-2, le=2, title="from -2 to 2", description=description)
 
 
 def _switch(description: str) -> Any:
-    return Field(None, title="true or false", description=description)
+    return Field(default=None, title="true or false", description=description)
 
 
 class Parameters(Value):
@@ -39,20 +39,24 @@ class Parameters(Value):
     max_length: Integer | None = _count(1, "Most tokens in the prompt and the reply together.")
     min_new_tokens: Integer | None = _count(0, "End tokens are forbidden until this many are made.")
     max_time: Number | None = Field(
-        None, gt=0, title="a number of seconds above 0", description="Most seconds to take."
+        default=None, gt=0, title="a number of seconds above 0", description="Most seconds to take."
     )
     do_sample: bool | None = _switch("False is greedy.")
     temperature: Number | None = Field(
-        None, ge=0, le=1e6, title="from 0 to 1000000", description="0 is greedy."
+        default=None, ge=0, le=1e6, title="from 0 to 1000000", description="0 is greedy."
     )
     top_k: Integer | None = _count(-1, "Keep this many of the likeliest tokens. 0 and -1 keep all.")
     top_p: Number | None = _share("Keep the likeliest tokens that hold this much probability.")
     min_p: Number | None = Field(
-        None, ge=0, le=1, title="from 0 to 1", description="Least probability, against the best's."
+        default=None,
+        ge=0,
+        le=1,
+        title="from 0 to 1",
+        description="Least probability, against the best's.",
     )
     typical_p: Number | None = _share("Keep the most typical tokens that hold this much.")
     repetition_penalty: Number | None = Field(
-        None,
+        default=None,
         ge=1e-6,
         le=1e6,
         title="from 0.000001 to 1000000",
@@ -62,33 +66,33 @@ class Parameters(Value):
     frequency_penalty: Number | None = _penalty("The same, for each time that it occurs.")
     no_repeat_ngram_size: Integer | None = _count(0, "No run of this many tokens occurs twice.")
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = Field(
-        None,
+        default=None,
         title="a map from token ids to numbers from -100 to 100",
         description="Added to logits.",
     )
     bad_words_ids: list[Annotated[list[Integer], Field(min_length=1)]] | None = Field(
-        None,
+        default=None,
         title="a list of non-empty lists of token ids",
         description="Forbidden runs of tokens.",
     )
     suppress_tokens: list[Integer] | None = Field(
-        None, title="a list of token ids", description="Forbidden tokens."
+        default=None, title="a list of token ids", description="Forbidden tokens."
     )
     eos_token_id: Annotated[list[Integer], BeforeValidator(_listed)] | None = Field(
-        None,
+        default=None,
         title="a token id or a list of them",
         description="End tokens, in place of the model's.",
     )
     stop_sequences: (
         Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] | None
     ) = Field(
-        None,
+        default=None,
         title="a non-empty string or a list of them",
         description="The reply ends before the first of these.",
     )
     num_return_sequences: Integer | None = _count(1, "Replies to each prompt.")
     seed: Integer | None = Field(
-        None,
+        default=None,
         ge=-(2**63),
         lt=2**64,
         title="a whole number of at most 64 bits",
@@ -99,14 +103,14 @@ class Parameters(Value):
     details: bool | None = _switch("Report each new token's log-probability.")
     decoder_input_details: bool | None = _switch("Report those of the prompt's tokens too.")
     top_n_tokens: Integer | None = Field(
-        None,
+        default=None,
         ge=0,
         le=MOST_ALTERNATIVES,
         title=f"a whole number from 0 to {MOST_ALTERNATIVES}",
         description="Report this many of the likeliest tokens at each position.",
     )
     chat_template_kwargs: dict[str, Any] | None = Field(
-        None, title="an object", description="Variables for the chat template."
+        default=None, title="an object", description="Variables for the chat template."
     )
 
     def given(self) -> dict[str, Any]:

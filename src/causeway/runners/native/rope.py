@@ -19,7 +19,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 def make_rope(theta: float, scaling: Mapping[str, Any] | None, shape: Shape) -> Rope:
     exponents = np.arange(0, shape.head_size, 2, dtype=np.float32) / np.float32(shape.head_size)
-    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: Floats = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
     unread = {key: value for key, value in (scaling or {}).items() if value is not None}
     kind = unread.pop("rope_type", unread.pop("type", "default"))
     original, scale = unread.pop(_ORIGINAL, shape.context), 1.0
@@ -42,7 +42,7 @@ def make_rope(theta: float, scaling: Mapping[str, Any] | None, shape: Shape) -> 
 def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:
     """Slow each frequency down by `factor`, but for the share of it that is `kept`."""
     kept = kept.clip(0, 1)
-    return (frequencies / factor * (1 - kept) + frequencies * kept).astype(np.float32)
+    return np.asarray(frequencies / factor * (1 - kept) + frequencies * kept, np.float32)
 
 
 def _llama3(frequencies: Floats, original: int, unread: dict[str, Any]) -> Floats:

@@ -61,5 +61,6 @@ class NativeRunner:
             asked = queries[first : first + _LOGIT_ROWS]
             logits = self._model.logits(first, len(asked))
             for row, found in enumerate(self._kernels.pick(self._pool, logits, asked)):
-                picks.append(Pick(*found, logits[row].copy() if asked[row].keep_logits else None))
+                kept = logits[row].copy() if asked[row].keep_logits else None
+                picks.append(Pick._make((*found, kept)))
         return picks
