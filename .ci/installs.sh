@@ -12,10 +12,11 @@ run() { "$work/venv/bin/python" "$@"; }
 echo "== A plain install"
 install "$work"/*.whl --group test
 run -c 'import importlib.util as u; assert not any(map(u.find_spec, ["torch", "transformers"]))'
-run -m pytest -q -n 2 tests/handlers tests/test_llm.py
+run -m pytest -q -n 2 tests/handlers tests/text tests/checkpoint tests/test_llm.py
 
 echo "== Beside the hosting runtime's pins"
 install --group hosted --group oracle "$work"/*.whl
 run -m pip check
-run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/runners/native/test_accuracy.py \
+run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/runners/torch \
+  tests/runners/test_adapters.py tests/runners/native/test_accuracy.py \
   -k 'not real_checkpoint'

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 from causeway.checkpoint.folder import Folder
+from causeway.errors import LoadError
+from tests.support import tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path("build/bench")
@@ -33,11 +35,11 @@ def checkpoint(model: str) -> Path:
         return folder.path
     folder = CACHE / model
     if not (folder / "config.json").exists():
-        write_shape(folder, SHAPES[model], checkpoint(SMOLLM2))
+        write_shape(folder, SHAPES[model])
     return folder
 
 
-def write_shape(folder: Path, shape: dict, tokenizer: Path) -> None:
+def write_shape(folder: Path, shape: dict) -> None:
     """A shard for each layer, so that the whole is never in memory."""
     import torch
     from safetensors.torch import save_file
@@ -61,8 +63,11 @@ def write_shape(folder: Path, shape: dict, tokenizer: Path) -> None:
     weight_map = {name: shard for shard, sizes in shards.items() for name in sizes}
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(tokenizer / name, folder / name)
+    try:  # llama.cpp converts only tokenizers that it knows
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(Folder.find(SMOLLM2).path / name, folder / name)
+    except LoadError:
+        tokenizers.save(tokenizers.byte_level(), folder)
     config = shape | {
         "model_type": "qwen2",
         "architectures": ["Qwen2ForCausalLM"],

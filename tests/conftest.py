@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import pytest
 from hypothesis import settings
@@ -6,6 +7,8 @@ from hypothesis import settings
 from causeway import LLM
 from causeway.runners.native.kernels import instruction_sets
 from tests.support import SMOLLM2, tiny
+
+os.environ["CAUSEWAY_DEVICE"] = "cpu"  # a test that wants a GPU asks for it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,12 +21,12 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_llm(tiny_folder):
-    return LLM(tiny_folder)
+    return LLM(tiny_folder, runner="native")
 
 
 @pytest.fixture(scope="session")
 def smollm2():
-    return LLM(SMOLLM2)
+    return LLM(SMOLLM2, runner="native")
 
 
 @pytest.fixture

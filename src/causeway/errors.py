@@ -4,6 +4,10 @@ import difflib
 import reprlib
 from collections.abc import Iterable
 
+REMOTE_CODE_HINT = (
+    "if you have read and trust it, set trust_remote_code=True or HF_TRUST_REMOTE_CODE=1"
+)
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
 

@@ -87,13 +87,17 @@ class LLM:
         return pieces()
 
     @overload
-    def score(self, text: Text) -> Score: ...
+    def score(self, text: Text, adapter_id: str | None = None) -> Score: ...
     @overload
-    def score(self, text: list[str] | list[list[int]]) -> list[Score]: ...
-    def score(self, text: Any) -> Score | list[Score]:
+    def score(
+        self, text: list[str] | list[list[int]], adapter_id: str | None = None
+    ) -> list[Score]: ...
+    def score(self, text: Any, adapter_id: str | None = None) -> Score | list[Score]:
         """The log-probability of each token of a text. A list gives a list."""
         texts, several = parse_texts(text, "text")
-        request = Request(texts, Parameters(max_new_tokens=0, decoder_input_details=True))
+        request = Request(
+            texts, Parameters(max_new_tokens=0, decoder_input_details=True, adapter_id=adapter_id)
+        )
         completions = self._service.prepare(request).completions()
         scores = [Score(completion.raise_error().prompt_tokens) for completion in completions]
         return scores if several else scores[0]

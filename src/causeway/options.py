@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, Field
 
 from causeway.errors import LoadError, RequestError
 from causeway.validation import Integer, Value, validate
@@ -13,7 +13,29 @@ from causeway.validation import Integer, Value, validate
 _HOSTED_VARIABLES = {"token": "HF_HUB_TOKEN", "trust_remote_code": "HF_TRUST_REMOTE_CODE"}
 
 
+def _named_paths(value: object) -> object:
+    """Flags give ["name=path", ...], and a variable "name=path,name=path"."""
+    if isinstance(value, str):
+        value = value.split(",")
+    if isinstance(value, list) and all(isinstance(pair, str) for pair in value):
+        named = dict(pair.split("=", 1) for pair in value)
+        if len(named) == len(value):
+            return named
+    return value
+
+
 class Options(Value):
+    runner: Literal["auto", "native", "torch"] = Field(
+        "auto",
+        title="auto, native or torch",
+        description="auto is torch on a GPU, and on a CPU native if it knows the model.",
+    )
+    device: str = Field(
+        "auto",
+        pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
+        title="auto, cpu, mps, cuda or cuda:N",
+        description="auto takes a GPU if there is one. cuda spreads layers over all of them.",
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
         title="auto, float32, bfloat16 or float16",
@@ -43,6 +65,19 @@ class Options(Value):
     )
     token: str | None = Field(
         None, title="a string", repr=False, description="Hub token, for a private or gated model."
+    )
+    trust_remote_code: bool = Field(
+        False, title="true or false", description="Run the Python code that a checkpoint brings."
+    )
+    base_model: str | os.PathLike[str] | None = Field(
+        None,
+        title="a folder or a Hub id",
+        description="An adapter's base, if not the one it names.",
+    )
+    adapters: Annotated[dict[str, str | os.PathLike[str]], BeforeValidator(_named_paths)] = Field(
+        {},
+        title="distinct names with their paths, as name=path",
+        description="name=path of a LoRA adapter that requests choose by adapter_id. Repeatable.",
     )
     chat_template: str | os.PathLike[str] | None = Field(
         None,

@@ -3,11 +3,11 @@
 import logging
 import os
 
-from causeway.checkpoint.config import read_config
-from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
 from causeway.engine.loop import Loop
 from causeway.engine.sequence import Sequence
+from causeway.errors import must_be
 from causeway.options import Options
 from causeway.requests.defaults import ModelDefaults, Resolved
 from causeway.requests.generation import Generation
@@ -24,33 +24,33 @@ logger = logging.getLogger("causeway")
 class Service:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self.options = options
-        self.folder = Folder.find(model, options.revision, options.token)
-        self.config = read_config(self.folder)
-        files = read_tokenizer(self.folder, str(self.config.get("model_type")))
+        self.checkpoint = checkpoint = Checkpoint.open(model, options)
+        self.name = checkpoint.folder.name
+        family = str(checkpoint.config.get("model_type"))
+        files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
         template = ChatTemplate(files, options.chat_template)
         self.vocabulary = Vocabulary(files)
-        generation = self.folder.read_json("generation_config.json")
-        self.defaults = ModelDefaults(self.config, generation, self.vocabulary.eos)
+        generation = checkpoint.generation_config()
+        self.defaults = ModelDefaults(checkpoint.config, generation, self.vocabulary.eos)
 
-        self.runner = load_runner(self.folder, self.config, options)
+        self.runner = load_runner(checkpoint, options)
         self.capacity = self.runner.capacity
         self.prompter = Prompter(
             self.vocabulary, template, self.capacity.vocabulary, self.capacity.context
         )
         self.loop = Loop(self.runner)
-        logger.info(
-            "%s: %s, context %d", self.folder.name, self.runner.description, self.capacity.context
-        )
+        logger.info("%s: %s, context %d", self.name, self.runner.description, self.capacity.context)
 
     def prepare(self, request: Request) -> Generation:
         """Check and tokenise a request. Any fault in it is raised here, not in a batch."""
         resolved = Resolved(request, self.defaults, self.capacity.vocabulary, self.capacity.context)
         resolved.check_tokens(self.prompter)
+        adapter = self._adapter_number(request.parameters.adapter_id)
         generation = Generation(self.loop)
         for prompt in request.prompts:
             encoded = self.prompter.encode(prompt, resolved.fit())
             for sample in range(request.samples):
-                rules = resolved.rules(encoded, sample)
+                rules = resolved.rules(encoded, sample, adapter)
                 reply = Reply(
                     len(generation.sequences),
                     encoded,
@@ -62,3 +62,10 @@ class Service:
                 )
                 generation.sequences.append(Sequence(encoded.tokens, rules, reply))
         return generation
+
+    def _adapter_number(self, name: str | None) -> int:
+        numbers = self.checkpoint.adapter_numbers
+        if name and name not in numbers:
+            allowed = f"one of {', '.join(numbers)}" if numbers else "unset, as none is loaded"
+            raise must_be("adapter_id", allowed, name)
+        return numbers[name] if name else 0

@@ -47,11 +47,12 @@ def edit_tensors(folder, change):
         ("model.safetensors", None, "no model.safetensors"),
     ],
 )
-def test_a_damaged_file_is_named(folder, name, damage, message):
+@pytest.mark.parametrize("runner", ["native", "auto"])
+def test_a_damaged_file_is_named(folder, name, damage, message, runner):
     file = folder / name
     file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
     with pytest.raises(LoadError, match=message):
-        LLM(folder)
+        LLM(folder, runner=runner)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

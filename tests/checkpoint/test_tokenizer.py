@@ -5,7 +5,7 @@ import importlib.metadata
 import pytest
 
 from causeway.checkpoint.folder import Folder
-from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.text.detokenizer import decode
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 from tests.support import DISTILGPT2, SMOLLM2, tokenizers
@@ -61,7 +61,7 @@ TINY = {
 
 
 def read(folder):
-    files = read_tokenizer(Folder.find(folder), "gpt2" if folder == DISTILGPT2 else "llama")
+    files = tokenizers.read(folder, "gpt2" if folder == DISTILGPT2 else "llama")
     return Vocabulary(files), ChatTemplate(files, None)
 
 
@@ -87,9 +87,15 @@ def test_ids_and_templates_equal_transformers(name, tmp_path):
 
 def test_padding_and_truncation_from_training_are_switched_off(tmp_path):
     tokenizer = tokenizers.byte_level()
-    expected = [tokenizer.encode(text).ids for text in TEXTS]
-    tokenizer.enable_truncation(4)
-    tokenizer.enable_padding(length=64)
+    expected = list(map(read(tokenizers.save(tokenizer, tmp_path))[0].encode, TEXTS))
+    tokenizer["truncation"] = {
+        "max_length": 4,
+        "strategy": "LongestFirst",
+        "stride": 0,
+        "direction": "Right",
+    }
+    padding = {"pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>", "direction": "Right"}
+    tokenizer["padding"] = padding | {"strategy": {"Fixed": 64}, "pad_to_multiple_of": None}
     vocabulary, _ = read(tokenizers.save(tokenizer, tmp_path, tokenizer_class="TokenizersBackend"))
     assert [vocabulary.encode(text) for text in TEXTS] == expected
 
@@ -105,3 +111,30 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path):
     _, template = read(tokenizers.save(tokenizers.byte_level(), tmp_path, chat_template=escape))
     with pytest.raises(ValueError, match="unsafe"):
         template.render(CHAT, {})
+
+
+def test_the_config_may_add_tokens_and_overrule_bos(tmp_path):
+    settings = {"added_tokens_decoder": TOOL, "additional_special_tokens": ["<more>"]}
+    vocabulary, _ = read(tokenizers.save(tokenizers.byte_level(), tmp_path, **settings, **LLAMA))
+    assert vocabulary.encode("<tool> <more>") == [1, 300, 301]
+    assert vocabulary.special & {300, 301} == {301}
+
+
+def test_smollm2_splits_digits():
+    vocabulary, _ = read(SMOLLM2)
+    assert [vocabulary.text_of(token) for token in vocabulary.encode("In  18")] == [
+        "In",
+        "  ",
+        "1",
+        "8",
+    ]
+
+
+def test_older_files_load_through_transformers(tmp_path):
+    pytest.importorskip("transformers")
+    whole = Folder.find(DISTILGPT2).path
+    for name in ("config.json", "vocab.json", "merges.txt"):
+        (tmp_path / name).symlink_to(whole / name)
+    (old, _), (new, _) = read(tmp_path), read(DISTILGPT2)
+    assert list(map(old.encode, TEXTS)) == list(map(new.encode, TEXTS))
+    assert decode(old, old.encode(TEXTS[3])) == TEXTS[3]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from causeway.cli.terminal import harmless
-from tests.support import command
+from tests.support import command, tiny
 
 
 def test_run_streams_the_reply_and_then_reports_speed(scripted):
@@ -70,3 +70,19 @@ def test_a_mistake_is_one_line(tiny_folder, arguments, message):
 
 def test_a_model_cannot_command_the_terminal():
     assert harmless("a\x1b[2J\r\n\tb") == "a\\x1b[2J\\x0d\n\tb"
+
+
+def test_inspect_needs_no_weights(tmp_path):
+    sizes = {"hidden_size": 896, "num_hidden_layers": 24, "intermediate_size": 4864}
+    sizes |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    tiny.edit_json(tmp_path / "config.json", model_type="qwen2", dtype="bfloat16", **sizes)
+    printed = command("inspect", tmp_path, "--kv-cache-memory", "12MiB").stdout
+    for fact in ("native, as", "942.2 MiB", "12.0 KiB a token", "1024 of 32768 tokens"):
+        assert fact in printed
+
+    tiny.edit_json(
+        tmp_path / "config.json", model_type="olmo2", num_hidden_layers=2, vocab_size=2**31 - 1
+    )
+    printed = command("inspect", tmp_path).stdout
+    assert "torch, as its architecture is 'olmo2'" in printed
+    assert "none, as the model needs" in printed

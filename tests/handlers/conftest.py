@@ -7,6 +7,16 @@ def rules_of():
 
     def first_sequence(handler, payload):
         sequence = handler._service.prepare(handler._parse(payload).request).sequences[0]
-        return handler._service.vocabulary.tokenizer.decode(sequence.tokens, False), sequence.rules
+        return "".join(map(handler._service.vocabulary.text_of, sequence.tokens)), sequence.rules
 
     return first_sequence
+
+
+@pytest.fixture(scope="module", params=["native", "torch"], autouse=True)
+def runner(request):
+    """The contract holds on both."""
+    if request.param == "torch":
+        pytest.importorskip("transformers")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAUSEWAY_RUNNER", request.param)
+        yield request.param

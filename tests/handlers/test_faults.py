@@ -11,6 +11,7 @@ from causeway import (
     CompletionHandler,
     EndpointHandler,
     LikelihoodHandler,
+    LoadError,
     MathHandler,
     PlainHandler,
 )
@@ -141,6 +142,8 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     folder = tiny.random_model(tmp_path, model_type="own", auto_map=code)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(Exception, match="own"):
+    with pytest.raises(
+        LoadError, match=r"trust_remote_code=True|needs the torch runner|native runner cannot"
+    ):
         EndpointHandler(folder)
     assert not (tmp_path / "ran").exists()

@@ -24,7 +24,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture(scope="module")
-def standard(tiny_folder):
+def standard(tiny_folder, runner):
     return EndpointHandler(tiny_folder)
 
 

@@ -7,7 +7,6 @@ import orjson
 import pytest
 
 from causeway import (
-    LLM,
     ChatHandler,
     CompletionHandler,
     EndpointHandler,
@@ -18,7 +17,7 @@ from causeway import (
 )
 from causeway.handlers import HANDLERS
 from causeway.runners.base import Sampling
-from tests.support import SMOLLM2, python, tiny
+from tests.support import python, tiny
 
 HI = [{"role": "user", "content": "Hi"}]
 SYSTEM = (
@@ -183,15 +182,15 @@ def test_likelihood_gives_torch_tensors_on_request(tiny_folder):
 
 
 @pytest.mark.parametrize("name", HANDLERS)
-def test_the_hosting_runtime_can_encode_every_reply(smollm2, name):
+def test_the_hosting_runtime_can_encode_every_reply(tiny_folder, name):
     parameters = {"max_new_tokens": 3, "details": True}
-    reply = HANDLERS[name](smollm2)({"inputs": "Two and two", "parameters": parameters})
+    reply = HANDLERS[name](tiny_folder)({"inputs": "Two and two", "parameters": parameters})
     assert len(orjson.loads(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY))) == len(reply)
 
 
 def test_a_one_line_handler_file_needs_neither_torch_nor_transformers(smollm2, tmp_path):
     (tmp_path / "handler.py").write_text("from causeway import ChatHandler as EndpointHandler\n")
-    for file in LLM(SMOLLM2)._service.folder.path.iterdir():
+    for file in smollm2._service.checkpoint.folder.path.iterdir():
         (tmp_path / file.name).symlink_to(file)
     script = """
 import sys
@@ -200,5 +199,7 @@ messages = [{"role": "user", "content": "What is the capital of France?"}]
 print(EndpointHandler()({"inputs": "", "messages": messages, "temperature": 0}))
 print({"torch", "transformers"} & sys.modules.keys())
 """
-    printed = python("-c", script, cwd=tmp_path).stdout
+    printed = python(
+        "-c", script, cwd=tmp_path, CAUSEWAY_RUNNER="auto", CUDA_VISIBLE_DEVICES=""
+    ).stdout
     assert printed == "[{'generated_text': 'The capital of France is Paris.'}]\nset()\n"

@@ -10,6 +10,9 @@ from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Draw, Pick, Query, S
 from causeway.runners.native.kernels import instruction_sets, load_kernels
 from tests.support.oracle import torch, transformers
 
+from causeway.runners.torch.sampler import Answers  # isort: skip
+from causeway.runners.torch.transfer import Upload, download  # isort: skip
+
 stats = pytest.importorskip("scipy.stats")
 SIZE = 203
 LOGITS = np.random.default_rng(0).normal(0, 1.2, SIZE).astype(np.float32)
@@ -17,8 +20,16 @@ HISTORY = [5, 9, 14, 5, 9, 77, 3, 5, 9]
 EVENLY = (np.arange(20_000) + 0.5) / 20_000
 
 
-@pytest.fixture(params=instruction_sets())
+def torch_pick(queries, logits=LOGITS):
+    answers = Answers(queries, upload := Upload())
+    upload.send(torch.device("cpu"))
+    return answers.read(download(answers.compute(torch.tensor(logits).repeat(len(queries), 1))))
+
+
+@pytest.fixture(params=[*instruction_sets(), "torch"])
 def pick(request, monkeypatch):
+    if request.param == "torch":
+        return torch_pick
     monkeypatch.setenv("CAUSEWAY_ISA", request.param)
     kernels = load_kernels()[1]
 

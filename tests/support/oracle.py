@@ -48,6 +48,8 @@ def load(folder, dtype="float32", **options):
     options["torch_dtype" if IS_V4 else "dtype"] = getattr(torch, dtype)
     if IS_V4 and not options.get("trust_remote_code"):
         config = in_old_spelling(transformers.PretrainedConfig.get_config_dict(folder)[0])
+        if config.get("use_sliding_window") is False:  # it would slide all the same
+            config["sliding_window"] = None
         options["config"] = transformers.AutoConfig.for_model(**config)
     model_class = transformers.AutoModelForCausalLM
     return model_class.from_pretrained(folder, attn_implementation="eager", **options).eval()

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, pre_tokenizers
 
 from tests.support import tokenizers
 
@@ -18,7 +17,7 @@ def edit_json(path, **changes):
 
 
 def _write(folder, tokenizer, fill, layers=2, spare_rows=0, changes=None, **config):
-    size, keys = tokenizer.get_vocab_size() + spare_rows, WIDTH // HEADS * KEY_HEADS
+    size, keys = len(tokenizer["model"]["vocab"]) + spare_rows, WIDTH // HEADS * KEY_HEADS
     shapes = {"model.embed_tokens": (size, WIDTH), "model.norm": (WIDTH,), "lm_head": (size, WIDTH)}
     for layer in range(layers):
         parts = {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
@@ -57,11 +56,10 @@ def scripted_model(folder, script, tokenizer=None, **config):
     Each piece is one token, and none may occur twice. Its layers do nothing, so the head sees the
     last token alone.
     """
-    described = json.loads((tokenizer or tokenizers.byte_level()).to_str())
-    vocabulary = described["model"]["vocab"]
-    if described["decoder"]["type"] == "ByteLevel":
-        spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-        script = [spell(piece)[0][0] for piece in script]
+    tokenizer = tokenizer or tokenizers.byte_level()
+    vocabulary = tokenizer["model"]["vocab"]
+    if tokenizer["decoder"]["type"] == "ByteLevel":
+        script = map(tokenizers.spell_bytes, script)
     tokens = [vocabulary.setdefault(piece, len(vocabulary)) for piece in script]
     assert len(set(tokens)) == len(tokens) < WIDTH
 
@@ -71,7 +69,6 @@ def scripted_model(folder, script, tokenizer=None, **config):
         tensors["model.embed_tokens.weight"][range(len(states)), states] = 1
         tensors["lm_head.weight"][tokens, range(len(tokens))] = 8
 
-    tokenizer = Tokenizer.from_str(json.dumps(described))
     return _write(
         folder, tokenizer, lambda shape: np.zeros(shape, "f"), 1, changes=follow_script, **config
     )

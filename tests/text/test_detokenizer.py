@@ -2,30 +2,24 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from causeway.checkpoint.tokenizer import TokenizerFiles
 from causeway.text.detokenizer import Detokenizer, decode
 from causeway.text.vocabulary import Vocabulary
 from tests.support import tokenizers
 
-KINDS = pytest.mark.parametrize(
-    "vocabulary",
-    [
-        Vocabulary(TokenizerFiles(make(), {}, {}))
-        for make in (tokenizers.byte_level, tokenizers.sentencepiece)
-    ],
-    ids=["byte-level", "sentencepiece"],
-)
+
+@pytest.fixture(scope="module", params=[tokenizers.byte_level, tokenizers.sentencepiece])
+def vocabulary(request, tmp_path_factory):
+    folder = tokenizers.save(request.param(), tmp_path_factory.mktemp("tokenizer"))
+    return Vocabulary(tokenizers.read(folder))
 
 
-@KINDS
 @given(text=st.text() | st.text(" \nthecat🦙龘한"))
 @example(text="🦙 龘 한국어 <s> the")
 def test_valid_text_decodes_as_the_tokenizer_does(vocabulary, text):
     tokens = vocabulary.encode(text)
-    assert decode(vocabulary, tokens) == vocabulary.tokenizer.decode(tokens)
+    assert decode(vocabulary, tokens) == vocabulary.codec.decode(tokens)
 
 
-@KINDS
 @given(tokens=st.lists(st.integers(0, 400)))
 def test_any_tokens_decode_as_their_bytes_do(vocabulary, tokens):
     detokenizer = Detokenizer(vocabulary, continues=True)
@@ -34,7 +28,6 @@ def test_any_tokens_decode_as_their_bytes_do(vocabulary, tokens):
     assert streamed == data.decode(errors="replace")
 
 
-@KINDS
 def test_a_character_arrives_once_and_whole(vocabulary):
     detokenizer = Detokenizer(vocabulary, continues=False)
     assert [piece for piece in map(detokenizer.add, vocabulary.encode("🦙")) if piece] == ["🦙"]

@@ -45,3 +45,27 @@ def in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
     if scaling.get("rope_type", scaling.get("type", "default")) != "default":
         old["rope_scaling"] = old.get("rope_scaling") or scaling
     return old
+
+
+def _rope_scaling(config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    scaling = (config.get("text_config") or config).get("rope_scaling") or {}
+    return str(scaling.get("rope_type", scaling.get("type"))), scaling
+
+
+def context_length(config: Mapping[str, Any], stated: int) -> int:
+    """Scaling is often added to a config by hand, leaving `max_position_embeddings` as it was."""
+    kind, scaling = _rope_scaling(config)
+    if kind not in ("yarn", "dynamic"):
+        return stated
+    original = scaling.get("original_max_position_embeddings") or stated
+    return max(stated, int(original * (scaling.get("factor") or 1)))
+
+
+def steady_rope_length(config: Mapping[str, Any]) -> int | None:
+    """Past this length, dynamic and LongRoPE scaling change every position's frequencies."""
+    (kind, scaling), text = _rope_scaling(config), config.get("text_config") or config
+    if kind not in ("dynamic", "longrope", "su"):
+        return None
+    key = "original_max_position_embeddings"
+    original = None if kind == "dynamic" else text.get(key) or scaling.get(key)
+    return int(original or text.get("max_position_embeddings", 2048))

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from causeway.cli import chat, run, terminal
+from causeway.cli import chat, inspect, run, terminal
 from causeway.errors import CausewayError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(chat.chat)
+app.command()(inspect.inspect)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

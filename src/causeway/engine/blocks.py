@@ -26,11 +26,11 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def admit(self, sequence: Sequence) -> bool:
+    def admit(self, sequence: Sequence, reuse: bool) -> bool:
         """Give a sequence blocks for all its tokens, cached ones first, or give it none."""
         found: list[int] = []
         # Logits are not cached, so a position whose logits are wanted must be computed again.
-        for index in range(sequence.unanswered // BLOCK):
+        for index in range(sequence.unanswered // BLOCK if reuse else 0):
             block = self._block_of.get(self._digest(sequence, index))
             if block is None:
                 break
@@ -70,7 +70,7 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed, sequence.memo = [], 0, None
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)

@@ -1,6 +1,7 @@
 """The engine's step, and how it survives one that fails."""
 
 import logging
+import traceback
 
 from causeway.engine.scheduler import Batch, Scheduler
 from causeway.engine.sequence import Ending, Sequence
@@ -53,7 +54,8 @@ class Engine:
         try:
             picks = self.runner.step(list(batch.values()))
         except Exception as error:
-            logger.warning("a step of %d sequences failed", len(batch), exc_info=True)
+            # As text: a log record that kept the traceback would keep the step's tensors alive.
+            logger.warning("a step of %d sequences failed\n%s", len(batch), traceback.format_exc())
             return f"the model failed on this request: {first_line(error)}"
         first = 0
         for sequence, chunk in batch.items():

@@ -36,10 +36,14 @@ class Scheduler:
             sequence = self.running[len(batch)]
             if not self._make_room(sequence):
                 break
-            count = min(sequence.needed - sequence.computed, budget)
+            count = sequence.needed - sequence.computed
+            if self._is_paged(sequence):
+                count = min(count, budget)
+                # Published before they are filled, so that samples of a prompt share them at once.
+                self.blocks.publish(sequence, sequence.computed, sequence.computed + count)
+            elif sequence.memo is None:
+                sequence.memo = {}  # its blocks now only stand for the memory that this takes
             batch[sequence] = sequence.chunk(count)
-            # Published before they are filled, so that samples of one prompt share them at once.
-            self.blocks.publish(sequence, sequence.computed, sequence.computed + count)
             budget -= count
         return batch
 
@@ -49,11 +53,15 @@ class Scheduler:
             self._set_aside_youngest()
         self.blocks = BlockPool(self.blocks.size)
 
+    def _is_paged(self, sequence: Sequence) -> bool:
+        limit = self._capacity.paged_length
+        return limit is None or len(sequence.tokens) <= limit
+
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._capacity.sequences:
             return False
         sequence = next(iter(self.waiting))
-        if not self.blocks.admit(sequence):
+        if not self.blocks.admit(sequence, reuse=self._is_paged(sequence)):
             return False
         del self.waiting[sequence]
         self.running.append(sequence)

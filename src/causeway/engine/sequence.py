@@ -2,7 +2,7 @@
 
 import time
 from enum import Enum
-from typing import Protocol
+from typing import Any, Protocol
 
 from causeway.engine.rules import Rules
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Chunk, Pick, Query
@@ -48,6 +48,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.digests: list[bytes] = []  # of each full block's prefix
+        self.memo: dict[str, Any] | None = None  # once it has outgrown the paged cache
         # The first position whose logits are still wanted. They predict the token after it.
         self.unanswered = (rules.score_from or len(prompt)) - 1
         self._idle_tail = 0 if rules.max_new_tokens or rules.keep_logits else 1
@@ -60,7 +61,8 @@ class Sequence:
     def chunk(self, count: int) -> Chunk:
         start, end = self.computed, self.computed + count
         queries = [self._query(position) for position in range(max(start, self.unanswered), end)]
-        return Chunk(self.tokens[start:end], start, self.blocks, queries, self.rules.adapter)
+        tokens, adapter = self.tokens, self.rules.adapter
+        return Chunk(tokens[start:end], start, self.blocks, queries, adapter, tokens, self.memo)
 
     def _query(self, position: int) -> Query:
         rules = self.rules

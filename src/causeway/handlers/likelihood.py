@@ -14,6 +14,8 @@ from causeway.requests.request import Request
 from causeway.requests.results import Completion
 from causeway.validation import Value
 
+_RELEVANT = {"truncate", "chat_template_kwargs", "adapter_id"}
+
 
 class LikelihoodParameters(Value):
     return_logits: bool = Field(True, title="true or false")
@@ -34,7 +36,7 @@ class LikelihoodHandler(Handler):
         if call.extras.return_tensors == "pt" and not importlib.util.find_spec("torch"):
             raise RequestError(f"return_tensors 'pt' needs torch: {install_hint('torch')}")
         asked = call.request.parameters.given()
-        kept = {name: asked[name] for name in asked.keys() & {"truncate", "chat_template_kwargs"}}
+        kept = {name: asked[name] for name in asked.keys() & _RELEVANT}
         parameters = Parameters(**kept, max_new_tokens=0, decoder_input_details=True)
         request = Request(call.request.prompts, parameters, keep_logits=call.extras.return_logits)
         return replace(call, request=request)

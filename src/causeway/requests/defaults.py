@@ -84,7 +84,7 @@ class Resolved:
             variables=p.chat_template_kwargs or {},
         )
 
-    def rules(self, prompt: Encoded, sample: int) -> Rules:
+    def rules(self, prompt: Encoded, sample: int, adapter: int) -> Rules:
         p = self.parameters
         suppressed = [(token, -math.inf) for token in p.suppress_tokens or ()]
         reports = p.details or p.decoder_input_details or p.top_n_tokens is not None
@@ -107,6 +107,7 @@ class Resolved:
             alternatives=p.top_n_tokens or 0 if reports else None,
             score_from=1 if p.decoder_input_details else None,
             keep_logits=self._request.keep_logits,
+            adapter=adapter,
         )
 
     def _new_tokens(self, prompt_length: int) -> int:

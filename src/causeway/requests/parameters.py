@@ -109,6 +109,9 @@ class Parameters(Value):
         title=f"a whole number from 0 to {MOST_ALTERNATIVES}",
         description="Report this many of the likeliest tokens at each position.",
     )
+    adapter_id: str | None = Field(
+        default=None, title="an adapter's name", description="Which LoRA adapter answers."
+    )
     chat_template_kwargs: dict[str, Any] | None = Field(
         default=None, title="an object", description="Variables for the chat template."
     )
@@ -137,7 +140,7 @@ NEUTRAL: dict[str, object] = {
     **dict.fromkeys(["force_words_ids", "constraints", "sequence_bias", "dola_layers"], None),
     **dict.fromkeys(["begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"], None),
     **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "top_h"], None),
-    **dict.fromkeys(["grammar", "response_format", "tools", "adapter_id"], None),
+    **dict.fromkeys(["grammar", "response_format", "tools"], None),
     **dict.fromkeys(["handle_long_generation", "prefix"], None),
 }
 INERT = frozenset(

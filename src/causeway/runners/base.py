@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +61,8 @@ class Chunk(NamedTuple):
     blocks: list[int]  # where the sequence's keys and values live, from position 0
     queries: list[Query]  # one for each of the last len(queries) tokens
     adapter: int = 0
+    history: Sequence[int] = ()  # the sequence's tokens, from position 0
+    memo: dict[str, Any] | None = None  # past `paged_length`: the runner's own cache for it
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Capacity:
     blocks: int
     step_tokens: int = 512
     sequences: int = 64
+    # A longer sequence cannot use the paged cache: its prompt comes whole, and it shares no prefix.
+    paged_length: int | None = None
 
 
 class Runner(Protocol):

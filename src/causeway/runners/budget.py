@@ -1,6 +1,7 @@
 """How memory is divided between weights and the KV cache, and what context that allows."""
 
 import logging
+from dataclasses import dataclass
 
 from causeway.errors import LoadError
 from causeway.machine import format_bytes
@@ -11,6 +12,14 @@ logger = logging.getLogger("causeway")
 
 _WORKING_MEMORY = 256 * 2**20  # activations, logits and the interpreter
 _USUAL_TOKENS = 2**17  # a cache larger than this, or than one context, must be asked for
+GPU_SHARE = 0.75  # of the memory beside the weights; the rest is for activations and logits
+
+
+@dataclass(frozen=True)
+class Needs:
+    weight_bytes: int
+    block_bytes: int
+    context: int  # the model's own
 
 
 def require_room(weight_bytes: int, free: int) -> int:
@@ -25,9 +34,13 @@ def require_room(weight_bytes: int, free: int) -> int:
 
 
 def plan_cache(
-    options: Options, model_context: int, block_bytes: int, spare: int, share: float = 0.5
+    options: Options, needs: Needs, spare: int, share: float | None = None
 ) -> tuple[int, int]:
-    """The context and the number of blocks. A full context always fits, so nothing is stuck."""
+    """The context and the number of blocks. A full context always fits, so nothing is stuck.
+
+    The cache takes its `share` of the `spare` memory or, with none given, no more than is usual.
+    """
+    model_context, block_bytes = needs.context, needs.block_bytes
     if options.max_context and options.max_context > model_context:
         raise LoadError(
             f"max_context is {options.max_context}, but the model has only {model_context} "
@@ -43,8 +56,9 @@ def plan_cache(
             )
         blocks = options.kv_cache_memory // block_bytes
     else:
-        usual = min(int(spare * share) // block_bytes, _USUAL_TOKENS // BLOCK)
-        blocks = max(usual, min(context_blocks, int(spare * 0.9) // block_bytes))
+        usual = min(spare // 2 // block_bytes, _USUAL_TOKENS // BLOCK)
+        most = int(spare * (share or 0.9)) // block_bytes
+        blocks = most if share else max(usual, min(context_blocks, most))
     if blocks >= context_blocks:
         return context, blocks
     needed = format_bytes(context_blocks * block_bytes)

@@ -1,21 +1,63 @@
-"""Which runner serves a checkpoint."""
+"""Which runner serves a checkpoint, and why."""
 
-from collections.abc import Mapping
-from typing import Any
+import logging
+from collections.abc import Callable
+from typing import TypeVar
 
-from causeway.checkpoint.folder import Folder
-from causeway.errors import LoadError, UnsupportedError
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError, install_hint
 from causeway.options import Options
+from causeway.runners import gpu
 from causeway.runners.base import Runner
-from causeway.runners.native.families import FAMILIES
 from causeway.runners.native.runner import NativeRunner
 
+logger = logging.getLogger("causeway")
 
-def load_runner(folder: Folder, config: Mapping[str, Any], options: Options) -> Runner:
-    try:
-        return NativeRunner(folder, config, options)
-    except UnsupportedError as reason:
-        raise LoadError(
-            f"cannot run {folder.name}: {reason}. Use a safetensors checkpoint of one of these "
-            f"families: {', '.join(FAMILIES)}"
-        ) from None
+T = TypeVar("T")
+
+
+def choose(
+    checkpoint: Checkpoint,
+    options: Options,
+    native: Callable[[], T],
+    torch: Callable[[str, str], T],
+) -> T:
+    """Call `native()`, unless it is ruled out or declines; then call `torch(device, reason)`."""
+    name, device = checkpoint.folder.name, options.device
+    if device == "auto":
+        device = "cpu" if options.runner == "native" else gpu.find_gpu() or "cpu"
+    runs_own_code = checkpoint.has_own_code and options.trust_remote_code
+    if options.runner == "torch":
+        reason = "the runner option asks for torch"
+    elif device != "cpu":
+        reason = f"its device is {device}"
+    elif runs_own_code:
+        reason = "it has code of its own"
+    else:
+        try:
+            result = native()
+        except UnsupportedError as refusal:
+            reason = str(refusal)
+        else:
+            if checkpoint.has_own_code:
+                logger.warning(
+                    "%s has code of its own, which is not run: %s", name, REMOTE_CODE_HINT
+                )
+            return result
+    if options.runner == "native":
+        raise LoadError(f"the native runner cannot serve {name}, as {reason}: use runner='auto'")
+    if not gpu.has_torch():
+        raise LoadError(f"{name} needs the torch runner, as {reason}: {install_hint('torch')}")
+    return torch(device, reason)
+
+
+def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
+    def torch(device: str, reason: str) -> Runner:
+        from causeway.runners.torch.runner import TorchRunner
+
+        runner = TorchRunner(checkpoint, options, device)
+        if device == "cpu" and options.runner == "auto":
+            runner.description += f" (not native, as {reason})"
+        return runner
+
+    return choose(checkpoint, options, lambda: NativeRunner(checkpoint, options), torch)

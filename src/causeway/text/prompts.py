@@ -99,10 +99,9 @@ class Prompter:
         if isinstance(prompt, tuple):
             self.check_tokens("prompt", prompt)
             return decode(self.vocabulary, prompt), list(prompt)
-        encoding = self.vocabulary.encoding(prompt)
-        tokens = list(encoding.ids)
+        tokens, bos = self.vocabulary.encode(prompt), self.vocabulary.bos
         # A text that the caller templated has its own BOS, after the one that was just added.
-        doubled = tokens[:2] == [self.vocabulary.bos] * 2 and encoding.sequence_ids[0] is None
+        doubled = self.vocabulary.codec.opening == [bos] and tokens[:2] == [bos, bos]
         return prompt, tokens[1:] if doubled else tokens
 
     def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
@@ -145,9 +144,8 @@ class Prompter:
         tokens = tokens_of(kept)
         if len(tokens) <= fit.longest or not kept:
             return tokens
-        content = kept[0]["content"]
-        starts = [start for start, _ in self.vocabulary.encoding(content, framed=False).offsets]
-        cut = 0
-        while len(tokens) > count and (cut := cut + len(tokens) - count) < len(starts):
-            tokens = tokens_of([{**kept[0], "content": content[starts[cut] :]}, *kept[1:]])
+        content = self.vocabulary.encode(kept[0]["content"], framed=False)
+        while len(tokens) > count and (content := content[len(tokens) - count :]):
+            text = decode(self.vocabulary, content).lstrip("\ufffd")
+            tokens = tokens_of([{**kept[0], "content": text}, *kept[1:]])
         return tokens

@@ -1,16 +1,10 @@
 """Text to token ids, and each token's bytes."""
 
-import json
 import re
-from collections.abc import Callable
-from typing import Any
-
-from tokenizers import Encoding
 
 from causeway.checkpoint.tokenizer import TokenizerFiles
 from causeway.errors import RequestError
 
-_LONG_TEXT = 10_000  # characters
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
@@ -22,29 +16,20 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Vocabulary:
     def __init__(self, files: TokenizerFiles) -> None:
-        self.tokenizer = files.tokenizer
-        self._added = self.tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(token for token, added in self._added.items() if added.special)
+        self.codec = codec = files.codec
+        self.special = frozenset(token for token, special in codec.added.items() if special)
         self.bos, self.eos = (
-            self.tokenizer.token_to_id(files.named_tokens[name])
-            if name in files.named_tokens
-            else None
+            codec.id_of(files.named_tokens[name]) if name in files.named_tokens else None
             for name in ("bos_token", "eos_token")
         )
-        decoder = self.tokenizer.decoder
-        described = json.loads(decoder.__getstate__()) if decoder else {"type": None}
-        self._spell = self._speller(described.get("decoders", [described]))
         self._bytes: dict[int, bytes] = {}
+        self._sample = codec.encode("a")
         # SentencePiece puts a space before a text, and takes it off again when it decodes.
-        sample = [token for token in self.encode("a", framed=False) if token not in self.special]
-        spelt = b"".join(map(self.bytes_of, sample))
-        self.opens_with_space = spelt == b" a" and self.tokenizer.decode(sample) == "a"
+        spelt = b"".join(map(self.bytes_of, self._sample))
+        self.opens_with_space = spelt == b" a" and codec.decode(self._sample) == "a"
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """`framed` adds what the tokenizer puts around a text, such as BOS."""
-        return list(self.encoding(text, framed).ids)
-
-    def encoding(self, text: str, framed: bool = True) -> Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -52,37 +37,31 @@ class Vocabulary:
                 f"the text holds half of a surrogate pair, {text[error.start]!r}, at character "
                 f"{error.start}: send the whole character or remove it"
             ) from None
-        if len(text) < _LONG_TEXT:
-            return self.tokenizer.encode(text, add_special_tokens=framed)
-        # Only the batch call lets other threads run meanwhile.
-        return self.tokenizer.encode_batch([text], add_special_tokens=framed)[0]
+        tokens = self.codec.encode(text)
+        return [*self.codec.opening, *tokens, *self.codec.closing] if framed else tokens
 
     def bytes_of(self, token: int) -> bytes:
         """What a token adds in the middle of a text. Nothing, if the tokenizer lacks it."""
         found = self._bytes.get(token)
         if found is None:
-            piece = self.tokenizer.id_to_token(token) or ""
-            found = piece.encode() if token in self.special else self._spell(token, piece)
-            self._bytes[token] = found
+            found = self._bytes[token] = self._spell(token)
         return found
 
     def text_of(self, token: int) -> str:
         """A token alone, for display. Part of a character shows as U+FFFD."""
         return self.bytes_of(token).decode(errors="replace")
 
-    def _speller(self, steps: list[dict[str, Any]]) -> Callable[[int, str], bytes]:
-        kinds = {step["type"] for step in steps}
-
-        def byte_level(token: int, piece: str) -> bytes:
-            if token in self._added or not all(char in _BYTE_OF for char in piece):
-                return piece.encode()
+    def _spell(self, token: int) -> bytes:
+        codec = self.codec
+        piece = codec.piece_of(token) or b""
+        if isinstance(piece, bytes):  # as tokenizers that wrap tiktoken have them
+            return piece
+        byte_level = "ByteLevel" in codec.decoders
+        if token in self.special or (byte_level and token in codec.added):
+            return piece.encode()
+        if byte_level and all(char in _BYTE_OF for char in piece):
             return bytes(_BYTE_OF[char] for char in piece)
-
-        def in_context(token: int, piece: str) -> bytes:
-            if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(piece)):
-                return bytes.fromhex(byte[1])
-            before = self.encode("a", framed=False)
-            whole: str = self.tokenizer.decode([*before, token])
-            return whole[len(self.tokenizer.decode(before)) :].encode()
-
-        return byte_level if "ByteLevel" in kinds else in_context
+        falls_back = "ByteFallback" in codec.decoders or not codec.decoders
+        if falls_back and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return codec.decode([*self._sample, token])[len(codec.decode(self._sample)) :].encode()

@@ -3,6 +3,7 @@
 from tests.support.oracle import AWKWARD, build
 
 _ORIGINAL = {"original_max_position_embeddings": 160}
+_LINEAR = {"rope_type": "linear", "factor": 3.0}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0, **_ORIGINAL}
 _GPT2 = {"n_embd": 90, "n_head": 5, "n_layer": 2, "n_positions": 640}
@@ -11,7 +12,7 @@ CASES = {
     "llama": ("llama", {"stored": "bfloat16", "rope_theta": 500.0, "tie_word_embeddings": True}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "llama-shards": ("llama", {"stored": "float16", "shard_size": "100KB", "head_dim": 80}),
-    "rope-linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "rope-linear": ("llama", {"rope_scaling": _LINEAR}),
     "rope-llama3": ("llama", {"rope_scaling": _LLAMA3 | _ORIGINAL}),
     "rope-yarn": ("qwen2", {"rope_scaling": _YARN}),
     "rope-yarn-tuned": (
@@ -21,6 +22,12 @@ CASES = {
     "mistral": ("mistral", {"stored": "bfloat16", "sliding_window": 45}),
     "qwen2": ("qwen2", {"stored": "bfloat16", "sliding_window": 20, "use_sliding_window": False}),
     "qwen3": ("qwen3", {"stored": "float16", "num_key_value_heads": 1}),
+    "gemma2": ("gemma2", {"sliding_window": 45, "attn_logit_softcapping": 0.5}),
+    "gemma3": (
+        "gemma3_text",
+        {"sliding_window": 45, "sliding_window_pattern": 2, "rope_scaling": _LINEAR},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "gpt2": ("gpt2", _GPT2),
     "gpt2-scaled": (
         "gpt2",

@@ -8,6 +8,12 @@ from causeway.runners.native.kernels import instruction_sets
 from tests.runners.native.cases import CASES, build_case
 from tests.support import DISTILGPT2, SMOLLM2, oracle, tiny
 
+
+@pytest.fixture(autouse=True)
+def native(monkeypatch):
+    monkeypatch.setenv("CAUSEWAY_RUNNER", "native")
+
+
 STORY = (
     "The causeway was built in 1872, of stone from the island, and the sea covers it twice a day. "
     "Travellers who misjudge the tide wait in a wooden refuge on stilts, where someone has left "

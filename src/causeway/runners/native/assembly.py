@@ -1,9 +1,11 @@
 """Binding a program to its weights, as the operations that C++ runs."""
 
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 from causeway.checkpoint.tensors import Tensor
+from causeway.runners.native.lora import Lora
 from causeway.runners.native.packing import Packer, fuse, pad_rows
 from causeway.runners.native.program import (
     AddNorm,
@@ -21,8 +23,14 @@ from causeway.runners.native.weights import Weights
 
 class Assembler:
     def __init__(
-        self, kernels: ModuleType, program: Program, weights: Weights, packer: Packer
+        self,
+        kernels: ModuleType,
+        program: Program,
+        weights: Weights,
+        loras: Mapping[int, Lora],
+        packer: Packer,
     ) -> None:
+        self._loras = loras
         self._kernels = kernels
         self._program = program
         self._shape = program.shape
@@ -33,8 +41,6 @@ class Assembler:
 
     def model(self, pool: object, cache: object) -> Any:
         program, operations = self._program, []
-        if program.tied and isinstance(embedding := program.operations[0], Embed):
-            self._weights.tie(f"{embedding.name}.weight", "lm_head.weight")
         for operation in program.operations:
             operations.append(self._bind(operation))
             if isinstance(operation, Attend) and operation.layer == self._shape.layers - 1:
@@ -79,8 +85,15 @@ class Assembler:
             op.gated,
             op.cap,
             accumulate,
-            adapters={},
+            self._low_ranks(op),
         )
+
+    def _low_ranks(self, op: Linear) -> dict[int, tuple[Any, ...]]:
+        return {
+            number: tuple(self._packer.fill(len(f), f.shape[1], "F32", [f]) for f in factors)
+            for number, lora in self._loras.items()
+            if (factors := lora.factors(op))
+        }
 
     def _matrix(self, *parts: Tensor, gated: bool = False, transposed: bool = False) -> Any:
         if parts not in self._matrices:

@@ -96,3 +96,14 @@ class Program:
     operations: list[Operation]
     head: Linear
     tied: bool  # the head is the embedding table
+
+    @property
+    def embedding(self) -> Embed:
+        return next(op for op in self.operations if isinstance(op, Embed))
+
+    def count_weights(self) -> int:
+        """Those of the matrices. The rest are too few to matter."""
+        shape, operations = self.shape, [*self.operations, *([] if self.tied else [self.head])]
+        tables = sum(op.rows * shape.width for op in operations if isinstance(op, Embed))
+        linears = (op for op in operations if isinstance(op, Linear))
+        return tables + sum(sum(op.parts.values()) * shape.width_of(op.source) for op in linears)

@@ -1,51 +1,67 @@
 """Loading a checkpoint into the kernels, and stepping it."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from causeway import machine
-from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.checkpoint.config import context_length
 from causeway.checkpoint.tensors import read_tensors
 from causeway.errors import UnsupportedError
 from causeway.options import Options
 from causeway.runners.base import Capacity, Chunk, Pick
-from causeway.runners.budget import plan_cache, require_room
+from causeway.runners.budget import Needs, plan_cache, require_room
 from causeway.runners.native.assembly import Assembler
 from causeway.runners.native.families import describe
 from causeway.runners.native.kernels import load_kernels
+from causeway.runners.native.lora import Lora, check_plain
 from causeway.runners.native.packing import Packer
+from causeway.runners.native.program import Program
 from causeway.runners.native.weights import Weights
 
 _ROUNDED_TO = {"bfloat16": "BF16", "float16": "F16"}
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
 
-class NativeRunner:
-    def __init__(self, folder: Folder, config: Mapping[str, Any], options: Options) -> None:
-        program = describe(config)
-        shape = program.shape
-        instruction_set, kernels = load_kernels()
-        if shape.head_size > kernels.MAX_HEAD_SIZE:
-            raise UnsupportedError(f"its attention heads are {shape.head_size} wide")
-        tensors = read_tensors(folder)
+def survey(checkpoint: Checkpoint, options: Options, stored_bytes: float | None = None) -> Needs:
+    """Whether the native runner can serve a checkpoint, and in how much memory. Reads no weights.
 
-        exact, rounded_to = options.dtype == "float32", _ROUNDED_TO.get(options.dtype)
-        weight_bytes = sum(
-            math.prod(tensor.shape) * (4 if (rounded_to or tensor.dtype) == "F32" else 2)
-            for tensor in tensors.values()
-        )
-        spare = require_room(weight_bytes, machine.free_memory())
-        layers, heads, size = shape.layers, shape.key_heads, shape.head_size
-        block_bytes = kernels.Cache.block_bytes(layers, heads, size, exact)
-        context, blocks = plan_cache(options, shape.context, block_bytes, spare)
+    `stored_bytes` is the size of a stored weight, where that is known better than the config says.
+    """
+    program, kernels = describe(checkpoint.config), load_kernels()[1]
+    shape = program.shape
+    if shape.head_size > kernels.MAX_HEAD_SIZE:
+        raise UnsupportedError(f"its attention heads are {shape.head_size} wide")
+    for adapter in checkpoint.adapters.values():
+        check_plain(adapter.config)
+    stored = stored_bytes or (2 if "16" in str(checkpoint.config.get("torch_dtype")) else 4)
+    exact = options.dtype == "float32"
+    return Needs(
+        int(program.count_weights() * (2 if options.dtype in _ROUNDED_TO else stored)),
+        kernels.Cache.block_bytes(shape.layers, shape.key_heads, shape.head_size, exact),
+        context_length(checkpoint.config, shape.context),
+    )
+
+
+class NativeRunner:
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        survey(checkpoint, options)  # before any weights are downloaded
+        alone = list(checkpoint.adapters) == [0]
+        loras = {number: Lora(adapter, alone) for number, adapter in checkpoint.adapters.items()}
+        weights = Weights(read_tensors(checkpoint.base))
+        program = _fit_weights(checkpoint, weights, loras)
+        shape, exact = program.shape, options.dtype == "float32"
+
+        needs = survey(checkpoint, options, weights.bytes_per_weight())
+        spare = require_room(needs.weight_bytes, machine.free_memory())
+        context, blocks = plan_cache(options, needs, spare)
 
         threads = options.threads or machine.usable_cores()
+        instruction_set, kernels = load_kernels()
         self._kernels = kernels
         self._pool = kernels.Pool(threads)
-        packer = Packer(kernels, self._pool, rounded_to)
-        cache = kernels.Cache(layers, blocks, heads, size, exact)
-        self._model = Assembler(kernels, program, Weights(tensors), packer).model(self._pool, cache)
+        packer = Packer(kernels, self._pool, _ROUNDED_TO.get(options.dtype))
+        cache = kernels.Cache(shape.layers, blocks, shape.key_heads, shape.head_size, exact)
+        self._model = Assembler(kernels, program, weights, loras, packer).model(self._pool, cache)
         self.capacity = Capacity(shape.vocabulary, context, blocks)
         self.description = (
             f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
@@ -64,3 +80,20 @@ class NativeRunner:
                 kept = logits[row].copy() if asked[row].keep_logits else None
                 picks.append(Pick._make((*found, kept)))
         return picks
+
+
+def _fit_weights(checkpoint: Checkpoint, weights: Weights, loras: dict[int, Lora]) -> Program:
+    """Tie the head, and put in the tensors that an adapter saved whole, which may add tokens."""
+    program = describe(checkpoint.config)
+    embedding, head = f"{program.embedding.name}.weight", "lm_head.weight"
+    if program.tied:
+        weights.tie(embedding, head)
+    if 0 in loras and (saved := loras[0].replacements):
+        weights.replace(saved)
+        sizes = {weights.tensors[name].shape[0] for name in (embedding, head)}
+        if len(sizes) > 1:
+            raise UnsupportedError("its adapter resizes only one of the embeddings and the head")
+        program = describe({**checkpoint.config, "vocab_size": sizes.pop()})
+    for lora in loras.values():
+        lora.check_fits(program)
+    return program

@@ -1,6 +1,7 @@
 """A checkpoint's tensors under the names that a program uses."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping
 
@@ -33,6 +34,15 @@ class Weights:
             logger.warning("the config ties %s to %s, but they differ: using both", head, embedding)
         elif stored:
             self.tensors[embedding] = self.tensors[head] = stored[0]
+
+    def replace(self, tensors: Mapping[str, Tensor]) -> None:
+        if new := tensors.keys() - self.tensors.keys():
+            raise UnsupportedError(f"its adapter adds the tensor {min(new)}")
+        self.tensors |= tensors
+
+    def bytes_per_weight(self) -> int:
+        largest = max(self.tensors.values(), key=lambda t: math.prod(t.shape), default=None)
+        return 4 if largest and largest.dtype == "F32" else 2
 
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensors.get(name)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from causeway.errors import UnsupportedError, brief
-from causeway.runners.native.families import gpt2, llama, mistral, qwen
+from causeway.runners.native.families import gemma, gpt2, llama, mistral, qwen, smollm3
 from causeway.runners.native.program import Program
 from causeway.runners.native.settings import Settings
 
@@ -13,6 +13,9 @@ FAMILIES: dict[str, Callable[[Settings], Program]] = {
     "mistral": mistral.mistral,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3,
+    "smollm3": smollm3.smollm3,
     "gpt2": gpt2.gpt2,
 }
 

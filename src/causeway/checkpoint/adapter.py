@@ -1,0 +1,76 @@
+"""A PEFT adapter's folder."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.tensors import Tensor, read_file
+from causeway.errors import LoadError, UnsupportedError
+
+CONFIG = "adapter_config.json"
+_WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
+
+
+def base_name(key: str) -> str:
+    """A saved tensor's name without PEFT's wrappers."""
+    return key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Folder
+    config: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Adapter":
+        if not folder.has(CONFIG):
+            raise LoadError(f"{folder.name} has no {CONFIG}: give a folder that PEFT saved")
+        config = folder.read_json(CONFIG)
+        if config.get("num_virtual_tokens") or config.get("alora_invocation_tokens"):
+            raise LoadError(
+                f"{folder.name} is an adapter that depends on the prompt's layout (prompt tuning, "
+                "prefix tuning or aLoRA), which cannot share a batch: serve it with PEFT itself"
+            )
+        return cls(folder, config)
+
+    def find_base(self, token: str | None) -> Folder:
+        name = str(self.config.get("base_model_name_or_path") or "")
+        fix = "name it with the base_model option"
+        if not name:
+            raise LoadError(f"the adapter {self.folder.name} does not name its base model: {fix}")
+        local = next((p for p in (self.folder.path / name, name) if os.path.isdir(p)), None)
+        try:
+            return Folder.find(local or name, None if local else self.config.get("revision"), token)
+        except LoadError as error:
+            raise LoadError(
+                f"cannot load the base model of {self.folder.name} ({error}); or {fix}"
+            ) from error
+
+    def fetch(self) -> None:
+        for name in (_WEIGHTS, _PICKLED):
+            self.folder.fetch(name)
+            if self.folder.has(name):
+                return
+        raise LoadError(f"{self.folder.name} has no {_WEIGHTS}: save the adapter again")
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By the names of the base model's modules."""
+        self.fetch()
+        if not self.folder.has(_WEIGHTS):
+            raise UnsupportedError(f"the adapter {self.folder.name} has no {_WEIGHTS}")
+        return {base_name(k): v for k, v in read_file(self.folder.path / _WEIGHTS).items()}
+
+    def misfit(self, where: str) -> LoadError:
+        return LoadError(
+            f"the adapter {self.folder.name} does not fit this model at {where}: "
+            "use the base model that it was trained on"
+        )
+
+    def scale(self, module: str, rank: int) -> float:
+        alphas = (self.config.get("alpha_pattern") or {}).items()
+        matching = (alpha for key, alpha in alphas if re.match(rf"(.*\.)?({key})$", module))
+        alpha = float(next(matching, self.config.get("lora_alpha", 8)))
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
