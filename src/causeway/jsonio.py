@@ -8,11 +8,13 @@ import orjson
 from causeway.errors import RequestError, first_line
 
 
-def loads(data: bytes | str, what: str) -> Any:
+def loads(data: bytes | str, what: str, too_deep: str | None = None) -> Any:
     """Accepts a byte-order mark, UTF-16 and UTF-32."""
     try:
         return json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise RequestError(too_deep or f"{what} is nested too deeply") from None
+    except ValueError as error:
         raise RequestError(f"{what} is not valid JSON: {first_line(error)}") from None
 
 

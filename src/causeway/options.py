@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ByteSize, Field
 
 from causeway.errors import LoadError, RequestError
-from causeway.validation import Integer, Value, validate
+from causeway.validation import Integer, V, Value, validate
 
 # The hosting runtime's names for some options.
 _HOSTED_VARIABLES = {"token": "HF_HUB_TOKEN", "trust_remote_code": "HF_TRUST_REMOTE_CODE"}
@@ -91,14 +91,18 @@ def variable_for(option: str) -> str:
 
 
 def read_options(given: Mapping[str, Any]) -> Options:
-    """The options that were given, and for the rest what the environment says."""
+    return read_settings(Options, given)
+
+
+def read_settings(kind: type[V], given: Mapping[str, Any]) -> V:
+    """The settings that were given, and for the rest what the environment says."""
     values = dict(given)
     spelling = {}
-    for name in Options.model_fields:
+    for name in kind.model_fields:
         for variable in (variable_for(name), _HOSTED_VARIABLES.get(name)):
             if values.get(name) is None and variable and os.environ.get(variable):
                 values[name], spelling[name] = os.environ[variable], variable
     try:
-        return validate(Options, values, "option", spelling)
+        return validate(kind, values, "option", spelling)
     except RequestError as error:
         raise LoadError(str(error)) from None

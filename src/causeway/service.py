@@ -10,11 +10,13 @@ from causeway.engine.sequence import Sequence
 from causeway.errors import must_be
 from causeway.options import Options
 from causeway.requests.defaults import ModelDefaults, Resolved
+from causeway.requests.exchange import Exchange, Finished, T, advance
 from causeway.requests.generation import Generation
 from causeway.requests.reply import Reply
 from causeway.requests.request import Request
 from causeway.runners.choice import load_runner
 from causeway.text.prompts import Prompter
+from causeway.text.stops import Cutter
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 
@@ -46,7 +48,7 @@ class Service:
         resolved = Resolved(request, self.defaults, self.capacity.vocabulary, self.capacity.context)
         resolved.check_tokens(self.prompter)
         adapter = self._adapter_number(request.parameters.adapter_id)
-        generation = Generation(self.loop)
+        generation, parameters = Generation(self.loop), resolved.parameters
         for prompt in request.prompts:
             encoded = self.prompter.encode(prompt, resolved.fit())
             for sample in range(request.samples):
@@ -55,13 +57,21 @@ class Service:
                     len(generation.sequences),
                     encoded,
                     rules,
-                    resolved.parameters,
-                    request.strip,
+                    bool(parameters.return_full_text),
+                    Cutter(parameters.stop_sequences or (), request.strip, request.keep_stop),
                     self.vocabulary,
                     generation.deliver,
                 )
+                generation.replies.append(reply)
                 generation.sequences.append(Sequence(encoded.tokens, rules, reply))
         return generation
+
+    def complete(self, exchange: Exchange[T]) -> T:
+        """Serve an exchange's requests one after another, and wait for its reply."""
+        step = advance(exchange, None)
+        while not isinstance(step, Finished):
+            step = advance(exchange, self.prepare(step).completions())
+        return step.reply
 
     def _adapter_number(self, name: str | None) -> int:
         numbers = self.checkpoint.adapter_numbers

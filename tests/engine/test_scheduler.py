@@ -43,7 +43,7 @@ class PagedRunner:
 class Quiet:
     endings = 0
 
-    def generated(self, pick):
+    def generated(self, pick, last):
         return False
 
     def ended(self, sequence):
@@ -127,7 +127,7 @@ def test_a_failing_step_ends_only_its_cause():
 def test_a_failing_listener_ends_only_its_sequence():
     engine = Engine(PagedRunner())
     broken, sound = add(engine, [1], 5), add(engine, [2], 5)
-    broken.listener.generated = lambda pick: 1 / 0
+    broken.listener.generated = lambda *_: 1 / 0
     drain(engine)
     assert broken.ending is Ending.ERROR
     assert_right(sound)

@@ -15,7 +15,7 @@ Command = Callable[..., None]
 Given = dict[str, Any]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's folder, or its Hub id.")]
 
-_REPEATED = ("stop_sequences", "adapters")
+_REPEATED = ("stop_sequences", "adapters", "cors_origin")
 
 
 def _flag(kind: type[Value], name: str, spelling: str, panel: str) -> inspect.Parameter:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from causeway.cli import chat, inspect, run, terminal
+from causeway.cli import chat, inspect, run, serve, terminal
 from causeway.errors import CausewayError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(chat.chat)
 app.command()(inspect.inspect)
+app.command()(serve.serve)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -26,6 +26,10 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    @property
+    def used(self) -> int:
+        return self.size - self.free
+
     def admit(self, sequence: Sequence, reuse: bool) -> bool:
         """Give a sequence blocks for all its tokens, cached ones first, or give it none."""
         found: list[int] = []

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from causeway.engine.engine import Engine
 from causeway.engine.sequence import Ending, Sequence
@@ -25,12 +25,13 @@ class Loop:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._closed = False
+        self.observers: list[Callable[[], None]] = []  # called once listeners have heard some news
         self._reset()
         _loops.add(self)
 
     def _reset(self) -> None:
         self.engine = Engine(self._runner)
-        self.step_began: float | None = None  # while a step runs
+        self._step_began: float | None = None  # while a step runs
         self._changed = threading.Condition()
         self._arrived: list[Sequence] = []
         self._cancelled: list[Sequence] = []
@@ -60,16 +61,31 @@ class Loop:
         if thread and thread is not threading.current_thread():
             thread.join()
 
+    def trouble(self, patience: float) -> str | None:
+        """Why the engine cannot serve, if it cannot. A step may take `patience` seconds."""
+        with self._changed:
+            if self._closed or (self._thread and not self._thread.is_alive()):
+                return "the engine has stopped: restart the server"
+        began = self._step_began
+        if began is not None and time.monotonic() - began > patience:
+            return f"the engine has been in one step for over {patience:g} seconds"
+        return None
+
     def _run(self) -> None:
         while self._take_orders():
-            self.step_began = time.monotonic()
+            self._step_began = time.monotonic()
             try:
                 self.engine.step()
             except Exception as error:  # a fault in the scheduler: its state cannot be trusted
                 logger.exception("the engine failed, and starts afresh")
                 self.engine.end_all(Ending.ERROR, f"the engine failed: {first_line(error)}")
                 self.engine = Engine(self._runner)
-            self.step_began = None
+            self._step_began = None
+            self._announce()
+
+    def _announce(self) -> None:
+        for observer in self.observers:
+            observer()
 
     def _take_orders(self) -> bool:
         """Wait until there is a step to run. False ends the thread."""
@@ -89,9 +105,9 @@ class Loop:
                 self.engine.end(sequence, Ending.CANCELLED)
             if closed:
                 self.engine.end_all(Ending.CANCELLED)
-                return False
-            if self.engine.busy:
-                return True
+            self._announce()
+            if closed or self.engine.busy:
+                return not closed
 
 
 @atexit.register

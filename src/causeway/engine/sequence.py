@@ -7,9 +7,10 @@ from typing import Any, Protocol
 from causeway.engine.rules import Rules
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Chunk, Pick, Query
 
+NO_TOKEN_ALLOWED = "the request's constraints leave no token allowed: loosen them"
 _FAILURES = {
     NOT_FINITE: "the model's logits are not finite: check its weights, or try dtype='float32'",
-    NONE_ALLOWED: "the request's constraints leave no token allowed: loosen them",
+    NONE_ALLOWED: NO_TOKEN_ALLOWED,
 }
 
 
@@ -27,8 +28,8 @@ class Listener(Protocol):
     def scored(self, pick: Pick) -> None:
         """The model's view of the prompt's next token."""
 
-    def generated(self, pick: Pick) -> bool:
-        """A new token. True stops the sequence."""
+    def generated(self, pick: Pick, last: bool) -> bool:
+        """A new token, perhaps known to be the `last`. True makes it so."""
 
     def ended(self, sequence: "Sequence") -> None:
         """Called once, last."""
@@ -88,14 +89,14 @@ class Sequence:
     def _append(self, pick: Pick) -> None:
         rules = self.rules
         self.tokens.append(pick.token)
-        if self.listener.generated(pick):
-            self.ending = Ending.STOPPED
-        elif pick.token in rules.end_tokens:
+        if pick.token in rules.end_tokens:
             self.ending = Ending.END_TOKEN
         elif len(self.tokens) - self.prompt_length >= rules.max_new_tokens or (
             rules.max_time is not None and time.perf_counter() - self.submitted > rules.max_time
         ):
             self.ending = Ending.LENGTH
+        if self.listener.generated(pick, self.ending is not None):
+            self.ending = Ending.STOPPED
 
     def fail(self, error: str) -> None:
         self.ending, self.error = Ending.ERROR, error

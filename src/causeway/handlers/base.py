@@ -10,6 +10,7 @@ from causeway.errors import LoadError
 from causeway.handlers.details import details
 from causeway.handlers.payload import Payload
 from causeway.llm import LLM
+from causeway.requests.exchange import Exchange
 from causeway.requests.parameters import Parameters
 from causeway.requests.request import Request
 from causeway.requests.results import Completion
@@ -44,8 +45,11 @@ class Handler(ABC):
         self._service = self.llm._service
 
     def __call__(self, data: Mapping[str, Any]) -> Any:
+        return self._service.complete(self._exchange(data))
+
+    def _exchange(self, data: object) -> Exchange[Any]:
         call = self._parse(data)
-        return self._reply(call, self._service.prepare(call.request).completions())
+        return self._reply(call, (yield call.request))
 
     def _parse(self, data: object) -> Call:
         payload = Payload.parse(data, self._extras, self._lenient)
@@ -64,11 +68,15 @@ class Handler(ABC):
 class GeneratingHandler(Handler):
     """A handler whose replies are JSON objects."""
 
+    def _streamed(self, data: object) -> Request:
+        """The request whose tokens stand for this payload's reply."""
+        return self._parse(data).request
+
     def _reply_to(self, call: Call, completion: Completion) -> dict[str, Any]:
         reply, asked = self._fields(completion), call.request.parameters
         if completion.finish_reason in ("error", "cancelled"):
             reply |= {"finish_reason": "error", "error": completion.error or "cancelled"}
-        if asked.details or asked.decoder_input_details or asked.top_n_tokens:
+        if asked.wants_details:
             reply["details"] = details(completion)
         return reply
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from causeway.handlers.base import GeneratingHandler
+from causeway.requests.exchange import Exchange
 from causeway.requests.parameters import Parameters
 from causeway.requests.results import Completion
 
@@ -36,10 +37,10 @@ class CompletionHandler(EndpointHandler):
     _lenient = _trims = True
     _strip = "left"
 
-    def __call__(self, data: Mapping[str, Any]) -> Any:
+    def _exchange(self, data: object) -> Exchange[Any]:
         if isinstance(data, Mapping) and data.get("inputs") is None:
             return [{"error": "Missing 'inputs' field in payload."}]  # clients match on these words
-        return super().__call__(data)
+        return (yield from super()._exchange(data))
 
 
 class PlainHandler(GeneratingHandler):

@@ -87,7 +87,6 @@ class Resolved:
     def rules(self, prompt: Encoded, sample: int, adapter: int) -> Rules:
         p = self.parameters
         suppressed = [(token, -math.inf) for token in p.suppress_tokens or ()]
-        reports = p.details or p.decoder_input_details or p.top_n_tokens is not None
         return Rules(
             max_new_tokens=self._new_tokens(len(prompt.tokens)),
             sampling=self._sampling(),
@@ -104,7 +103,7 @@ class Resolved:
             bad_words=tuple(
                 word for word in p.bad_words_ids or () if word[1:] or word[0] not in self.end_tokens
             ),
-            alternatives=p.top_n_tokens or 0 if reports else None,
+            alternatives=p.top_n_tokens or 0 if p.wants_details else None,
             score_from=1 if p.decoder_input_details else None,
             keep_logits=self._request.keep_logits,
             adapter=adapter,

@@ -6,13 +6,14 @@ from typing import Any
 
 from causeway.engine.loop import Loop
 from causeway.engine.sequence import Sequence
+from causeway.requests.reply import Reply
 from causeway.requests.results import Completion, Delta
 
 
 class Generation:
     """The replies to one request: prompt by prompt, and within a prompt sample by sample.
 
-    It does nothing until it is iterated, awaited or started. Leaving early cancels what remains.
+    It does nothing until it is iterated or started. Leaving early cancels what remains.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -20,6 +21,7 @@ class Generation:
         self._sink: Callable[[Delta], Any] = lambda delta: None
         self._streaming = False
         self.sequences: list[Sequence] = []
+        self.replies: list[Reply] = []
 
     def deliver(self, delta: Delta) -> None:
         """Called on the engine's thread. A caller that does not stream is not woken by tokens."""

@@ -116,12 +116,17 @@ class Parameters(Value):
         default=None, title="an object", description="Variables for the chat template."
     )
 
+    @property
+    def wants_details(self) -> bool:
+        return bool(self.details or self.decoder_input_details) or self.top_n_tokens is not None
+
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
 
 
 ALIASES = {
     "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
     "n": "num_return_sequences",
     "stop": "stop_sequences",
     "stop_strings": "stop_sequences",

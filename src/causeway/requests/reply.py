@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 
 from causeway.engine.rules import Rules
 from causeway.engine.sequence import Ending, Sequence
-from causeway.requests.parameters import Parameters
 from causeway.requests.results import Completion, Delta, FinishReason, Token
 from causeway.runners.base import Pick
 from causeway.text.detokenizer import Detokenizer
 from causeway.text.prompts import Encoded
-from causeway.text.stops import Cutter, Strip
+from causeway.text.stops import Cutter
 from causeway.text.vocabulary import Vocabulary
 
 _REASONS: dict[Ending | None, FinishReason] = {
@@ -33,20 +32,19 @@ class Reply:
         index: int,
         prompt: Encoded,
         rules: Rules,
-        parameters: Parameters,
-        strip: Strip,
+        full_text: bool,
+        cutter: Cutter,
         vocabulary: Vocabulary,
         deliver: Callable[[Delta], None],
     ) -> None:
         self._index = index
-        self._prompt = prompt
+        self.prompt = prompt
         self._rules = rules
-        self._stops = parameters.stop_sequences or []
-        self._full_text = parameters.return_full_text
+        self._full_text = full_text
         self._vocabulary = vocabulary
         self._deliver = deliver
         self._detokenizer = Detokenizer(vocabulary, prompt.continues)
-        self._cutter = Cutter(self._stops, strip)
+        self._cutter = cutter
         self._pieces: list[str] = []
         self._tokens: list[Token] = []
         self._delivered = 0  # a token known to be the last waits, to go out with the completion
@@ -56,7 +54,7 @@ class Reply:
         self.prompt_tokens = [self._token(prompt.tokens[0])] if rules.score_from == 1 else []
 
     def scored(self, pick: Pick) -> None:
-        length = len(self._prompt.tokens)
+        length = len(self.prompt.tokens)
         if pick.logits is not None:
             if self._logits is None:
                 self._logits = np.empty((length, len(pick.logits)), np.float32)
@@ -65,17 +63,17 @@ class Reply:
         if (self._rules.score_from or 0) + self._scored <= length:  # the last row predicts nothing
             self.prompt_tokens.append(self._token(pick.token, pick))
 
-    def generated(self, pick: Pick) -> bool:
+    def generated(self, pick: Pick, last: bool) -> bool:
         self._first_token_time = self._first_token_time or time.perf_counter()
         token = self._token(pick.token, None if self._rules.alternatives is None else pick)
         self._tokens.append(token)
-        if token.special and token.text in self._stops:
+        if token.special and token.text in self._cutter.stops:
             self._cutter.stop = token.text
         if token.id in self._rules.end_tokens or self._cutter.stop:
             self._pieces.append("")
             return self._cutter.stop is not None
         self._pieces.append(self._cutter.add(self._detokenizer.add(token.id)))
-        if self._cutter.stop is None and len(self._tokens) < self._rules.max_new_tokens:
+        if self._cutter.stop is None and not last:
             self._deliver(Delta(self._index, self._pieces[-1], token))
             self._delivered = len(self._tokens)
         return self._cutter.stop is not None
@@ -84,7 +82,7 @@ class Reply:
         now, cutter = time.perf_counter(), self._cutter
         tail = "" if cutter.stop else cutter.add(self._detokenizer.flush())
         self._pieces.append(tail + cutter.flush())
-        opening = self._prompt.text + cutter.stripped if self._full_text else ""
+        opening = self.prompt.text + cutter.stripped if self._full_text else ""
         completion = Completion(
             text=opening + "".join(self._pieces),
             finish_reason=_REASONS[sequence.ending],

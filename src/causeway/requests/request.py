@@ -1,6 +1,7 @@
 """The one value that every dialect's request is parsed into."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from causeway.requests.parameters import Parameters
 from causeway.text.prompts import Prompt
@@ -14,9 +15,13 @@ class Request:
     defaults: Parameters = field(default_factory=Parameters)  # the dialect's
     trim: bool = False  # shorten a prompt that overflows the context, in place of refusing it
     strip: Strip = "none"
+    keep_stop: bool = False  # leave in the text the stop string that ended it
     keep_logits: bool = False  # of every position of the prompt
 
     @property
     def samples(self) -> int:
         """Replies to each prompt."""
         return self.parameters.num_return_sequences or 1
+
+    def overriding(self, **parameters: Any) -> "Request":
+        return replace(self, parameters=Parameters(**self.parameters.given() | parameters))

@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.errors import CausewayError
+from causeway.engine.sequence import NO_TOKEN_ALLOWED
+from causeway.errors import CausewayError, RequestError
 
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 
@@ -44,7 +45,8 @@ class Completion:
     def raise_error(self) -> "Completion":
         """Raise if generation broke part-way or was cancelled; otherwise return this completion."""
         if self.finish_reason in ("error", "cancelled"):
-            raise CausewayError(self.error or "the request was cancelled")
+            kind = RequestError if self.error == NO_TOKEN_ALLOWED else CausewayError
+            raise kind(self.error or "the request was cancelled")
         return self
 
 

@@ -3,8 +3,11 @@
 import codecs
 from collections.abc import Sequence
 
+import numpy as np
+
 from causeway.text.vocabulary import Vocabulary
 
+_LOOK_AHEAD = 32  # bytes that a tokenizer may have dropped or rewritten before a token
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -32,3 +35,27 @@ class Detokenizer:
 def decode(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
     detokenizer = Detokenizer(vocabulary, continues=False)
     return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+
+
+def spans(vocabulary: Vocabulary, tokens: Sequence[int], text: str) -> list[tuple[int, int]]:
+    """The characters of `text` that each of its tokens covers.
+
+    Tokens that share a character each cover it. One that the tokenizer added covers none, and so
+    does one whose text it normalised beyond recognition.
+    """
+    data = text.encode()
+    begins = (np.frombuffer(data, np.uint8) & 0xC0) != 0x80
+    begun = [0, *np.cumsum(begins).tolist()]  # characters that begin before each byte
+    found, at = [], 0
+    for token in tokens:
+        piece = vocabulary.bytes_of(token)
+        if not data.startswith(piece, at):
+            piece = piece.removeprefix(b" ")  # SentencePiece's opening space
+        added = token in vocabulary.special and not data.startswith(piece, at)
+        start = -1 if added else data.find(piece, at, at + len(piece) + _LOOK_AHEAD)
+        if start < 0 or not piece:
+            found.append((begun[at], begun[at]))
+        else:
+            at = start + len(piece)
+            found.append((begun[start + 1] - 1, begun[at]))
+    return found

@@ -21,8 +21,11 @@ def partial_match(text: str, marks: Sequence[str]) -> int:
 class Cutter:
     """Passes text on as soon as nothing that may follow could remove it."""
 
-    def __init__(self, stops: Sequence[str], strip: Strip = "none") -> None:
-        self._stops = stops
+    def __init__(
+        self, stops: Sequence[str], strip: Strip = "none", keep_stop: bool = False
+    ) -> None:
+        self._keep_stop = keep_stop
+        self.stops = stops
         self._strip_left, self._strip_right = strip != "none", strip == "both"
         self._held = ""
         self.stripped = ""  # the white space taken from the start
@@ -33,15 +36,15 @@ class Cutter:
             rest = text.lstrip()
             self.stripped += text[: len(text) - len(rest)]
             text, self._strip_left = rest, not rest
-        if not self._stops and not self._strip_right:
+        if not self.stops and not self._strip_right:
             return text
         text = self._held + text
-        matches = [(text.find(stop), stop) for stop in self._stops if stop in text]
+        matches = [(text.find(stop), stop) for stop in self.stops if stop in text]
         if matches:
             end, self.stop = min(matches)
-            self._held = text[:end]
+            self._held = text[:end] + (self.stop if self._keep_stop else "")
             return self.flush()
-        ready = text[: partial_match(text, self._stops)]
+        ready = text[: partial_match(text, self.stops)]
         if self._strip_right:
             ready = ready.rstrip()
         self._held = text[len(ready) :]

@@ -1,0 +1,118 @@
+"""Overload a server on loopback, with some clients misbehaving, and check every good reply."""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+from collections import Counter
+
+import httpx
+import psutil
+
+from benchmarks.client import events, post
+from benchmarks.engines import http_server
+from benchmarks.shapes import SMOLLM2, checkpoint
+from causeway import LLM
+
+TOPICS = ["rivers", "trains", "bread", "owls", "chess", "rain", "glass", "maps"]
+MALFORMED = [b"{", b"[" * 5000, {"prompt": [-1]}, {"prompt": "a", "top_p": 9}, {"prompt": "\ud83d"}]
+MEMORY_SLACK = 16 * 2**20
+
+
+def good_bodies(count: int) -> list[dict]:
+    choose = random.Random(0)
+    return [
+        {
+            "prompt": f"Notes on {choose.choice(TOPICS)}. " * choose.randint(1, 7),
+            "max_tokens": choose.randint(1, 16),
+            "seed": seed,
+            "temperature": choose.choice([0, 1]),
+            "top_k": 50,
+        }
+        for seed in range(count)
+    ]
+
+
+async def one_request(url: str, number: int, expected: list[tuple[dict, str]]) -> str:
+    """What became of it. Any outcome that starts with "wrong" fails the run."""
+    choose = random.Random(number)
+    (body, text), kind = choose.choice(expected), choose.random()
+    streams = kind < 0.6
+    if kind < 0.1:
+        async with post(url, "/v1/completions", choose.choice(MALFORMED)) as (status, _):
+            return "refused" if status in (400, 429) else f"wrong status {status}"
+    longer = {"max_tokens": 60} if kind < 0.2 else {}
+    async with post(url, "/v1/completions", body | longer | {"stream": streams}) as (
+        status,
+        reader,
+    ):
+        if status != 200:
+            return "429" if status == 429 else f"wrong status {status}"
+        if longer:
+            await reader.readline()
+            return "dropped"
+        replies = (
+            [e async for e in events(reader)] if streams else [json.loads(await reader.read())]
+        )
+    return "right" if "".join(r["choices"][0]["text"] for r in replies) == text else "wrong text"
+
+
+async def load(url: str, numbers: range, clients: int, expected: list) -> Counter:
+    outcomes, pending = Counter(), iter(numbers)
+
+    async def client() -> None:
+        for number in pending:
+            outcomes[
+                outcome := await asyncio.wait_for(one_request(url, number, expected), 300)
+            ] += 1
+            if outcome == "429":
+                await asyncio.sleep(1)  # as Retry-After says
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return outcomes
+
+
+def settled_gauges(url: str) -> dict[str, float]:
+    time.sleep(1)
+    lines = (line.split() for line in httpx.get(f"{url}/metrics").text.splitlines())
+    return {line[0]: float(line[1]) for line in lines if line[0] != "#"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM2)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--kv-cache-memory", default="16MiB")
+    args = parser.parse_args()
+
+    model = checkpoint(args.model)
+    llm = LLM(model, runner="native")
+    expected = [(body, llm.generate(**body).text) for body in good_bodies(100)]
+    command = (sys.executable, "-m", "causeway", "serve", model, "--runner", "native")
+    limits = ("--kv-cache-memory", args.kv_cache_memory, "--max-queue", args.clients * 5 // 8)
+    outcomes, memory = Counter(), []
+    with http_server(*command, *limits) as (process, url):
+        for part in range(5):
+            outcomes += asyncio.run(
+                load(url, range(part, args.requests, 5), args.clients, expected)
+            )
+            gauges = settled_gauges(url)
+            memory.append(psutil.Process(process.pid).memory_info().rss)
+    print(dict(outcomes), f"preemptions: {gauges['causeway_preemptions']:.0f}")
+    print("MiB after each fifth:", [round(size / 2**20) for size in memory])
+    checks = {
+        "a reply was wrong": any(outcome.startswith("wrong") for outcome in outcomes),
+        "no reply was right": not outcomes["right"],
+        "the cache was never short": not gauges["causeway_preemptions"],
+        "blocks or places in the queue leaked": gauges["causeway_kv_blocks_used"]
+        or gauges["inf_queue_size"],
+        "memory grew": memory[-1] - memory[0] > MEMORY_SLACK,
+    }
+    sys.exit("; ".join(fault for fault, found in checks.items() if found) or 0)
+
+
+if __name__ == "__main__":
+    main()

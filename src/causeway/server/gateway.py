@@ -1,0 +1,122 @@
+"""Between the event loop and the engine: limits, the queue, delivery and disconnection."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import fastapi
+from starlette.concurrency import run_in_threadpool
+
+from causeway.errors import RequestError
+from causeway.requests.exchange import Exchange, Finished, advance
+from causeway.requests.generation import Generation, in_order
+from causeway.requests.request import Request
+from causeway.requests.results import Completion, Delta
+from causeway.server.metrics import Metrics
+from causeway.server.refusals import ClientGone, Refusal, over_limit
+from causeway.server.settings import Settings
+from causeway.service import Service
+
+
+class Run:
+    """A generation on behalf of one client. Its deltas wait here for a client that reads slowly."""
+
+    def __init__(self, generation: Generation, http: fastapi.Request) -> None:
+        self.generation = generation
+        self.inbox: asyncio.Queue[Delta | None] = asyncio.Queue()
+        self._watcher = asyncio.create_task(self._watch(http))
+        http.state.closers.append(self.close)
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        unfinished = len(self.generation.sequences)
+        while unfinished:
+            if (delta := await self.inbox.get()) is None:
+                raise ClientGone
+            unfinished -= delta.completion is not None
+            yield delta
+        self.close()
+
+    async def completions(self) -> list[Completion]:
+        return in_order([delta async for delta in self.deltas()])
+
+    def close(self) -> None:
+        self._watcher.cancel()
+        self.generation.cancel()
+
+    async def _watch(self, http: fastapi.Request) -> None:
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+        self.generation.cancel()
+        self.inbox.put_nowait(None)
+
+
+class Gateway:
+    def __init__(self, service: Service, settings: Settings) -> None:
+        self.service = service
+        self.settings = settings
+        folder = service.checkpoint.folder
+        self.model_name = folder.name if folder.on_hub else Path(folder.path).resolve().name
+        self.metrics = Metrics(service.loop, self.queued)
+        self._unfinished = 0  # sequences, from before they are tokenised
+        self._outbox: list[tuple[Run, Delta]] = []  # the engine's thread's alone
+        self._events: asyncio.AbstractEventLoop | None = None
+        service.loop.observers.append(self._flush)
+
+    def queued(self) -> int:
+        return max(0, self._unfinished - len(self.service.loop.engine.scheduler.running))
+
+    def check_health(self) -> None:
+        if trouble := self.service.loop.trouble(self.settings.stall_seconds):
+            raise Refusal(503, trouble)
+
+    async def start(self, request: Request, http: fastapi.Request, streaming: bool = False) -> Run:
+        count = len(request.prompts) * request.samples
+        self._admit(request, count)
+        self._events = asyncio.get_running_loop()
+        self._unfinished += count
+        try:
+            run = Run(await run_in_threadpool(self.service.prepare, request), http)
+            run.generation.start(lambda delta: self._outbox.append((run, delta)), streaming)
+        except BaseException:
+            self._unfinished -= count
+            raise
+        http.state.sequences += run.generation.sequences
+        return run
+
+    async def complete(self, request: Request, http: fastapi.Request) -> list[Completion]:
+        return await (await self.start(request, http)).completions()
+
+    async def exchange(self, exchange: Exchange[Any], http: fastapi.Request) -> Any:
+        """Drive a handler. Its own work runs on a thread, and waiting for the engine on none."""
+        step = await run_in_threadpool(advance, exchange, None)
+        while not isinstance(step, Finished):
+            step = await run_in_threadpool(advance, exchange, await self.complete(step, http))
+        return step.reply
+
+    def check_limit(self, what: str, found: int, setting: str) -> None:
+        if found > (most := getattr(self.settings, setting)):
+            raise RequestError(over_limit(what, found, most, setting))
+
+    def _admit(self, request: Request, count: int) -> None:
+        self.check_limit("the number of prompts", len(request.prompts), "max_prompts")
+        self.check_limit("n", request.samples, "max_n")
+        stops = len(request.parameters.stop_sequences or ())
+        self.check_limit("the number of stop strings", stops, "max_stop_strings")
+        self.check_limit("the number of replies", count, "max_queue")
+        if self.queued() + count > self.settings.max_queue:
+            most = self.settings.max_queue
+            raise Refusal(429, f"the queue is full at {most}: try again soon, or raise --max-queue")
+
+    def _flush(self) -> None:
+        """On the engine's thread. It wakes the event loop once a step, not once a token."""
+        if self._outbox and self._events and not self._events.is_closed():
+            mail, self._outbox = self._outbox, []
+            self._events.call_soon_threadsafe(self._distribute, mail)
+
+    def _distribute(self, mail: list[tuple[Run, Delta]]) -> None:
+        for run, delta in mail:
+            run.inbox.put_nowait(delta)
+            if delta.completion:
+                self._unfinished -= 1
+                self.metrics.count_reply(delta.completion)

@@ -1,0 +1,47 @@
+"""The socket, and the process's life around it."""
+
+import logging
+import signal
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from causeway.errors import CausewayError
+from causeway.server.settings import Settings, platform_port
+
+logger = logging.getLogger("causeway")
+
+_KEEP_ALIVE = 75  # seconds: longer than load balancers', so that they are the ones to hang up
+
+
+def bind(settings: Settings) -> socket.socket:
+    """Done before the model loads, so that a port in use is found at once."""
+    host, port = settings.host, platform_port() if settings.port is None else settings.port
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise CausewayError(
+            f"cannot listen on {host} port {port} ({error.strerror}): "
+            "choose another --host or --port"
+        ) from None
+    return listener
+
+
+def serve(app: FastAPI, listener: socket.socket) -> None:
+    """Until SIGTERM or Ctrl-C, which stop admitting and let what is running finish."""
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
+    )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has finished. By then it is no failure.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    listener.listen(config.backlog)
+    host, port, *_ = listener.getsockname()
+    logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    server.run([listener])

@@ -1,0 +1,92 @@
+"""What surrounds every request: an id, the key, errors in its protocol's words, and a log line."""
+
+import hashlib
+import hmac
+import logging
+import secrets
+import time
+from collections.abc import Callable, Collection
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from causeway.errors import CausewayError
+from causeway.server.gateway import Gateway
+from causeway.server.refusals import Refusal, Wording
+from causeway.server.wire import error_response
+
+logger = logging.getLogger("causeway")
+
+
+class Envelope:
+    def __init__(
+        self,
+        app: ASGIApp,
+        gateway: Gateway,
+        open_paths: Collection[str],
+        wording_for: Callable[[str], Wording],
+    ) -> None:
+        self._app = app
+        self._gateway = gateway
+        self._open_paths = open_paths
+        self._wording_for = wording_for
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, state = time.perf_counter(), scope.setdefault("state", {})
+        state.update(id=secrets.token_hex(8), status=None, closers=[], sequences=[])
+        state["wording"] = self._wording_for(scope["path"])
+
+        async def stamp(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                state["status"] = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", state["id"].encode())]
+            await send(message)
+
+        try:
+            self._check_key(scope)
+            await self._app(scope, receive, stamp)
+        except Exception as error:
+            if not isinstance(error, CausewayError):
+                logger.exception("request %s failed", state["id"])
+                error = Refusal(500, f"the server failed: its log has request {state['id']}")
+            if state["status"] is None:
+                await error_response(error, state["wording"])(scope, receive, stamp)
+        finally:
+            for close in state.pop("closers"):
+                close()
+            self._record(scope, time.perf_counter() - began)
+
+    def _is_open(self, scope: Scope) -> bool:
+        return scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
+
+    def _check_key(self, scope: Scope) -> None:
+        key = self._gateway.settings.api_key
+        if key is None or self._is_open(scope):
+            return
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        # Compared as digests, so that not even the key's length shows in the time taken.
+        digests = (hashlib.sha256(x).digest() for x in (given.encode("latin-1"), key.encode()))
+        if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
+            raise Refusal(
+                401, "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
+            )
+
+    def _record(self, scope: Scope, seconds: float) -> None:
+        state, status = scope["state"], scope["state"]["status"] or 499
+        self._gateway.metrics.count_request(getattr(scope.get("route"), "path", "other"), status)
+        sequences = state.pop("sequences")
+        prompt = sum(sequence.prompt_length for sequence in sequences)
+        logger.log(
+            logging.DEBUG if self._is_open(scope) and status == 200 else logging.INFO,
+            "%s %s %s %d %.0f ms, %d + %d tokens",
+            state["id"],
+            scope["method"],
+            quote(scope["path"][:200]),
+            status,
+            seconds * 1000,
+            prompt,
+            sum(len(sequence.tokens) for sequence in sequences) - prompt,
+        )

@@ -1,0 +1,93 @@
+"""The server's settings, and what the hosting platforms imply for those left unset."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+from causeway.errors import LoadError
+from causeway.validation import Integer, Number, Value
+
+# Where a platform mounts the model, and the port that it then calls.
+MOUNTS = {"/repository": 5000, "/opt/ml/model": 8080}
+_PORT_VARIABLES = ("AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT", "PORT")
+
+
+def _limit(default: int, description: str) -> Any:
+    title = "a whole number, 1 or more"
+    return Field(default, ge=1, title=title, description=f"{description} Default: {default}.")
+
+
+def _split(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+class Settings(Value):
+    host: str = Field(
+        default="127.0.0.1", title="an address", description="Where to listen. Default: 127.0.0.1."
+    )
+    port: Integer | None = Field(
+        default=None,
+        ge=0,
+        le=65_535,
+        title="from 0 to 65535",
+        description="0 takes a free one. Default: the platform's, else 8000.",
+    )
+    api_key: str | None = Field(
+        default=None,
+        min_length=1,
+        repr=False,
+        title="a non-empty string",
+        description="Require this bearer token on every route but health.",
+    )
+    cors_origin: Annotated[list[str], BeforeValidator(_split)] = Field(
+        default=[],
+        title="a list of origins",
+        description="Let this origin's pages call. Repeatable.",
+    )
+    max_body_bytes: ByteSize = Field(
+        default=ByteSize(8 * 2**20),
+        gt=0,
+        title="a size such as 8MiB",
+        description="Largest request body. Default: 8MiB.",
+    )
+    max_json_depth: Integer = _limit(64, "Deepest nesting in a body.")
+    max_prompts: Integer = _limit(256, "Most prompts in a request.")
+    max_n: Integer = _limit(64, "Most replies to a prompt.")
+    max_stop_strings: Integer = _limit(64, "Most stop strings in a request.")
+    max_queue: Integer = _limit(1024, "Most sequences that may wait for the engine.")
+    stall_seconds: Number = Field(
+        default=300,
+        gt=0,
+        title="a number of seconds above 0",
+        description="Health fails while one step has taken longer. Default: 300.",
+    )
+
+
+def _mount() -> str | None:
+    return next((path for path in MOUNTS if os.path.isdir(path) and os.listdir(path)), None)
+
+
+def platform_model() -> tuple[str, str | None]:
+    """The model that the platform provides, and its revision."""
+    folder = os.environ.get("HF_MODEL_DIR")
+    if folder and Path(folder).is_dir() and os.listdir(folder):
+        return folder, None
+    if mount := _mount():
+        return mount, None
+    if name := os.environ.get("HF_MODEL_ID") or os.environ.get("MODEL_ID") or folder:
+        return name, None if os.path.isdir(name) else os.environ.get("HF_REVISION")
+    raise LoadError(
+        f"no model is named: give MODEL, set HF_MODEL_ID or HF_MODEL_DIR, or mount one at "
+        f"{' or '.join(MOUNTS)}"
+    )
+
+
+def platform_port() -> int:
+    for variable in _PORT_VARIABLES:
+        if value := os.environ.get(variable):
+            if not value.isdecimal() or int(value) > 65_535:
+                raise LoadError(f"{variable} must be a port from 0 to 65535, got {value!r}")
+            return int(value)
+    return MOUNTS.get(_mount() or "", 8000)

@@ -1,0 +1,96 @@
+"""Bodies in, and JSON or server-sent events out."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from causeway import jsonio
+from causeway.errors import CausewayError, RequestError, must_be
+from causeway.server.refusals import ClientGone, Refusal, Wording, over_limit
+from causeway.server.settings import Settings
+
+_SMALL_BODY = 2**16  # parsed on the event loop: a thread would take longer to wake
+
+
+async def read_object(http: Request, settings: Settings) -> dict[str, Any]:
+    """The body as a JSON object, whatever its content type says."""
+    most, body = int(settings.max_body_bytes), bytearray()
+
+    def check(size: int) -> None:
+        if size > most:
+            raise Refusal(
+                413, over_limit("the body's size", f"at least {size}", most, "max_body_bytes")
+            )
+
+    check(int(http.headers.get("content-length", 0)))
+    try:
+        async for piece in http.stream():
+            body += piece
+            check(len(body))
+    except ClientDisconnect:
+        raise ClientGone from None
+    if len(body) < _SMALL_BODY:
+        return _parse(bytes(body), settings.max_json_depth)
+    return await run_in_threadpool(_parse, bytes(body), settings.max_json_depth)
+
+
+def _parse(body: bytes, deepest: int) -> dict[str, Any]:
+    too_deep = over_limit("the body's depth", f"at least {deepest + 1}", deepest, "max_json_depth")
+    value = jsonio.loads(body, "the body", too_deep)
+    if not isinstance(value, dict):
+        raise must_be("the body", "a JSON object", value)
+    level: list[Any] = [value]
+    for _ in range(deepest):
+        inside = (
+            item for box in level for item in (box.values() if isinstance(box, dict) else box)
+        )
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return value
+    raise RequestError(too_deep)
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(jsonio.dumps(value), status, headers, "application/json")
+
+
+def error_response(error: CausewayError, wording: Wording) -> Response:
+    status, body = wording(error)
+    extra = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
+    return json_response(body, status, extra.get(status))
+
+
+class EventStream(Response):
+    """An error after the first event arrives as an event too. `closing` follows a whole stream."""
+
+    def __init__(
+        self, events: AsyncIterator[object], wording: Wording, closing: bytes = b""
+    ) -> None:
+        super().__init__(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        del self.headers["content-length"]
+        self.headers["content-type"] = "text/event-stream; charset=utf-8"
+        self._events, self._wording, self._closing = events, wording, closing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            async for event in self._events:
+                await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
+            last = self._closing
+        except CausewayError as error:
+            scope["state"]["status"], body = self._wording(error)
+            last = _frame(body)
+        await send({"type": "http.response.body", "body": last})
+
+
+def _frame(event: object) -> bytes:
+    data = jsonio.dumps(event)
+    if not data.isascii():  # some clients break lines at these too
+        for char in "\x85\u2028\u2029":
+            data = data.replace(char.encode(), b"\\u%04x" % ord(char))
+    return b"data: " + data + b"\n\n"

@@ -1,0 +1,7 @@
+from tests.support import ROOT, python
+
+
+def test_a_short_soak(tiny_folder):
+    sizes = ["--requests", 600, "--kv-cache-memory", "160KiB"]
+    result = python("-m", "benchmarks.soak", "--model", tiny_folder, *sizes, cwd=ROOT)
+    assert result.returncode == 0, result.stdout + result.stderr
