@@ -33,12 +33,12 @@ lint: .venv/.installed .venv/.tools  ## Check style, types and the direction of 
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror csrc/*
+	$(BIN)/clang-format --dry-run --Werror csrc/* benchmarks/*.cpp
 
 format: .venv/.tools  ## Format the Python and the C++
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i csrc/*
+	$(BIN)/clang-format -i csrc/* benchmarks/*.cpp
 
 bench: .venv/.installed .venv/.tools  ## Time Causeway beside its peers: see docs/performance.md
 	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from benchmarks import engines
 from benchmarks.engines import LlamaCpp, Running, Setting
-from benchmarks.report import Figure, publish
+from benchmarks.report import LIMIT, Figure, publish
+from benchmarks.roofline import Roofline
 from benchmarks.rows import ROWS, Row, cold_start, random_prompts, timed
 from benchmarks.shapes import CACHE, SHAPES, SMOLLM2, checkpoint
 from causeway.machine import usable_cores
@@ -23,11 +24,12 @@ def _start(stack: ExitStack, setting: Setting, row: Row) -> Running:
 
 
 def _best(settings: list[Setting], row: Row) -> Setting:
-    """By one trial of each."""
+    """By a short trial of each."""
 
     def trial(setting: Setting) -> float:
         with ExitStack() as stack:
-            value = row.measure(_start(stack, setting, row), seed=1000)
+            engine = _start(stack, setting, row)
+            value = max(row.measure(engine, 1000 + n) for n in range(1 if row.is_long else 2))
         print(f"  {setting.engine}, {setting.name}: {value:.1f}", file=sys.stderr)
         return value
 
@@ -45,7 +47,7 @@ def run_row(
             results = [[row.measure(engine, seed) for engine in running] for seed in range(rounds)]
         for setting, values in zip(group, zip(*results, strict=True), strict=True):
             median = statistics.median(values)
-            yield Figure(row.title, row.unit, setting.engine, setting.name, median, list(values))
+            yield Figure(row.title, "tokens/s", setting.engine, setting.name, median, list(values))
 
 
 def run_cold(contenders: list[list[Setting]], rounds: int) -> Iterator[Figure]:
@@ -55,6 +57,22 @@ def run_cold(contenders: list[list[Setting]], rounds: int) -> Iterator[Figure]:
         for work, unit, values in (("cold start", "s", times), ("peak memory", "MiB", peaks)):
             median = statistics.median(values)
             yield Figure(work, unit, setting.engine, setting.name, median, list(values))
+
+
+def contenders(args: argparse.Namespace, model: Path, row: Row | None) -> list[list[Setting]]:
+    """Each engine's settings for a row, or for a cold start."""
+    name, threads = Path(args.model).name, args.threads
+    lookup, quantize = bool(row and row.editing), row and row.quantize
+    found = [engines.causeway(model, threads, speculate=lookup or not row, quantize=quantize)]
+    if args.llama_cpp:
+        kinds = [engines.QUANTIZED[quantize]] if quantize else args.llama_types
+        peer = LlamaCpp(args.llama_cpp, args.llama_build)
+        found.append(peer.settings(model, threads, name, kinds, args.llama_flash, lookup))
+    if args.openvino and not quantize:
+        found.append(engines.openvino(model, threads, args.openvino, name, lookup))
+    if not (args.no_transformers or quantize or (row and row.is_long)):
+        found.append(engines.transformers(model, threads))
+    return found
 
 
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,36 +85,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_flags(parser)
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "cold"], default=[*ROWS, "cold"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--llama-build", default="build", help="the build folder inside it")
     parser.add_argument("--llama-types", nargs="+", default=["bf16", "f16"])
     parser.add_argument(
         "--openvino", type=Path, help="a Python that has OpenVINO GenAI and optimum"
     )
+    parser.add_argument("--llama-flash", nargs="+", default=["on", "off"], help="flash attention")
     parser.add_argument("--no-transformers", action="store_true")
     parser.add_argument("--apart", action="store_true", help="one engine in memory at a time")
     parser.add_argument("--json", type=Path, default=CACHE / "compare.json")
     args = parser.parse_args()
 
-    model, name = checkpoint(args.model), Path(args.model).name
-    contenders = [engines.causeway(model, args.threads)]
-    if args.llama_cpp:
-        peer = LlamaCpp(args.llama_cpp, args.llama_build)
-        contenders.append(peer.settings(model, args.threads, name, args.llama_types))
-    else:
+    if not args.llama_cpp:
         print("llama.cpp is left out: docs/performance.md says how to add it", file=sys.stderr)
-    if args.openvino:
-        contenders.append(engines.openvino(model, args.threads, args.openvino, name))
-    if not args.no_transformers:
-        contenders.append(engines.transformers(model, args.threads))
-
+    model, roofline = checkpoint(args.model), Roofline.measure(args.threads)
+    facts = {"model": args.model, "threads": args.threads, "kernels": load_kernels()[0]}
+    facts |= {"GB/s": round(roofline.bandwidth / 1e9), "GFLOP/s": round(roofline.peak / 1e9)}
     figures: list[Figure] = []
     for key in args.rows:
         if key == "cold":
-            figures += run_cold(contenders, args.rounds)
-        else:
-            figures += run_row(ROWS[key], contenders, args.rounds, args.apart)
-    publish(figures, args.json, model=args.model, threads=args.threads, kernels=load_kernels()[0])
+            figures += run_cold(contenders(args, model, None), args.rounds)
+        elif not (row := ROWS[key]).editing or args.model == SMOLLM2:
+            figures += run_row(row, contenders(args, model, row), args.rounds, args.apart)
+            if not (row.editing or row.quantize):
+                limit = roofline.limit(model, row)
+                figures.append(Figure(row.title, "tokens/s", LIMIT, "", limit, []))
+    publish(figures, args.json, **facts)
 
 
 if __name__ == "__main__":

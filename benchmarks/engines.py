@@ -17,6 +17,18 @@ import httpx
 from benchmarks.shapes import CACHE
 
 Prompts = list[list[int]]
+QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}  # llama.cpp's formats of the same size
+_LOOKUPS = [
+    ("--spec-type", "ngram-simple"),
+    (
+        "--spec-type",
+        "ngram-simple",
+        "--spec-ngram-simple-size-n",
+        "3",
+        "--spec-ngram-simple-size-m",
+        "16",
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -80,7 +92,7 @@ def _worker(
 
 def causeway(model: Path, threads: int, **options: object) -> list[Setting]:
     start = partial(_worker, sys.executable, "causeway", model, threads, options)
-    return [Setting("Causeway", str(options.get("quantize", "default")), start)]
+    return [Setting("Causeway", json.dumps(options), start)]
 
 
 def transformers(model: Path, threads: int) -> list[Setting]:
@@ -91,7 +103,7 @@ def transformers(model: Path, threads: int) -> list[Setting]:
     ]
 
 
-def openvino(model: Path, threads: int, python: Path, name: str) -> list[Setting]:
+def openvino(model: Path, threads: int, python: Path, name: str, lookup: bool) -> list[Setting]:
     os.environ["CI"] = "true"  # switches OpenVINO's telemetry off
     exported = CACHE / f"{name}-openvino"
     export = (
@@ -105,10 +117,12 @@ def openvino(model: Path, threads: int, python: Path, name: str) -> list[Setting
     optimum = python.with_name("optimum-cli")
     prepare(exported / "openvino_model.bin", optimum, *export, "--model", model, exported)
     start = partial(_worker, python, "openvino", exported, threads)
-    return [
-        Setting("OpenVINO", "8-bit cache", partial(start, {})),
-        Setting("OpenVINO", "16-bit cache", partial(start, {"KV_CACHE_PRECISION": "f16"})),
-    ]
+    caches = {"16-bit cache": {"KV_CACHE_PRECISION": "f16"}, "8-bit cache": {}}
+    if lookup:
+        caches = {
+            f"{key}, lookup": {**value, "prompt_lookup": True} for key, value in caches.items()
+        }
+    return [Setting("OpenVINO", key, partial(start, value)) for key, value in caches.items()]
 
 
 @contextmanager
@@ -158,21 +172,30 @@ class LlamaCpp:
         sizes = ("--parallel", sequences, "--ctx-size", sequences * context, "--threads", threads)
         return self.program("llama-server"), "--model", gguf, "--flash-attn", flash, *sizes
 
-    def settings(self, model: Path, threads: int, name: str, kinds: list[str]) -> list[Setting]:
+    def settings(
+        self,
+        model: Path,
+        threads: int,
+        name: str,
+        kinds: list[str],
+        flashes: list[str],
+        lookup: bool,
+    ) -> list[Setting]:
         return [
             Setting(
                 "llama.cpp",
-                f"{kind}, flash attention {flash}",
-                partial(self._serve, self.gguf(model, name, kind), threads, flash),
+                " ".join([kind, "flash attention", flash, *more]),
+                partial(self._serve, more, self.gguf(model, name, kind), threads, flash),
             )
             for kind in kinds
-            for flash in ("on", "off")
+            for flash in flashes
+            for more in (_LOOKUPS if lookup else [()])
         ]
 
     @contextmanager
-    def _serve(self, *arguments: object) -> Iterator[Running]:
+    def _serve(self, more: tuple[str, ...], *arguments: object) -> Iterator[Running]:
         # --cache-ram 0 spares it from copying each finished prompt's cache aside.
-        command = (*self.command(*arguments), "--cache-ram", 0)
+        command = (*self.command(*arguments), "--cache-ram", 0, *more)
         with http_server(*command) as (process, url), httpx.Client(timeout=None) as client:
 
             def generate(prompts: Prompts, new_tokens: int, sampled: bool) -> int:

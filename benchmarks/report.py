@@ -5,6 +5,8 @@ import platform
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+LIMIT = "the machine's limit"
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -30,17 +32,22 @@ def number(value: float) -> str:
 
 
 def table(figures: list[Figure]) -> str:
-    """The last column is above 1 where the first engine beats every other."""
-    engines = list(dict.fromkeys(figure.engine for figure in figures))
-    lines = [["work", *engines, "against the best peer"], ["---"] + ["--:"] * (len(engines) + 1)]
+    """A ratio is above 1 where the first engine beats every other."""
+    engines = list(dict.fromkeys(figure.engine for figure in figures if figure.engine != LIMIT))
+    limited = any(figure.engine == LIMIT for figure in figures)
+    heads = [*engines, "against the best peer", *[f"of {LIMIT}"] * limited]
+    lines = [["work", *heads], ["---"] + ["--:"] * len(heads)]
     for work, unit in dict.fromkeys((figure.work, figure.unit) for figure in figures):
         values = {f.engine: f.value for f in figures if (f.work, f.unit) == (work, unit)}
+        limit = values.pop(LIMIT, None)
         ours, peers = values.get(engines[0]), [v for e, v in values.items() if e != engines[0]]
         ratio = ""
         if ours and peers:
             ratio = f"{ours / max(peers) if unit.endswith('/s') else min(peers) / ours:.2f}×"
         cells = [number(values[engine]) if engine in values else "" for engine in engines]
-        lines.append([f"{work}, {unit}", *cells, ratio])
+        lines.append(
+            [f"{work}, {unit}", *cells, ratio, *[f"{ours / limit:.0%}" if limit else ""] * limited]
+        )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -2,10 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.engines import Prompts, Running, Setting
+from benchmarks.shapes import SMOLLM2
+from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.text.template import ChatTemplate
 
 
 def random_prompts(count: int, length: int, seed: int) -> Prompts:
@@ -23,6 +26,29 @@ def timed(engine: Running, prompts: Prompts, new_tokens: int, sampled: bool = Tr
     return seconds
 
 
+PASSAGE = (
+    "The harbour at {} was rebuilt after the storm, when the old wooden pier was swept away in a "
+    "single night. The new wall is made of granite blocks that were cut on the mainland and floated "
+    "across on barges. Fishermen keep their boats on the north side, where the water stays calm "
+    "even in winter, and the ferry ties up twice a day at the southern steps. Visitors who climb "
+    "the light at the end of the wall can see four islands on a clear morning, and sometimes the "
+    "smoke of the quarry. A small museum beside the customs house tells the story of the families "
+    "who have worked there for two hundred years."
+)
+PLACES = ("Marwick", "Elsby", "Torran", "Kelda", "Brenish", "Saltcote", "Aldern")
+
+
+def editing_prompt(seed: int) -> list[int]:
+    """A request to copy a passage with a correction. Only a real model's reply is meaningful."""
+    folder = Folder.find(SMOLLM2)
+    files = read_tokenizer(folder, "llama")
+    passage = PASSAGE.format(PLACES[seed % len(PLACES)])
+    task = "Repeat the text above word for word, changing 'granite' to 'basalt'."
+    ask = f"Text {seed}:\n{passage}\n\n{task}"
+    text = ChatTemplate(files, None).render([{"role": "user", "content": ask}], {})
+    return files.codec.encode(text)
+
+
 @dataclass(frozen=True)
 class Row:
     title: str
@@ -30,27 +56,37 @@ class Row:
     prompt: int
     new_tokens: int
     warm: bool = False  # the prompt is in the engine's cache already
-    fixed_prompt: Callable[[int], list[int]] | None = None  # real text, answered greedily
-    unit: str = "tokens/s"
+    editing: bool = False  # a real prompt, answered greedily, with each engine's lookup on
+    quantize: str | None = None
 
     @property
     def context(self) -> int:
-        return -(-(self.prompt + self.new_tokens) // 256) * 256
+        return -(-(self.prompt + self.new_tokens + 32) // 256) * 256
+
+    @property
+    def is_long(self) -> bool:
+        return self.prompt > 1000
 
     def measure(self, engine: Running, seed: int) -> float:
-        prompts = random_prompts(self.sequences, self.prompt, seed)
-        if self.fixed_prompt:
-            prompts = [self.fixed_prompt(seed)]
+        # A warm prompt is the same in every round, so that it is read only once.
+        prompts = random_prompts(self.sequences, self.prompt, 0 if self.warm else seed)
+        if self.editing:
+            prompts = [editing_prompt(seed)]
         if self.warm:
             timed(engine, prompts, 1)
         counted = self.prompt if self.new_tokens == 1 else self.sequences * self.new_tokens
-        return counted / timed(engine, prompts, self.new_tokens, sampled=not self.fixed_prompt)
+        return counted / timed(engine, prompts, self.new_tokens, sampled=not self.editing)
 
 
 ROWS = {
     "decode": Row("one sequence's decode", 1, 8, 128),
+    "long-decode": Row("decode at 4,000 tokens of context", 1, 4001, 128, warm=True),
     "prompt": Row("a 512-token prompt", 1, 512, 1),
+    "long-prompt": Row("a 4,000-token prompt", 1, 4000, 1),
     "batch": Row("16 requests at once", 16, 8, 128),
+    "editing": Row("a reply that repeats its prompt", 1, 200, 120, editing=True),
+    "int8": Row("decode, int8 against Q8_0", 1, 8, 128, quantize="int8"),
+    "int4": Row("decode, int4 against Q4_0", 1, 8, 128, quantize="int4"),
 }
 
 

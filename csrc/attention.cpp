@@ -50,13 +50,12 @@ struct Partial {
   }
 };
 
-// Inputs are rounded to bf16 only to meet a bf16 panel in the dot instruction.
-template <class Layout>
-using InputFor = std::conditional_t<std::is_same_v<Layout, Paired>, Bf16, float>;
-
 // One bundle's work.
-template <class Keys, class Values>
+template <class Layout>
 class Reading {
+  // Inputs are rounded to bf16 only to meet a bf16 panel in the dot instruction.
+  using Input = std::conditional_t<std::is_same_v<Layout, Paired>, Bf16, float>;
+
  public:
   Reading(const AttentionLayer& layer, const Cache& cache, const Bundle& bundle)
       : layer_(layer), cache_(cache), bundle_(bundle), group_(layer.heads / cache.heads) {}
@@ -101,19 +100,26 @@ class Reading {
   }
 
   auto* keys(int block) const {
-    return cache_.keys<Keys>(layer_.layer, block_id(block), bundle_.key_head);
+    return cache_.keys<Layout>(layer_.layer, block_id(block), bundle_.key_head);
   }
 
   auto* values(int block) const {
-    return cache_.values<Values>(layer_.layer, block_id(block), bundle_.key_head);
+    return cache_.values<Layout>(layer_.layer, block_id(block), bundle_.key_head);
   }
 
-  // scores = queries · keys, while the same blocks' values are fetched.
+  // Pages are fetched in the order that they lie in, half a span ahead: a half page for each half
+  // page that is used. That has a span's values in by the time that its keys are done with.
+  auto* fetch(int half_page) const {
+    int block = origin_ / kBlock + kSpanBlocks / 2 + half_page / 2;
+    return half_page % 2 ? values(block) : keys(block);
+  }
+
+  // scores = queries · keys
   void score() {
     for (int block = first_block_; block < end_block_; ++block) {
       for_tiles(bundle_.count, [&]<int Height>(int query) {
-        Keys panel{keys(block)};
-        Prefetch prefetch(values(block));
+        Layout panel{keys(block)};
+        Prefetch prefetch(fetch(block % kSpanBlocks));
         Tile<Height> tile;
         tile.clear();
         tile.template accumulate<kMaxHeadSize>(queries_[query], panel,
@@ -141,7 +147,7 @@ class Reading {
     for (int i = begin; i < end; i += kLanes) peaks = max(peaks, load(scores + i));
     const float peak = largest(peaks);
     for (int i = begin; i < end; i += kLanes) {
-      Floats weights = exp(load(scores + i) - peak);
+      Floats weights = exp<std::is_same_v<Input, Bf16>>(load(scores + i) - peak);
       masses += weights;
       narrow(weights_[query] + i, weights);
     }
@@ -149,15 +155,17 @@ class Reading {
     into.mass(query) = sum(masses);
   }
 
-  // result = weights · values, while the next span's keys are fetched.
+  // result = weights · values
   void blend(const Partial& into) {
     for (int d = 0; d < into.width; d += kPanel) {
       for_tiles(bundle_.count, [&]<int Height>(int query) {
         Tile<Height> tile;
         tile.clear();
         for (int block = first_block_; block < end_block_; ++block) {
-          Values panel{values(block) + d * kBlock};
-          Prefetch prefetch(keys(block + kSpanBlocks) + d * kBlock);
+          Layout panel{values(block) + d * kBlock};
+          const int panels = into.width / kPanel,
+                    turn = d / kPanel * kSpanBlocks + block % kSpanBlocks;
+          Prefetch prefetch(fetch(kSpanBlocks + turn / panels) + turn % panels * kPanel * kBlock);
           tile.template accumulate<kSpan>(weights_[query] + block * kBlock - origin_, panel,
                                           kBlock / kStep, prefetch);
         }
@@ -171,9 +179,9 @@ class Reading {
   const Bundle& bundle_;
   const int group_;
   int origin_, first_block_, end_block_;  // of the span being read
-  alignas(kCacheLine) InputFor<Keys> queries_[kBundle][kMaxHeadSize];
+  alignas(kCacheLine) Input queries_[kBundle][kMaxHeadSize];
   alignas(kCacheLine) float scores_[kBundle][kSpan];
-  alignas(kCacheLine) InputFor<Values> weights_[kBundle][kSpan];
+  alignas(kCacheLine) Input weights_[kBundle][kSpan];
 };
 
 // Head by head, so that a thread's consecutive bundles find their keys in its cache.
@@ -200,8 +208,7 @@ std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
 
 void Attender::run(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out) {
   remember(layer, slots, qkv);
-  cache_.with_layouts(
-      [&]<class Keys, class Values>() { attend<Keys, Values>(layer, slots, qkv, out); });
+  cache_.with_layout([&]<class Layout>() { attend<Layout>(layer, slots, qkv, out); });
 }
 
 void Attender::remember(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv) {
@@ -222,7 +229,7 @@ void Attender::remember(const AttentionLayer& layer, std::span<const Slot> slots
   });
 }
 
-template <class Keys, class Values>
+template <class Layout>
 void Attender::attend(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv,
                       Rows out) {
   const std::vector<Bundle> bundles = make_bundles(layer, cache_.heads, slots);
@@ -239,7 +246,7 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Slot> slots, 
     space = partials_.reserve<float>(2 * pool_.threads() * kBundle * stride);
     pool_.run(bundles.size(), [&](int index, int thread) {
       const Bundle& bundle = bundles[index];
-      Reading<Keys, Values> reading(layer, cache_, bundle);
+      Reading<Layout> reading(layer, cache_, bundle);
       reading.gather_queries(qkv);
       const Partial total = partial(2 * thread), next = partial(2 * thread + 1);
       reading.read_span(first_span(bundle), total);
@@ -261,7 +268,7 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Slot> slots, 
   }
   space = partials_.reserve<float>(tasks.size() * kBundle * stride);
   pool_.run(tasks.size(), [&](int index, int) {
-    Reading<Keys, Values> reading(layer, cache_, *tasks[index].first);
+    Reading<Layout> reading(layer, cache_, *tasks[index].first);
     reading.gather_queries(qkv);
     reading.read_span(tasks[index].second, partial(index));
   });
@@ -271,7 +278,7 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Slot> slots, 
     for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
       total.merge(partial(index++), bundle.count);
     }
-    Reading<Keys, Values>(layer, cache_, bundle).write(total, out);
+    Reading<Layout>(layer, cache_, bundle).write(total, out);
   }
 }
 

@@ -33,7 +33,7 @@ class Attender {
  private:
   void remember(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv);
 
-  template <class Keys, class Values>
+  template <class Layout>
   void attend(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out);
 
   Pool& pool_;

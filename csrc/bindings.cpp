@@ -114,7 +114,9 @@ void bind_weights(nb::module_& m) {
       .value("F32", Format::kF32)
       .value("F16", Format::kF16)
       .value("BF16", Format::kBf16)
-      .value("COMPACT", Format::kCompact);
+      .value("COMPACT", Format::kCompact)
+      .value("INT8", Format::kInt8)
+      .value("INT4", Format::kInt4);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<int, int, Format>(), "outputs"_a, "inputs"_a, "format"_a)
       .def("fill", &fill, "pool"_a, "first"_a, "rows"_a)
@@ -125,7 +127,7 @@ void bind_weights(nb::module_& m) {
              matrix.copy_row(output, row.data());
              return nb::bytes(row.data(), row.size() * sizeof(float));
            })
-      .def_prop_ro("bytes", &Matrix::bytes);
+      .def_prop_ro("exceptions", &Matrix::exceptions);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centred"_a);
   nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a,

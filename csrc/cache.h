@@ -12,9 +12,13 @@ namespace causeway {
 constexpr int kBlock = kPanel;  // tokens in a block
 constexpr int kMaxHeadSize = 256;
 
-// [layers, blocks, heads] of pages, each laid out so that attention is two ordinary products:
+// Each layer, block and head has a page, laid out so that attention is two ordinary products:
 //
 //   | keys: one panel, a column per token | values: a panel per 32 dimensions, an input per token |
+//
+// Pages go [layers, runs, heads, kRunBlocks]. A head's consecutive blocks are then one stream,
+// which the hardware prefetches twice as fast as software can, and little memory is touched before
+// its time.
 //
 // Only finite numbers are stored. A stale entry, given no weight, then adds exactly nothing.
 class Cache {
@@ -25,23 +29,23 @@ class Cache {
         heads(heads),
         head_size(head_size),
         exact(exact),
-        pages_(blocks * block_bytes(layers, heads, head_size, exact)) {}
+        pages_(round_up(blocks, kRunBlocks) * block_bytes(layers, heads, head_size, exact)) {}
 
   static size_t block_bytes(int layers, int heads, int head_size, bool exact) {
     return size_t(layers) * heads * 2 * half_page(head_size) * (exact ? 4 : 2);
   }
 
-  // Calls visit<Keys, Values>() with the layouts of the two.
+  // Calls visit<Layout>() with the layout of its panels.
   template <class Visit>
-  void with_layouts(Visit&& visit) const {
-    using Narrow = std::conditional_t<kHasBf16Dot, Paired, Plain<F16>>;
-    if (exact) return visit.template operator()<Plain<float>, Plain<float>>();
-    visit.template operator()<Plain<F16>, Narrow>();
+  void with_layout(Visit&& visit) const {
+    if (exact) return visit.template operator()<Plain<float>>();
+    visit.template operator()<std::conditional_t<kHasBf16Dot, Paired, Plain<F16>>>();
   }
 
   template <class Layout>
   auto* keys(int layer, int block, int head) const {
-    size_t page = (size_t(layer) * blocks + block) * heads + head;
+    size_t run = size_t(layer) * ceil_div(blocks, kRunBlocks) + block / kRunBlocks;
+    size_t page = (run * heads + head) * kRunBlocks + block % kRunBlocks;
     return reinterpret_cast<typename Layout::Element*>(pages_.data()) +
            page * 2 * half_page(head_size);
   }
@@ -53,10 +57,11 @@ class Cache {
 
   // `key` and `value` may be read up to a vector past their ends.
   void put(int layer, int block, int head, int token, const float* key, const float* value) {
-    with_layouts([&]<class Keys, class Values>() {
-      scatter(key, keys<Keys>(layer, block, head), [&](int d) { return Keys::index(d, token); });
-      scatter(value, values<Values>(layer, block, head), [&](int d) {
-        return d / kPanel * kPanel * kBlock + Values::index(token, d % kPanel);
+    with_layout([&]<class Layout>() {
+      scatter(key, keys<Layout>(layer, block, head),
+              [&](int d) { return Layout::index(d, token); });
+      scatter(value, values<Layout>(layer, block, head), [&](int d) {
+        return d / kPanel * kPanel * kBlock + Layout::index(token, d % kPanel);
       });
     });
   }
@@ -65,6 +70,8 @@ class Cache {
   const bool exact;
 
  private:
+  static constexpr int kRunBlocks = 32;
+
   static size_t half_page(int head_size) { return round_up(head_size, kPanel) * kBlock; }
 
   template <class Element, class Index>

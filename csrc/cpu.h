@@ -1,28 +1,47 @@
-// Which builds of the library this CPU can run. Asked of the portable build, which runs anywhere.
+// What this CPU can run, and what it likes.
 #pragma once
 
 #include <string>
 #include <vector>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace causeway {
 
-// Fastest first. The tests here match the flags in CMakeLists.txt.
+// Fastest first. Asked of the portable build, and in step with CMakeLists.txt.
 inline std::vector<std::string> instruction_sets() {
   std::vector<std::string> sets;
 #if defined(__x86_64__)
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-    sets.push_back("avx512_bf16");
-  }
+  bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back("avx512_bf16");
+  if (vnni) sets.push_back("avx512_vnni");
   if (avx512) sets.push_back("avx512");
   if (avx2) sets.push_back("avx2");
 #elif defined(__aarch64__)
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back("neon_dot");
+#elif defined(__APPLE__)
+  sets.push_back("neon_dot");
+#endif
   sets.push_back("neon");
 #endif
   sets.push_back("portable");
   return sets;
+}
+
+// On Zen 3 and 4's family, fetching a single stream by hand only gets in the hardware's way.
+inline bool prefetches_streams_itself() {
+#if defined(__x86_64__)
+  static const bool itself = __builtin_cpu_is("amdfam19h");
+  return itself;
+#else
+  return false;
+#endif
 }
 
 }  // namespace causeway

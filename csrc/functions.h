@@ -10,19 +10,23 @@ namespace causeway {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// e^x to about an ulp. Exactly 0 below -87, so that a masked score adds nothing; NaN stays NaN.
+// e^x to about an ulp, or if Rough to better than bf16 can hold. Exactly 0 below -87, so that a
+// masked score adds nothing. NaN stays NaN.
+template <bool Rough = false>
 INLINE Floats exp(Floats x) {
   constexpr float kLowest = -87.0f, kHighest = 88.0f;
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
-  constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  constexpr float kTaylor[] = {1.0f, 1.0f, 0.5f, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720};
+  constexpr int kDegree = Rough ? 3 : 6;
   Floats bounded = min(splat(kHighest), x);
   Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
   Floats twos = shifted - kRounder;
-  Floats rest = fma(twos, splat(-kLn2Low), fma(twos, splat(-kLn2High), bounded));
-  Floats series = splat(1.0f / 720);
-  UNROLL for (float term : kTerms)
-    series = fma(series, rest, splat(term));
+  Floats rest = fma(twos, splat(-kLn2High), bounded);
+  if constexpr (!Rough) rest = fma(twos, splat(-kLn2Low), rest);
+  Floats series = splat(kTaylor[kDegree]);
+  UNROLL for (int i = kDegree - 1; i >= 0; --i)
+    series = fma(series, rest, splat(kTaylor[i]));
   Floats power = (Floats)(((Words)shifted + 127) << 23);
   return x < kLowest ? Floats{} : series * power;
 }

@@ -1,6 +1,7 @@
 // The product's loops: stage the inputs, then for each panel, each slice and each tile.
 #include "matmul.h"
 
+#include "cpu.h"
 #include "tile.h"
 
 namespace causeway {
@@ -10,15 +11,20 @@ namespace {
 template <class Input>
 constexpr int kSlice = (16 << 10) / (kPanel * sizeof(Input));
 
-// Up to this many rows share one tile, which decodes weights in its registers as they stream by.
-constexpr int kStreamedRows = std::max(1, kTileRows * 2 / 3);
-constexpr int kPrefetchLead = 4096;
+// A tile that decodes its own weights needs registers for that too. Up to two of them are quicker
+// than decoding once into memory.
+constexpr int kStreamedHeight = std::max(1, kTileRows * 2 / 3), kStreamedRows = 2 * kStreamedHeight;
+constexpr int kPrefetchLead = 4096;  // bytes
+constexpr int kRowsAhead = 12;
 
 // Inputs as tiles read them: [slices, rows, kSlice], zero past the last input.
 template <class Input>
 struct Staged {
   Input* data;
   int rows;
+
+  Staged(Scratch& space, int rows, int width)
+      : data(space.reserve<Input>(size_t(rows) * round_up(width, kSlice<Input>))), rows(rows) {}
 
   Input* at(int slice, int row) const {
     return data + (size_t(slice) * rows + row) * kSlice<Input>;
@@ -37,18 +43,40 @@ struct Staged {
   }
 };
 
-// Few rows: memory is the limit, so each weight is touched once.
-template <int Height, class Input, class Reader>
-void stream_panel(Staged<Input> x, int first_row, Reader panel, int steps, Rows sums) {
-  constexpr int kSliceSteps = kSlice<Input> / kStep;
-  Prefetch prefetch(panel.at, kPrefetchLead);
-  Tile<Height> tile;
-  tile.clear();
-  for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
-    tile.template accumulate<kSlice<Input>>(x.at(slice, first_row), panel,
-                                            std::min(steps, kSliceSteps), prefetch);
+// For quantised weights: [rows, groups].
+template <>
+struct Staged<InputGroup> {
+  size_t groups;
+  InputGroup* data;
+
+  Staged(Scratch& space, int rows, int width)
+      : groups(ceil_div(width, kGroup)), data(space.reserve<InputGroup>(rows * groups)) {}
+
+  void put(int row, const float* x, int width) const {
+    InputGroup* to = data + row * groups;
+    for (; width >= kGroup; width -= kGroup, x += kGroup) *to++ = InputGroup(x);
+    if (width == 0) return;
+    float padded[kGroup] = {};
+    std::copy_n(x, width, padded);
+    *to = InputGroup(padded);
   }
-  tile.save(sums);
+};
+
+// Few rows: memory is the limit, so each tile decodes weights in its registers as they stream by.
+// Calls run(tile, row, prefetch) on each. If there are several, they share fetching the next panel.
+template <int Tallest, class Run>
+INLINE void stream_panel(const void* panel, size_t bytes, int rows, Rows sums, Run run) {
+  const int tiles = ceil_div(rows, Tallest);
+  Prefetch prefetch(panel, tiles == 1 ? kPrefetchLead : bytes, ceil_div(kCacheLine, tiles));
+  if (rows == 1 && prefetches_streams_itself()) prefetch = Prefetch(panel, 0, 0);
+  for_tiles<Tallest>(rows, [&]<int Height>(int row) {
+    Prefetch ahead = prefetch;
+    Tile<Height> tile;
+    tile.clear();
+    run(tile, row, ahead);
+    tile.save(sums.from(row));
+    prefetch = ahead;
+  });
 }
 
 // One slice, already unpacked, times every row.
@@ -88,9 +116,40 @@ void reuse_panel(Staged<Input> x, int first_row, int rows, Reader panel, int ste
   }
 }
 
+template <class Input, Reads<Input> Reader>
+void multiply_panel(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
+  constexpr int kSliceSteps = kSlice<Input> / kStep;
+  if (rows > kStreamedRows) return reuse_panel(x, first_row, rows, panel, steps, sums);
+  auto run = [&](auto& tile, int row, Prefetch& prefetch) INLINED {
+    Reader weights = panel;
+    for (int slice = 0, left = steps; left > 0; ++slice, left -= kSliceSteps) {
+      tile.template accumulate<kSlice<Input>>(x.at(slice, first_row + row), weights,
+                                              std::min(left, kSliceSteps), prefetch);
+    }
+  };
+  stream_panel<kStreamedHeight>(panel.at, steps * Reader::kStepBytes, rows, sums, run);
+}
+
+// A tile is half as tall here, since it holds integer sums beside its floats.
+template <int Bits>
+void multiply_panel(Staged<InputGroup> x, int first_row, int rows, Quantized<Bits> panel, int,
+                    Rows sums) {
+  auto run = [&](auto& tile, int row, Prefetch& prefetch) INLINED {
+    Quantized<Bits> weights = panel;
+    const InputGroup* inputs = x.data + (first_row + row) * x.groups;
+    for (size_t group = 0; group < x.groups; ++group) {
+      weights.multiply(inputs + group, x.groups, tile, prefetch);
+    }
+  };
+  stream_panel<ceil_div(kTileRows, 2)>(panel.at, x.groups * panel.kGroupBytes, rows, sums, run);
+}
+
 void finish_panel(Rows sums, int first_row, int rows, int panel, const Finish& finish, Rows y) {
   const int width = finish.gated ? kPanel / 2 : kPanel;
   for (int row = first_row; row < first_row + rows; ++row) {
+    // Rows lie too far apart for the hardware to foresee them.
+    Prefetch(y[row], (kRowsAhead * y.stride + panel * width) * sizeof(float))
+        .advance<kPanel * sizeof(float)>();
     auto total = [&](int column) {
       Floats value = load(sums[row - first_row] + column);
       if (finish.bias) value += load(finish.bias + panel * kPanel + column);
@@ -112,9 +171,9 @@ void finish_panel(Rows sums, int first_row, int rows, int panel, const Finish& f
 void Multiplier::run(Rows x, int rows, const Norm* norm, const Matrix& matrix, const Finish& finish,
                      Rows y) {
   if (rows == 0) return;
+  if (matrix.is_quantized()) return run_as<InputGroup>(x, rows, norm, matrix, finish, y);
   if constexpr (kHasBf16Dot) {
-    bool paired = matrix.format() == Format::kBf16 || matrix.format() == Format::kCompact;
-    if (paired && !exact_) return run_as<Bf16>(x, rows, norm, matrix, finish, y);
+    if (matrix.is_paired() && !exact_) return run_as<Bf16>(x, rows, norm, matrix, finish, y);
   }
   run_as<float>(x, rows, norm, matrix, finish, y);
 }
@@ -122,8 +181,8 @@ void Multiplier::run(Rows x, int rows, const Norm* norm, const Matrix& matrix, c
 template <class Input>
 void Multiplier::run_as(Rows x, int rows, const Norm* norm, const Matrix& matrix,
                         const Finish& finish, Rows y) {
-  const size_t width = round_up(matrix.inputs(), kSlice<Input>);
-  const Staged<Input> staged{staged_.reserve<Input>(rows * width), rows};
+  const size_t width = round_up(matrix.inputs(), kPanel);
+  const Staged<Input> staged(staged_, rows, matrix.inputs());
   const Rows lines{lines_.reserve<float>(pool_.threads() * width), width};
   pool_.for_rows(rows, [&](int row, int thread) {
     if (norm) norm->apply(x[row], lines[thread]);
@@ -139,15 +198,10 @@ void Multiplier::run_as(Rows x, int rows, const Norm* norm, const Matrix& matrix
     const int panel = task % panels, first = task / panels * band;
     const int count = std::min(band, rows - first);
     const Rows sums{all_sums + size_t(thread) * band * kPanel, kPanel};
-    matrix.read(panel, [&]<class Reader>(Reader reader) {
-      if constexpr (std::is_same_v<Input, float> || std::is_same_v<Reader, Paired> ||
-                    std::is_same_v<Reader, Compact>) {
-        if (count > kStreamedRows) {
-          return reuse_panel(staged, first, count, reader, matrix.steps(), sums);
-        }
-        with_height<kStreamedRows>(count, [&]<int Height>() {
-          stream_panel<Height>(staged, first, reader, matrix.steps(), sums);
-        });
+    matrix.read(panel, [&](auto reader) {
+      // Input was chosen to suit the matrix, so the pairs that do not go together never occur.
+      if constexpr (requires { multiply_panel(staged, first, count, reader, 0, sums); }) {
+        multiply_panel(staged, first, count, reader, matrix.steps(), sums);
       }
     });
     finish_panel(sums, first, count, panel, finish, y);

@@ -7,14 +7,19 @@
 namespace causeway {
 namespace {
 
-int step_bytes(Format format) {
+size_t panel_bytes(Format format, int inputs) {
+  const size_t steps = ceil_div(inputs, kStep), groups = ceil_div(inputs, kGroup);
   switch (format) {
     case Format::kF32:
-      return Plain<float>::kStepBytes;
+      return steps * Plain<float>::kStepBytes;
     case Format::kCompact:
-      return Compact::kStepBytes;
+      return steps * Compact::kStepBytes;
+    case Format::kInt8:
+      return groups * Quantized<8>::kGroupBytes;
+    case Format::kInt4:
+      return groups * Quantized<4>::kGroupBytes;
     default:
-      return Paired::kStepBytes;
+      return steps * Paired::kStepBytes;
   }
 }
 
@@ -30,6 +35,15 @@ void lay_out(const void* rows, int columns, int inputs, void* panel) {
         to[Layout::index(input, column)] = from[size_t(column) * inputs + input];
       }
     }
+  }
+}
+
+template <class Layout>
+void quantize(const void* rows, int columns, int inputs, uint8_t* panel) {
+  std::vector<float> plain(size_t(round_up(inputs, kGroup)) * kPanel);
+  lay_out<Plain<float>>(rows, columns, inputs, plain.data());
+  for (size_t at = 0; at < plain.size(); at += kGroup * kPanel, panel += Layout::kGroupBytes) {
+    Layout::pack(&plain[at], panel);
   }
 }
 
@@ -50,19 +64,35 @@ std::array<uint8_t, 16> commonest_high_bytes(const std::vector<Bf16>& weights) {
   return table;
 }
 
+template <class Reader>
+void copy_column(Reader panel, int column, int inputs, float* to) {
+  alignas(kVectorBytes) float weights[kStepWeights];
+  for (int first = 0; first < inputs; first += kStep) {
+    unpack(panel, 1, weights);
+    for (int input = 0; input < std::min(kStep, inputs - first); ++input) {
+      to[first + input] = weights[Plain<float>::index(input, column)];
+    }
+  }
+}
+
+template <int Bits>
+void copy_column(Quantized<Bits> panel, int column, int inputs, float* to) {
+  for (int input = 0; input < inputs; ++input) to[input] = panel.weight(input, column);
+}
+
 }  // namespace
 
 Matrix::Matrix(int outputs, int inputs, Format format)
     : outputs_(outputs),
       inputs_(inputs),
       format_(format),
-      panel_bytes_(size_t(steps()) * step_bytes(format)),
+      panel_bytes_(panel_bytes(format, inputs)),
       pages_(panels() * panel_bytes_),
       codes_(format == Format::kCompact ? panels() : 0) {}
 
-size_t Matrix::bytes() const {
-  size_t total = panels() * panel_bytes_;
-  for (const Code& code : codes_) total += sizeof code + code.exceptions.size() * sizeof(Exception);
+size_t Matrix::exceptions() const {
+  size_t total = 0;
+  for (const Code& code : codes_) total += code.exceptions.size() - 1;
   return total;
 }
 
@@ -79,6 +109,10 @@ void Matrix::fill(Pool& pool, int first, int count, const void* rows) {
         return lay_out<Plain<F16>>(from, columns, inputs_, start(panel));
       case Format::kBf16:
         return lay_out<Paired>(from, columns, inputs_, start(panel));
+      case Format::kInt8:
+        return quantize<Quantized<8>>(from, columns, inputs_, start(panel));
+      case Format::kInt4:
+        return quantize<Quantized<4>>(from, columns, inputs_, start(panel));
       case Format::kCompact: {
         std::vector<Bf16> paired(size_t(steps()) * kStepWeights);
         lay_out<Paired>(from, columns, inputs_, paired.data());
@@ -121,16 +155,7 @@ void Matrix::compress(int panel, const std::vector<Bf16>& paired) {
 }
 
 void Matrix::copy_row(int output, float* to) const {
-  int column = output % kPanel;
-  read(output / kPanel, [&](auto reader) {
-    alignas(kVectorBytes) float weights[kStepWeights];
-    for (int first = 0; first < inputs_; first += kStep) {
-      unpack(reader, 1, weights);
-      for (int input = 0; input < std::min(kStep, inputs_ - first); ++input) {
-        to[first + input] = weights[Plain<float>::index(input, column)];
-      }
-    }
-  });
+  read(output / kPanel, [&](auto panel) { copy_column(panel, output % kPanel, inputs_, to); });
 }
 
 }  // namespace causeway

@@ -7,10 +7,11 @@
 #include "memory.h"
 #include "panel.h"
 #include "pool.h"
+#include "quantized.h"
 
 namespace causeway {
 
-enum class Format { kF32, kF16, kBf16, kCompact };
+enum class Format { kF32, kF16, kBf16, kCompact, kInt8, kInt4 };
 
 class Matrix {
  public:
@@ -27,8 +28,10 @@ class Matrix {
   int panels() const { return ceil_div(outputs_, kPanel); }
   int steps() const { return ceil_div(inputs_, kStep); }
   Format format() const { return format_; }
-  int source_element_bytes() const { return format_ == Format::kF32 ? 4 : 2; }
-  size_t bytes() const;
+  bool is_quantized() const { return format_ == Format::kInt8 || format_ == Format::kInt4; }
+  bool is_paired() const { return format_ == Format::kBf16 || format_ == Format::kCompact; }
+  int source_element_bytes() const { return format_ == Format::kF32 || is_quantized() ? 4 : 2; }
+  size_t exceptions() const;  // of a Compact matrix
 
   // Calls visit(reader) with the reader of a panel.
   template <class Visit>
@@ -44,6 +47,10 @@ class Matrix {
       case Format::kCompact:
         return visit(
             Compact{load_table(codes_[panel].table.data()), data, codes_[panel].exceptions.data()});
+      case Format::kInt8:
+        return visit(Quantized<8>{data});
+      case Format::kInt4:
+        return visit(Quantized<4>{data});
     }
   }
 

@@ -4,11 +4,10 @@
 // Weight matrices are cut into panels, and so are the keys and values of the cache. A reader
 // advances a step (4 inputs) at a time and hands out the weights in order of input, as either
 //
-//   floats(visit): visit(input, vector, Floats)  weights of one input
-//   pairs(visit):  visit(pair, vector, Words)    bf16 weights of two inputs, for the dot
-//   instruction
+//   floats(visit): visit(input, weights)  the weights of one input, as Floats
+//   pairs(visit):  visit(pair, weights)   those of two, as Words of bf16 for the dot instruction
 //
-// where `vector` counts across the panel's columns.
+// where weights(vector) gives a vector's worth of the panel's columns.
 #pragma once
 
 #include <type_traits>
@@ -33,8 +32,8 @@ struct Plain {
 
   template <class Visit>
   INLINE void floats(Visit visit) {
-    UNROLL for (int i = 0; i < kStep * kPanelVectors; ++i) {
-      visit(i / kPanelVectors, i % kPanelVectors, widen(at + i * kLanes));
+    UNROLL for (int input = 0; input < kStep; ++input) {
+      visit(input, [&](int vector) INLINED { return widen(at + index(input, vector * kLanes)); });
     }
     at += kStepWeights;
   }
@@ -43,9 +42,9 @@ struct Plain {
 // A bf16 is the top half of a float, so a shift and a mask take a pair apart.
 template <class Reader, class Visit>
 INLINE void split_pairs(Reader& reader, Visit visit) {
-  reader.pairs([&](int pair, int vector, Words weights) INLINED {
-    visit(2 * pair, vector, (Floats)(weights << 16));
-    visit(2 * pair + 1, vector, (Floats)(weights & 0xffff0000));
+  reader.pairs([&](int pair, auto weights) INLINED {
+    visit(2 * pair, [&](int vector) INLINED { return (Floats)(weights(vector) << 16); });
+    visit(2 * pair + 1, [&](int vector) INLINED { return (Floats)(weights(vector) & 0xffff0000); });
   });
 }
 
@@ -61,8 +60,9 @@ struct Paired {
 
   template <class Visit>
   INLINE void pairs(Visit visit) {
-    UNROLL for (int i = 0; i < kStep / 2 * kPanelVectors; ++i) {
-      visit(i / kPanelVectors, i % kPanelVectors, load<Words>(at + 2 * i * kLanes));
+    UNROLL for (int pair = 0; pair < kStep / 2; ++pair) {
+      visit(pair,
+            [&](int vector) INLINED { return load<Words>(at + index(2 * pair, vector * kLanes)); });
     }
     at += kStepWeights;
   }
@@ -117,8 +117,9 @@ struct Compact {
       }
     }
     ++step;
-    UNROLL for (int i = 0; i < kVectors; ++i) {
-      visit(i / kPanelVectors, i % kPanelVectors, (Words)weights[i]);
+    UNROLL for (int pair = 0; pair < kStep / 2; ++pair) {
+      visit(pair,
+            [&](int vector) INLINED { return (Words)weights[pair * kPanelVectors + vector]; });
     }
   }
 
@@ -128,22 +129,36 @@ struct Compact {
   }
 };
 
+// Whether a reader can hand out weights for inputs of a type.
+template <class Reader, class Input>
+concept Reads = requires { Reader::kStepBytes; } &&
+                (std::is_same_v<Input, float> ||
+                 (std::is_same_v<Input, Bf16> &&
+                  (std::is_same_v<Reader, Paired> || std::is_same_v<Reader, Compact>)));
+
 // The layout that inputs of a type multiply with no conversion.
 template <class Input>
 using Unpacked = std::conditional_t<std::is_same_v<Input, Bf16>, Paired, Plain<float>>;
 
-// Copies the next `steps` of a panel into that layout.
+// Calls visit(input, weights) for a step, with the weights in the form that suits a type of input.
+template <class Input, class Reader, class Visit>
+INLINE void read_step(Reader& reader, Visit visit) {
+  if constexpr (std::is_same_v<Input, Bf16>) {
+    reader.pairs([&](int pair, auto weights) INLINED { visit(2 * pair, weights); });
+  } else {
+    reader.floats(visit);
+  }
+}
+
+// Copies the next `steps` of a panel into the layout that suits a type of input.
 template <class Input, class Reader>
 INLINE void unpack(Reader& reader, int steps, Input* to) {
   for (int step = 0; step < steps; ++step, to += kStepWeights) {
-    if constexpr (std::is_same_v<Input, Bf16>) {
-      reader.pairs([&](int pair, int vector, Words weights)
-                       INLINED { store(to + Paired::index(2 * pair, vector * kLanes), weights); });
-    } else {
-      reader.floats([&](int input, int vector, Floats weights) INLINED {
-        store(to + Plain<float>::index(input, vector * kLanes), weights);
-      });
-    }
+    read_step<Input>(reader, [&](int input, auto weights) INLINED {
+      UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+        store(to + Unpacked<Input>::index(input, vector * kLanes), weights(vector));
+      }
+    });
   }
 }
 

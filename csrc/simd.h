@@ -48,6 +48,7 @@ using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));  // one to a float lane
+using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
 enum class Bf16 : uint16_t {};
 enum class F16 : uint16_t {};
@@ -68,6 +69,9 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Words splat(uint32_t x) { return x - Words{}; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+// To the nearest whole number, for values well inside an int's range.
+INLINE Floats round(Floats x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
 // 0, 1, 2, ...
 template <class Vector = Ints>
@@ -123,6 +127,37 @@ INLINE Floats dot_pairs(Words a, Words b, Floats c) {
 constexpr bool kHasBf16Dot = false;
 Floats dot_pairs(Words a, Words b, Floats c);  // never called
 #endif
+
+// Adds four products of bytes, all within ±127, to each lane of `c`. VNNI wants its weights
+// unsigned, so there they are stored plus kByteBias, and the caller takes that off again.
+#if defined(CAUSEWAY_AVX512) && defined(__AVX512VNNI__)
+constexpr int kByteBias = 128;
+#else
+constexpr int kByteBias = 0;
+#endif
+
+INLINE Ints dot_bytes(Bytes weights, Bytes inputs, Ints c) {
+#if defined(CAUSEWAY_AVX512) && defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)c, (__m512i)weights, (__m512i)inputs);
+#elif defined(CAUSEWAY_AVX512)
+  __m512i w = (__m512i)weights, x = (__m512i)inputs;
+  x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+  __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), x);
+  return c + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#elif defined(CAUSEWAY_AVX2)
+  __m256i w = (__m256i)weights;
+  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)inputs, w));
+  return c + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#elif defined(CAUSEWAY_NEON) && defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(c, (int8x16_t)weights, (int8x16_t)inputs);
+#elif defined(CAUSEWAY_NEON)
+  int8x16_t w = (int8x16_t)weights, x = (int8x16_t)inputs;
+  return vpadalq_s16(c, vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(x)), vmull_high_s8(w, x)));
+#else
+  for (int i = 0; i < kVectorBytes; ++i) c[i / 4] += int8_t(weights[i]) * int8_t(inputs[i]);
+  return c;
+#endif
+}
 
 INLINE Floats widen(const float* from) { return load(from); }
 

@@ -25,6 +25,14 @@ struct Prefetch {
   }
 };
 
+INLINE Floats multiply_add(Floats weights, const float* input, Floats sum) {
+  return fma(weights, splat(*input), sum);
+}
+
+INLINE Floats multiply_add(Words weights, const Bf16* pair, Floats sum) {
+  return dot_pairs(weights, splat(load<uint32_t>(pair)), sum);
+}
+
 template <int Height>
 struct Tile {
   Floats sums[Height][kPanelVectors];
@@ -46,31 +54,23 @@ struct Tile {
   INLINE void accumulate(const Input* inputs, Reader& panel, int steps, Prefetch& prefetch) {
     _Pragma("GCC unroll 1") for (int step = 0; step < steps; ++step, inputs += kStep) {
       prefetch.advance<Reader::kStepBytes>();
-      if constexpr (std::is_same_v<Input, Bf16>) {
-        panel.pairs([&](int pair, int vector, Words weights) INLINED {
-          UNROLL for (int row = 0; row < Height; ++row) {
-            Words x = splat(load<uint32_t>(inputs + row * Stride + 2 * pair));
-            sums[row][vector] = dot_pairs(weights, x, sums[row][vector]);
-          }
+      read_step<Input>(panel, [&](int input, auto weights) INLINED {
+        each([&](Floats& sum, int row, int column) INLINED {
+          sum = multiply_add(weights(column / kLanes), inputs + row * Stride + input, sum);
         });
-      } else {
-        panel.floats([&](int input, int vector, Floats weights) INLINED {
-          UNROLL for (int row = 0; row < Height; ++row) {
-            Floats x = splat(inputs[row * Stride + input]);
-            sums[row][vector] = fma(weights, x, sums[row][vector]);
-          }
-        });
-      }
+      });
     }
   }
 
  private:
+  // The shorter side runs innermost, since its operands must all be in registers at once.
   template <class Visit>
   INLINE void each(Visit visit) {
-    UNROLL for (int row = 0; row < Height; ++row) {
-      UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-        visit(sums[row][vector], row, vector * kLanes);
-      }
+    UNROLL for (int i = 0; i < Height * kPanelVectors; ++i) {
+      constexpr bool kByRow = kPanelVectors < Height;
+      const int row = kByRow ? i / kPanelVectors : i % Height;
+      const int vector = kByRow ? i % kPanelVectors : i / Height;
+      visit(sums[row][vector], row, vector * kLanes);
     }
   }
 };

@@ -12,7 +12,7 @@ from benchmarks.workers import serve
 properties = {"INFERENCE_NUM_THREADS": int(sys.argv[2]), **json.loads(sys.argv[3])}
 scheduler = genai.SchedulerConfig()
 scheduler.cache_size = 1
-scheduler.enable_prefix_caching = True
+scheduler.enable_prefix_caching = not properties.get("prompt_lookup")
 scheduler.max_num_batched_tokens = 512
 pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", properties)
 
@@ -20,6 +20,8 @@ pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", prope
 def generate(prompts: list[list[int]], new_tokens: int, sampled: bool) -> int:
     config = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, do_sample=sampled)
     config.temperature, config.top_p, config.top_k = 0.7, 0.9, 50
+    if properties.get("prompt_lookup"):
+        config.num_assistant_tokens, config.max_ngram_size = 12, 3
     tensors = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
     results = pipeline.generate(tensors, [config] * len(prompts))
     return sum(len(result.m_generation_ids[0]) for result in results)

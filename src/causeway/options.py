@@ -41,6 +41,15 @@ class Options(Value):
         title="auto, float32, bfloat16 or float16",
         description="Precision. auto keeps the weights as stored; float32 rounds nothing.",
     )
+    quantize: Literal["int8", "int4"] | None = Field(
+        None, title="int8 or int4", description="Round the weights as they load: faster, and lossy."
+    )
+    compact_weights: bool = Field(
+        True, title="true or false", description="Hold bf16 weights in 12 bits, without loss."
+    )
+    speculate: bool = Field(
+        True, title="true or false", description="Guess ahead where a reply repeats earlier text."
+    )
     threads: Integer | None = Field(
         None,
         ge=1,

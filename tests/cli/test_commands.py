@@ -21,7 +21,7 @@ def test_run_uses_the_chat_template_unless_told_not_to(tiny_folder, tiny_llm, ra
     flags = ["--seed", 1, "--temperature", 0.8, "--max-new-tokens", 6, *["--raw"] * raw]
     prompt = "Hi" if raw else [{"role": "user", "content": "Hi"}]
     expected = "".join(tiny_llm.stream(prompt, seed=1, temperature=0.8, max_new_tokens=6))
-    assert command("run", tiny_folder, "Hi", *flags).stdout == expected + "\n"
+    assert command("run", tiny_folder, "Hi", *flags).stdout == expected.replace("\r", "\n") + "\n"
 
 
 def test_run_prints_a_handlers_reply(scripted, tmp_path):
@@ -77,11 +77,11 @@ def test_inspect_needs_no_weights(tmp_path):
     sizes |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
     tiny.edit_json(tmp_path / "config.json", model_type="qwen2", dtype="bfloat16", **sizes)
     printed = command("inspect", tmp_path, "--kv-cache-memory", "12MiB").stdout
-    for fact in ("native, as", "942.2 MiB", "12.0 KiB a token", "1024 of 32768 tokens"):
+    for fact in ("native, as", "706.6 MiB", "12.0 KiB a token", "1024 of 32768 tokens"):
         assert fact in printed
 
     tiny.edit_json(
-        tmp_path / "config.json", model_type="olmo2", num_hidden_layers=2, vocab_size=2**31 - 1
+        tmp_path / "config.json", model_type="olmo2", num_hidden_layers=400, intermediate_size=2**18
     )
     printed = command("inspect", tmp_path).stdout
     assert "torch, as its architecture is 'olmo2'" in printed

@@ -18,8 +18,8 @@ def successor(tokens):
 class PagedRunner:
     """Stores tokens where keys would go, and predicts from what it reads back."""
 
-    def __init__(self, blocks=64, step_tokens=512):
-        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens)
+    def __init__(self, blocks=64, step_tokens=512, free_rows=0):
+        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, free_rows=free_rows)
         self.memory = {}
         self.steps = []
 
@@ -73,9 +73,14 @@ def assert_right(sequence):
 requests = st.tuples(st.integers(0, 80), st.integers(1, 20), st.integers(1, 28), st.integers(0, 3))
 
 
-@given(st.lists(requests, min_size=1, max_size=10), st.integers(4, 9), st.integers(1, 100))
-def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens):
-    engine, sequences = Engine(PagedRunner(blocks, step_tokens)), []
+@given(
+    st.lists(requests, min_size=1, max_size=10),
+    st.integers(4, 9),
+    st.integers(1, 100),
+    st.sampled_from([0, 1000]),
+)
+def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens, free_rows):
+    engine, sequences = Engine(PagedRunner(blocks, step_tokens, free_rows)), []
     for shared, own, new_tokens, pause in load:
         sequences.append(add(engine, [1] * shared + [own] * own, new_tokens))
         for _ in range(pause):
@@ -83,7 +88,7 @@ def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens):
     drain(engine)
     for sequence in sequences:
         assert_right(sequence)
-    assert all(sum(step) <= step_tokens for step in engine.runner.steps)
+    assert free_rows or all(sum(step) <= step_tokens for step in engine.runner.steps)
 
 
 def test_a_long_prompt_does_not_stall_a_decode():

@@ -17,7 +17,7 @@ GO = {"inputs": "Go", "max_tokens": 3}
 
 @pytest.fixture
 def handler(scripted):
-    return EndpointHandler(scripted("a1", "b2", max_position_embeddings=30_000))
+    return EndpointHandler(scripted("a1", "b2", max_position_embeddings=30_000), speculate=False)
 
 
 def connect(server, body, path="/"):

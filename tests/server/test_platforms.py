@@ -70,7 +70,7 @@ def test_the_command_takes_vertexs_variables(scripted):
 def test_sigterm_finishes_what_is_running(scripted):
     body = {"inputs": "A secret", "stream": True, "max_new_tokens": 20_000}
     folder = scripted("a1", "b2", max_position_embeddings=30_000)
-    with started(folder, "--port", 0, "--handler", "plain") as (process, url):
+    with started(folder, "--port", 0, "--handler", "plain", "--no-speculate") as (process, url):
         with httpx.stream("POST", url, json=body) as reply:
             lines = reply.iter_lines()
             next(lines)

@@ -23,8 +23,9 @@ def _flag(kind: type[Value], name: str, spelling: str, panel: str) -> inspect.Pa
     field = kind.model_fields[name]
     is_switch = bool in (field.annotation, *get_args(field.annotation))
     value: Any = bool if is_switch else list[str] if name in _REPEATED else str
+    flag = spelling.replace("_", "-")
     option = typer.Option(
-        f"--{spelling.replace('_', '-')}",
+        f"--{flag}/--no-{flag}" if field.default is True else f"--{flag}",
         help=field.description,
         rich_help_panel=panel,
         metavar=None if value is bool else "VALUE",

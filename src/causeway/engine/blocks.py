@@ -46,6 +46,7 @@ class BlockPool:
             self._holders[block] += 1
             self._idle.pop(block, None)
         sequence.blocks, sequence.computed = found, len(found) * BLOCK
+        sequence.published = len(found)
         return self.grow(sequence, sequence.needed)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -58,9 +59,10 @@ class BlockPool:
             sequence.blocks.append(block)
         return True
 
-    def publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Offer to others the blocks that tokens from `start` to `end` complete."""
-        for index in range(start // BLOCK, end // BLOCK):
+    def publish(self, sequence: Sequence, tokens: int) -> None:
+        """Offer to others the blocks that a sequence's first `tokens` fill."""
+        for index in range(sequence.published, tokens // BLOCK):
+            sequence.published = index + 1
             digest = self._digest(sequence, index)
             if digest not in self._block_of:
                 self._block_of[digest] = sequence.blocks[index]

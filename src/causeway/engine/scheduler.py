@@ -5,6 +5,7 @@ from collections import OrderedDict
 
 from causeway.engine.blocks import BlockPool
 from causeway.engine.sequence import Sequence
+from causeway.engine.speculation import least_chance
 from causeway.runners.base import Capacity, Chunk
 
 Batch = dict[Sequence, Chunk]
@@ -40,10 +41,10 @@ class Scheduler:
             if self._is_paged(sequence):
                 count = min(count, budget)
                 # Published before they are filled, so that samples of a prompt share them at once.
-                self.blocks.publish(sequence, sequence.computed, sequence.computed + count)
+                self.blocks.publish(sequence, sequence.computed + count)
             elif sequence.memo is None:
                 sequence.memo = {}  # its blocks now only stand for the memory that this takes
-            batch[sequence] = sequence.chunk(count)
+            batch[sequence] = sequence.chunk(count, self._guess(sequence))
             budget -= count
         return batch
 
@@ -52,6 +53,20 @@ class Scheduler:
         while self.running:
             self._set_aside_youngest()
         self.blocks = BlockPool(self.blocks.size)
+
+    def _guess(self, sequence: Sequence) -> list[int]:
+        """Guesses take only blocks that are spare, and nobody's share of the step."""
+        free_rows, others = self._capacity.free_rows, len(self.running)
+        if not free_rows:
+            return []
+        guesses = sequence.guess(
+            self._capacity.step_tokens // others - 1, least_chance(others, free_rows)
+        )
+        return (
+            guesses
+            if guesses and self.blocks.grow(sequence, sequence.needed + len(guesses))
+            else []
+        )
 
     def _is_paged(self, sequence: Sequence) -> bool:
         limit = self._capacity.paged_length

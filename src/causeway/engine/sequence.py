@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any, Protocol
 
 from causeway.engine.rules import Rules
+from causeway.engine.speculation import Lookup
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Chunk, Pick, Query
 
 NO_TOKEN_ALLOWED = "the request's constraints leave no token allowed: loosen them"
@@ -48,10 +49,12 @@ class Sequence:
         self.cached = 0  # tokens of the prompt that the prefix cache supplied
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
+        self.published = 0  # blocks that others have been offered
         self.digests: list[bytes] = []  # of each full block's prefix
         self.memo: dict[str, Any] | None = None  # once it has outgrown the paged cache
         # The first position whose logits are still wanted. They predict the token after it.
         self.unanswered = (rules.score_from or len(prompt)) - 1
+        self._lookup: Lookup | None = None
         self._idle_tail = 0 if rules.max_new_tokens or rules.keep_logits else 1
 
     @property
@@ -59,24 +62,37 @@ class Sequence:
         """How many tokens must go through the model. A text that is only scored saves its last."""
         return len(self.tokens) - self._idle_tail
 
-    def chunk(self, count: int) -> Chunk:
-        start, end = self.computed, self.computed + count
-        queries = [self._query(position) for position in range(max(start, self.unanswered), end)]
-        tokens, adapter = self.tokens, self.rules.adapter
-        return Chunk(tokens[start:end], start, self.blocks, queries, adapter, tokens, self.memo)
+    def guess(self, most: int, least_chance: float) -> list[int]:
+        """What probably follows the newest token. A reply's last token is never worth a row."""
+        made = len(self.tokens) - self.prompt_length
+        if not made or self.computed + 1 < len(self.tokens):
+            return []
+        self._lookup = self._lookup or Lookup(self.tokens)
+        return self._lookup.guess(min(most, self.rules.max_new_tokens - made - 1), least_chance)
 
-    def _query(self, position: int) -> Query:
+    def chunk(self, count: int, guesses: list[int]) -> Chunk:
+        start, end, tokens = self.computed, self.computed + count, self.tokens
+        queries = [self._query(at, tokens) for at in range(max(start, self.unanswered), end)]
+        queries += [self._query(end + n, tokens + guesses[: n + 1]) for n in range(len(guesses))]
+        fed, adapter = tokens[start:end] + guesses, self.rules.adapter
+        return Chunk(fed, start, self.blocks, queries, adapter, tokens, self.memo)
+
+    def _query(self, position: int, tokens: list[int]) -> Query:
         rules = self.rules
-        if position + 1 < len(self.tokens) or not rules.max_new_tokens:
-            token = self.tokens[min(position + 1, len(self.tokens) - 1)]
+        if position + 1 < len(tokens) or not rules.max_new_tokens:
+            token = tokens[min(position + 1, len(tokens) - 1)]
             return Query(None, token, rules.alternatives or 0, rules.keep_logits)
-        draw = rules.draw(self.tokens, self.prompt_length)
-        return Query(draw, 0, rules.alternatives, rules.keep_logits)
+        return Query(
+            rules.draw(tokens, self.prompt_length), 0, rules.alternatives, rules.keep_logits
+        )
 
     def advance(self, chunk: Chunk, picks: list[Pick]) -> None:
-        self.computed += len(chunk.tokens)
-        for query, pick in zip(chunk.queries, picks, strict=True):
-            self.unanswered += 1
+        unasked = len(chunk.tokens) - len(picks)
+        self.computed += unasked
+        for fed, query, pick in zip(chunk.tokens[unasked:], chunk.queries, picks, strict=True):
+            if self.ending is not None or fed != self.tokens[self.computed]:
+                return  # what is left rests on a wrong guess
+            self.computed = self.unanswered = self.computed + 1
             if pick.token < 0:
                 return self.fail(_FAILURES[pick.token])
             if query.draw is None:
@@ -89,6 +105,8 @@ class Sequence:
     def _append(self, pick: Pick) -> None:
         rules = self.rules
         self.tokens.append(pick.token)
+        if self._lookup:
+            self._lookup.observe()
         if pick.token in rules.end_tokens:
             self.ending = Ending.END_TOKEN
         elif len(self.tokens) - self.prompt_length >= rules.max_new_tokens or (

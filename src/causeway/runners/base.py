@@ -72,6 +72,7 @@ class Capacity:
     blocks: int
     step_tokens: int = 512
     sequences: int = 64
+    free_rows: float = 0  # rows that cost as much as a step's overhead; 0 turns speculation off
     # A longer sequence cannot use the paged cache: its prompt comes whole, and it shares no prefix.
     paged_length: int | None = None
 

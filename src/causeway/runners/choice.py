@@ -24,6 +24,8 @@ def choose(
 ) -> T:
     """Call `native()`, unless it is ruled out or declines; then call `torch(device, reason)`."""
     name, device = checkpoint.folder.name, options.device
+    if options.quantize and options.dtype != "auto":
+        raise LoadError("quantize and dtype both set the precision: leave one of them out")
     if device == "auto":
         device = "cpu" if options.runner == "native" else gpu.find_gpu() or "cpu"
     runs_own_code = checkpoint.has_own_code and options.trust_remote_code
@@ -46,6 +48,11 @@ def choose(
             return result
     if options.runner == "native":
         raise LoadError(f"the native runner cannot serve {name}, as {reason}: use runner='auto'")
+    if options.quantize:
+        raise LoadError(
+            f"quantize is for the native runner, and {name} needs the torch one, as {reason}: "
+            "leave it out, or use a checkpoint that was saved quantised"
+        )
     if not gpu.has_torch():
         raise LoadError(f"{name} needs the torch runner, as {reason}: {install_hint('torch')}")
     return torch(device, reason)

@@ -24,6 +24,8 @@ for folder in folders:
     found = {
         "build": usual._service.runner.description,
         "logprobs": exact.score(tokens).logprobs.tolist(),
+        "int8": LLM(folder, quantize="int8").score(tokens[:40]).logprobs.tolist(),
+        "int4": LLM(folder, quantize="int4").score(tokens[:40]).logprobs.tolist(),
         "greedy": [token.id for token in greedy.tokens],
         "invariant": usual.generate([tokens[5:30], tokens[:40]] * 3, **sampled)[1].tokens
         == alone.tokens,

@@ -56,6 +56,11 @@ def test_tiny_model(isa, dtype, window, tmp_path):
     check_invariance(folder, 750, 40, dtype=dtype)
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantised_model(isa, quantize, tiny_folder):
+    check_invariance(tiny_folder, 250, 40, quantize=quantize)
+
+
 def test_smollm2():
     check_invariance(SMOLLM2, 250, 12)
 

@@ -45,3 +45,27 @@ def test_every_f16_value_is_widened_exactly(isa):
     matrix.fill(kernels.Pool(2), 0, weights)
     rows = [np.frombuffer(matrix.row(row), np.float32) for row in range(64)]
     np.testing.assert_array_equal(rows, weights.astype(np.float32))
+
+
+def test_every_bf16_pattern_survives_12_bits(isa):
+    kernels = load_kernels()[1]
+    patterns = np.random.default_rng(0).permutation(2**16).astype(np.uint16)
+    for weights in (patterns.reshape(64, -1), np.sort(patterns).reshape(-1, 128)):
+        matrix = kernels.Matrix(*weights.shape, kernels.Format.COMPACT)
+        matrix.fill(kernels.Pool(2), 0, weights)
+        rows = [np.frombuffer(matrix.row(row), np.uint32) for row in range(len(weights))]
+        np.testing.assert_array_equal(rows, weights.astype(np.uint32) << 16)
+    assert matrix.exceptions == 0  # sorted, a panel has just 16 high bytes
+
+
+@pytest.mark.parametrize(("layout", "most_error"), [("INT8", 0.005), ("INT4", 0.08)])
+def test_quantised_weights_are_near_their_originals(isa, layout, most_error):
+    kernels = load_kernels()[1]
+    weights = np.random.default_rng(0).normal(0, 0.02, (45, 150)).astype(np.float32)
+    weights[7], weights[9, 3] = 0, np.nan
+    matrix = kernels.Matrix(*weights.shape, kernels.Format[layout])
+    matrix.fill(kernels.Pool(2), 0, weights)
+    rows = np.array([np.frombuffer(matrix.row(row), np.float32) for row in range(45)])
+    assert not rows[7].any()
+    assert np.isnan(rows[9, 3])
+    assert (rows - weights)[10:].std() < most_error * 0.02

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from causeway import LLM
 from causeway.runners.native.kernels import instruction_sets
 from tests.runners.native.cases import CASES, build_case
 from tests.support import ROOT, oracle
@@ -32,13 +33,17 @@ def check(tmp_path, interpreter, modules, isa, **variables):
         found, model = json.loads(line), oracle.load(folder)
         assert isa in found["build"]
         assert found["invariant"]
+        for quantize in ("int8", "int4"):  # rounding may go another way, but rarely
+            here = LLM(folder, quantize=quantize).score(tokens[:40]).logprobs
+            assert np.abs(found[quantize] - here).mean() < 0.05
         assert found["greedy"] == oracle.greedy(model, tokens[:20], 6)
         np.testing.assert_allclose(found["logprobs"], oracle.logprobs(model, tokens), atol=1e-3)
 
 
-def test_neon_matches_transformers(tmp_path):
+@pytest.mark.parametrize("isa", ["neon", "neon_dot"])
+def test_neon_matches_transformers(tmp_path, isa):
     emulator = ["qemu-aarch64", "-L", ARM / "root", ARM / "root/usr/bin/python3"]
-    check(tmp_path, emulator, ARM / "kernels", "neon", PYTHONPATH=f"{ROOT}/src:{ARM}/packages")
+    check(tmp_path, emulator, ARM / "kernels", isa, PYTHONPATH=f"{ROOT}/src:{ARM}/packages")
 
 
 def test_sanitizers_find_nothing(tmp_path):

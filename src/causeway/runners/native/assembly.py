@@ -45,7 +45,7 @@ class Assembler:
             operations.append(self._bind(operation))
             if isinstance(operation, Attend) and operation.layer == self._shape.layers - 1:
                 operations.append(self._kernels.KeepOutputs([Register.HIDDEN, Register.ATTENDED]))
-        head = self._linear(program.head, accumulate=False)
+        head = self._linear(program.head)
         self._weights.warn_of_unused()
         widths = [self._shape.width_of(register) for register in Register]
         return self._kernels.Model(pool, cache, widths, operations, head)
@@ -55,9 +55,11 @@ class Assembler:
         match op:
             case Embed():
                 table = self._weights.take(f"{op.name}.weight", op.rows, shape.width)
-                return kernels.Embed(Register.HIDDEN, self._matrix(table), op.scale, op.by_position)
+                return kernels.Embed(
+                    Register.HIDDEN, self._matrix([table], table=True), op.scale, op.by_position
+                )
             case Linear():
-                return self._linear(op, accumulate=op.target == Register.HIDDEN)
+                return self._linear(op)
             case Attend():
                 norms = (self._norm(norm, shape.head_size) for norm in (op.query_norm, op.key_norm))
                 layer = kernels.AttentionLayer(
@@ -68,7 +70,8 @@ class Assembler:
                 norm = self._norm(op.norm, shape.width)
                 return kernels.AddNorm(Register.BRANCH, Register.HIDDEN, norm)
 
-    def _linear(self, op: Linear, accumulate: bool) -> Any:
+    def _linear(self, op: Linear) -> Any:
+        is_head = op is self._program.head
         inputs, take = self._shape.width_of(op.source), self._weights.take
         parts = [
             take(f"{name}.weight", *((inputs, outputs) if op.transposed else (outputs, inputs)))
@@ -78,13 +81,13 @@ class Assembler:
         return self._kernels.Linear(
             op.source,
             op.target,
-            self._matrix(*parts, gated=op.gated, transposed=op.transposed),
+            self._matrix(parts, gated=op.gated, transposed=op.transposed, table=is_head),
             pad_rows(fuse(biases, op.gated)).tolist() if biases else [],
             self._norm(op.norm, inputs),
             self._kernels.Activation[op.activation],
             op.gated,
             op.cap,
-            accumulate,
+            op.target == Register.HIDDEN and not is_head,
             self._low_ranks(op),
         )
 
@@ -95,10 +98,10 @@ class Assembler:
             if (factors := lora.factors(op))
         }
 
-    def _matrix(self, *parts: Tensor, gated: bool = False, transposed: bool = False) -> Any:
-        if parts not in self._matrices:
-            self._matrices[parts] = self._packer.pack(parts, gated, transposed)
-        return self._matrices[parts]
+    def _matrix(self, parts: list[Tensor], **how: bool) -> Any:
+        if (key := tuple(parts)) not in self._matrices:
+            self._matrices[key] = self._packer.pack(parts, **how)
+        return self._matrices[key]
 
     def _norm(self, norm: Norm | None, width: int) -> Any:
         if norm is None:

@@ -8,11 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.checkpoint.tensors import Tensor, convert
+from causeway.options import Options
 
 PANEL = 32  # outputs; see csrc/panel.h
 _READ_WEIGHTS = 2**21
 
+_ROUNDED_TO = {"bfloat16": "BF16", "float16": "F16"}
+_MOST_EXCEPTIONS = 0.002  # of a compact matrix's weights; each costs a mispredicted branch
+
 Array = NDArray[Any]
+
+
+def compacts(kernels: ModuleType, options: Options) -> bool:
+    """The portable build has no byte shuffle, so there 12 bits would be slower than 16."""
+    return options.compact_weights and not kernels.__name__.endswith("portable")
+
+
+def bytes_per_weight(kernels: ModuleType, options: Options, stored: str) -> float:
+    if options.quantize:
+        return {"int8": 8.5, "int4": 4.5}[options.quantize] / 8
+    dtype = _ROUNDED_TO.get(options.dtype, stored)
+    return 4 if dtype == "F32" else 1.5 if dtype == "BF16" and compacts(kernels, options) else 2
 
 
 def pad_rows(rows: Array) -> Array:
@@ -43,20 +59,44 @@ def _pieces(parts: Sequence[Tensor], dtype: str, gated: bool, transposed: bool) 
 
 
 class Packer:
-    def __init__(self, kernels: ModuleType, pool: object, dtype: str | None) -> None:
-        """`dtype` is what weights are rounded to; None keeps them as stored."""
+    def __init__(self, kernels: ModuleType, pool: object, options: Options) -> None:
         self._kernels = kernels
         self._pool = pool
-        self._dtype = dtype
+        self._rounded_to = _ROUNDED_TO.get(options.dtype)
+        self._quantize = options.quantize and options.quantize.upper()
+        self._compact = compacts(kernels, options)
         self.formats: set[str] = set()
 
-    def pack(self, parts: Sequence[Tensor], gated: bool = False, transposed: bool = False) -> Any:
+    def pack(
+        self,
+        parts: Sequence[Tensor],
+        gated: bool = False,
+        transposed: bool = False,
+        table: bool = False,
+    ) -> Any:
+        """A `table` embeds or predicts tokens. At 4 bits those would cost the most accuracy."""
         stored = {part.dtype for part in parts}
-        dtype = self._dtype or (stored.pop() if len(stored) == 1 else "F32")
+        dtype = self._rounded_to or (stored.pop() if len(stored) == 1 else "F32")
         shapes = [part.shape[::-1] if transposed else part.shape for part in parts]
-        outputs = sum(rows + (-rows % PANEL if gated else 0) for rows, _ in shapes)
-        self.formats.add(dtype)
-        return self.fill(outputs, shapes[0][1], dtype, _pieces(parts, dtype, gated, transposed))
+        outputs, inputs = (
+            sum(rows + (-rows % PANEL if gated else 0) for rows, _ in shapes),
+            shapes[0][1],
+        )
+
+        def packed(layout: str, read_as: str) -> Any:
+            return self.fill(outputs, inputs, layout, _pieces(parts, read_as, gated, transposed))
+
+        if self._quantize:
+            self.formats.add(self._quantize.lower())
+            return packed("INT8" if table else self._quantize, "F32")
+        if dtype == "BF16" and self._compact:
+            matrix = packed("COMPACT", dtype)
+            if matrix.exceptions <= _MOST_EXCEPTIONS * outputs * inputs:
+                self.formats.add("bf16 (12-bit)")
+                return matrix
+            del matrix
+        self.formats.add(dtype.lower())
+        return packed(dtype, dtype)
 
     def fill(self, outputs: int, inputs: int, layout: str, pieces: Iterable[Array]) -> Any:
         matrix = self._kernels.Matrix(outputs, inputs, self._kernels.Format[layout])

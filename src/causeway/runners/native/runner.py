@@ -14,18 +14,21 @@ from causeway.runners.native.assembly import Assembler
 from causeway.runners.native.families import describe
 from causeway.runners.native.kernels import load_kernels
 from causeway.runners.native.lora import Lora, check_plain
-from causeway.runners.native.packing import Packer
+from causeway.runners.native.packing import Packer, bytes_per_weight
 from causeway.runners.native.program import Program
 from causeway.runners.native.weights import Weights
 
-_ROUNDED_TO = {"bfloat16": "BF16", "float16": "F16"}
+_STORED = {"bfloat16": "BF16", "float16": "F16"}
+# Roughly how many rows take as long to multiply as 16-bit weights take to read.
+_FREE_ROWS = {"avx512_bf16": 12, "portable": 1}
+_USUAL_FREE_ROWS = 6
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
 
-def survey(checkpoint: Checkpoint, options: Options, stored_bytes: float | None = None) -> Needs:
+def survey(checkpoint: Checkpoint, options: Options, stored: str | None = None) -> Needs:
     """Whether the native runner can serve a checkpoint, and in how much memory. Reads no weights.
 
-    `stored_bytes` is the size of a stored weight, where that is known better than the config says.
+    `stored` is the dtype of the weights, where that is known better than the config says.
     """
     program, kernels = describe(checkpoint.config), load_kernels()[1]
     shape = program.shape
@@ -33,10 +36,10 @@ def survey(checkpoint: Checkpoint, options: Options, stored_bytes: float | None 
         raise UnsupportedError(f"its attention heads are {shape.head_size} wide")
     for adapter in checkpoint.adapters.values():
         check_plain(adapter.config)
-    stored = stored_bytes or (2 if "16" in str(checkpoint.config.get("torch_dtype")) else 4)
+    stored = stored or _STORED.get(str(checkpoint.config.get("torch_dtype")), "F32")
     exact = options.dtype == "float32"
     return Needs(
-        int(program.count_weights() * (2 if options.dtype in _ROUNDED_TO else stored)),
+        int(program.count_weights() * bytes_per_weight(kernels, options, stored)),
         kernels.Cache.block_bytes(shape.layers, shape.key_heads, shape.head_size, exact),
         context_length(checkpoint.config, shape.context),
     )
@@ -51,7 +54,7 @@ class NativeRunner:
         program = _fit_weights(checkpoint, weights, loras)
         shape, exact = program.shape, options.dtype == "float32"
 
-        needs = survey(checkpoint, options, weights.bytes_per_weight())
+        needs = survey(checkpoint, options, weights.main_dtype())
         spare = require_room(needs.weight_bytes, machine.free_memory())
         context, blocks = plan_cache(options, needs, spare)
 
@@ -59,13 +62,14 @@ class NativeRunner:
         instruction_set, kernels = load_kernels()
         self._kernels = kernels
         self._pool = kernels.Pool(threads)
-        packer = Packer(kernels, self._pool, _ROUNDED_TO.get(options.dtype))
+        packer = Packer(kernels, self._pool, options)
         cache = kernels.Cache(shape.layers, blocks, shape.key_heads, shape.head_size, exact)
         self._model = Assembler(kernels, program, weights, loras, packer).model(self._pool, cache)
-        self.capacity = Capacity(shape.vocabulary, context, blocks)
+        free_rows = _FREE_ROWS.get(instruction_set, _USUAL_FREE_ROWS) if options.speculate else 0
+        self.capacity = Capacity(shape.vocabulary, context, blocks, free_rows=free_rows)
         self.description = (
             f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
-            f"{' and '.join(sorted(packer.formats)).lower()} weights"
+            f"{' and '.join(sorted(packer.formats))} weights"
             + (", float32 arithmetic" if exact else "")
         )
 

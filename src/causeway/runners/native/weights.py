@@ -40,9 +40,9 @@ class Weights:
             raise UnsupportedError(f"its adapter adds the tensor {min(new)}")
         self.tensors |= tensors
 
-    def bytes_per_weight(self) -> int:
+    def main_dtype(self) -> str | None:
         largest = max(self.tensors.values(), key=lambda t: math.prod(t.shape), default=None)
-        return 4 if largest and largest.dtype == "F32" else 2
+        return largest.dtype if largest else None
 
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensors.get(name)

@@ -1,0 +1,42 @@
+"""The most tokens a second that this machine's memory and multipliers would allow."""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.rows import Row
+from benchmarks.shapes import CACHE
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.options import Options
+from causeway.runners.base import BLOCK
+from causeway.runners.native.families import describe
+from causeway.runners.native.runner import survey
+
+
+@dataclass(frozen=True)
+class Roofline:
+    bandwidth: float  # bytes a second
+    peak: float  # operations a second, in the widest multiply-add that the CPU has
+
+    @classmethod
+    def measure(cls, threads: int) -> "Roofline":
+        CACHE.mkdir(parents=True, exist_ok=True)
+        program, source = CACHE / "roofline", Path(__file__).with_suffix(".cpp")
+        flags = ["-std=c++20", "-O2", "-march=native", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        return cls(*map(float, subprocess.check_output([program, str(threads)]).split()))
+
+    def limit(self, model: Path, row: Row) -> float:
+        checkpoint = Checkpoint.open(model, Options())
+        program, needs = describe(checkpoint.config), survey(checkpoint, Options())
+        shape, weights = program.shape, program.count_weights()
+        table = shape.vocabulary * shape.width
+        layers = weights - table * (1 if program.tied else 2)
+        per_position = 4 * shape.layers * shape.heads * shape.head_size
+        if row.new_tokens == 1:
+            return self.peak / (2 * layers + per_position * row.prompt / 2)
+        context = row.prompt + row.new_tokens / 2
+        operations = row.sequences * (2 * (layers + table) + per_position * context)
+        read = needs.weight_bytes * (layers + table) / weights
+        read += row.sequences * context * needs.block_bytes / BLOCK
+        return row.sequences / max(read / self.bandwidth, operations / self.peak)
