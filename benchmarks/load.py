@@ -5,6 +5,7 @@ import asyncio
 import json
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -83,27 +84,32 @@ def main() -> None:
     add_common_flags(parser)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--llama-type", default="bf16", help="the one that `make bench` finds best")
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--flash-attention", default="on")
     parser.add_argument("--json", type=Path, default=CACHE / "load.json")
     args = parser.parse_args()
 
-    model, figures, alone = checkpoint(args.model), [], []
+    model, figures = checkpoint(args.model), []
     every = [json.loads(line)["turns"] for line in args.questions.read_text().splitlines()]
     for clients in args.clients:
         count = min(len(every), max(8, 3 * clients))
         chats = [every[n * len(every) // count] for n in range(count)]  # across all the topics
-        for engine, command in servers(args, model, clients):
-            with http_server(*command) as (_, url):
-                asyncio.run(over_http(url, [["Hello"]], 1))
-                for (work, unit), value in asyncio.run(over_http(url, chats, clients)).items():
-                    figures.append(
-                        Figure(f"{clients} at once: {work}", unit, engine, "", value, [value])
-                    )
-        served = next(f for f in figures if f.work == f"{clients} at once: speed")
-        speed = in_process(LLM(model, threads=args.threads), chats, clients)
-        alone += [served, Figure(served.work, served.unit, "in-process", "", speed, [speed])]
-    publish(figures, args.json, model=args.model, threads=args.threads)
-    print("\n" + table(alone))
+        rounds: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+        for _ in range(args.rounds):  # each starts afresh, or its cache would hold the whole chat
+            for engine, command in servers(args, model, clients):
+                with http_server(*command) as (_, url):
+                    asyncio.run(over_http(url, [["Hello"]], 1))
+                    for (work, unit), value in asyncio.run(over_http(url, chats, clients)).items():
+                        rounds[work, unit, engine].append(value)
+            speed = in_process(LLM(model, threads=args.threads), chats, clients)
+            rounds["speed", "tokens/s", "in-process"].append(speed)
+        figures += [
+            Figure(f"{clients} at once: {work}", unit, engine, "", np.median(values), values)
+            for (work, unit, engine), values in rounds.items()
+        ]
+    served = [figure for figure in figures if figure.engine != "in-process"]
+    publish(served, args.json, model=args.model, threads=args.threads)
+    print("\n" + table([f for f in figures if f.engine != "llama-server" and f.unit == "tokens/s"]))
 
 
 if __name__ == "__main__":

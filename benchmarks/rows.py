@@ -56,7 +56,7 @@ class Row:
     prompt: int
     new_tokens: int
     warm: bool = False  # the prompt is in the engine's cache already
-    editing: bool = False  # a real prompt, answered greedily, with each engine's lookup on
+    editing: bool = False  # a real prompt, answered greedily, with lookup switched on
     quantize: str | None = None
 
     @property

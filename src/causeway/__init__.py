@@ -4,8 +4,9 @@ from causeway.errors import CausewayError, LoadError, RequestError
 from causeway.handlers.likelihood import LikelihoodHandler
 from causeway.handlers.math import MathHandler
 from causeway.handlers.text import ChatHandler, CompletionHandler, EndpointHandler, PlainHandler
-from causeway.llm import LLM, Score
+from causeway.llm import LLM
 from causeway.requests.results import Completion, Token
+from causeway.scoring import Score
 
 __version__ = "0.1.0"
 

@@ -2,35 +2,21 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, overload
-
-import numpy as np
-from numpy.typing import NDArray
 
 from causeway.errors import RequestError
 from causeway.options import read_options
 from causeway.requests.inputs import is_list_of, parse_inputs, parse_texts
-from causeway.requests.parameters import Parameters, parse_parameters
+from causeway.requests.parameters import parse_parameters
 from causeway.requests.request import Request
-from causeway.requests.results import Completion, Token
+from causeway.requests.results import Completion
+from causeway.scoring import Score, Scoring, score
 from causeway.service import Service
 from causeway.text.prompts import Chat, Prompt
 from causeway.text.template import Message
+from causeway.validation import validate
 
 Text = str | list[int]  # a text, or its token ids
-
-
-@dataclass(frozen=True)
-class Score:
-    """How likely the model finds a text."""
-
-    tokens: list[Token]
-
-    @property
-    def logprobs(self) -> NDArray[np.float32]:
-        """Of each token given those before it. The first has none, so there is one fewer."""
-        return np.array([t.logprob for t in self.tokens if t.logprob is not None], np.float32)
 
 
 class LLM:
@@ -87,19 +73,14 @@ class LLM:
         return pieces()
 
     @overload
-    def score(self, text: Text, adapter_id: str | None = None) -> Score: ...
+    def score(self, text: Text, **options: Any) -> Score: ...
     @overload
-    def score(
-        self, text: list[str] | list[list[int]], adapter_id: str | None = None
-    ) -> list[Score]: ...
-    def score(self, text: Any, adapter_id: str | None = None) -> Score | list[Score]:
-        """The log-probability of each token of a text. A list gives a list."""
+    def score(self, text: list[str] | list[list[int]], **options: Any) -> list[Score]: ...
+    def score(self, text: Any, **options: Any) -> Score | list[Score]:
+        """How likely each token of a text is. A list gives a list. See docs/scoring.md."""
         texts, several = parse_texts(text, "text")
-        request = Request(
-            texts, Parameters(max_new_tokens=0, decoder_input_details=True, adapter_id=adapter_id)
-        )
-        completions = self._service.prepare(request).completions()
-        scores = [Score(completion.raise_error().prompt_tokens) for completion in completions]
+        checked = validate(Scoring, options, "parameter")
+        scores = self._service.complete(score(self._service, texts, checked))
         return scores if several else scores[0]
 
     def close(self) -> None:

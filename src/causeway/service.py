@@ -1,5 +1,7 @@
 """A loaded model, which takes requests. The Python API and every dialect are thin layers on it."""
 
+import hashlib
+import json
 import logging
 import os
 
@@ -28,6 +30,8 @@ class Service:
         self.options = options
         self.checkpoint = checkpoint = Checkpoint.open(model, options)
         self.name = checkpoint.folder.name
+        folder = checkpoint.folder
+        self.public_name = folder.name if folder.on_hub else folder.path.resolve().name  # no path
         family = str(checkpoint.config.get("model_type"))
         files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
         template = ChatTemplate(files, options.chat_template)
@@ -49,10 +53,10 @@ class Service:
         resolved.check_tokens(self.prompter)
         adapter = self._adapter_number(request.parameters.adapter_id)
         generation, parameters = Generation(self.loop), resolved.parameters
-        for prompt in request.prompts:
+        for index, prompt in enumerate(request.prompts):
             encoded = self.prompter.encode(prompt, resolved.fit())
             for sample in range(request.samples):
-                rules = resolved.rules(encoded, sample, adapter)
+                rules = resolved.rules(encoded, index, sample, adapter)
                 reply = Reply(
                     len(generation.sequences),
                     encoded,
@@ -72,6 +76,19 @@ class Service:
         while not isinstance(step, Finished):
             step = advance(exchange, self.prepare(step).completions())
         return step.reply
+
+    def fingerprint(self) -> str:
+        """The same for the same weights, tokenizer and precision, wherever their files lie."""
+        options, checkpoint = self.options, self.checkpoint
+        shaping = [
+            options.dtype,
+            options.quantize,
+            self.prompter.template.source,
+            list(options.adapters),
+        ]
+        folders = [checkpoint.base, *(adapter.folder for adapter in checkpoint.adapters.values())]
+        described = json.dumps([shaping, [folder.fingerprint() for folder in folders]])
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def _adapter_number(self, name: str | None) -> int:
         numbers = self.checkpoint.adapter_numbers

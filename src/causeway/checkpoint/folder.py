@@ -1,5 +1,6 @@
 """Finding a model's files, on disk or on the Hub."""
 
+import hashlib
 import json
 import os
 import re
@@ -11,6 +12,8 @@ from causeway.errors import LoadError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_SHAPING_FILES = ["*config.json", "tokenizer.json", "*model*.safetensors", "*model*.bin"]
+_SAMPLES, _SAMPLE_BYTES = 512, 2**14
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -47,6 +50,20 @@ class Folder:
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
+
+    def fingerprint(self) -> str:
+        """Of the files that shape a model's replies. Weights are sampled, as they may be huge."""
+        digest = hashlib.sha256()
+        files = sorted(file for pattern in _SHAPING_FILES for file in self.path.glob(pattern))
+        has_safetensors = any(file.suffix == ".safetensors" for file in files)
+        for path in (file for file in files if not (has_safetensors and file.suffix == ".bin")):
+            size = path.stat().st_size
+            digest.update(f"{path.name} {size}".encode())
+            with path.open("rb") as file:
+                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(start)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
 
     def read_text(self, name: str) -> str:
         try:

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from causeway.cli import chat, inspect, run, serve, terminal
+from causeway.cli import batch, chat, inspect, run, score, serve, terminal
 from causeway.errors import CausewayError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app.command()(run.run)
 app.command()(chat.chat)
 app.command()(inspect.inspect)
 app.command()(serve.serve)
+app.command()(batch.batch)
+app.command()(score.score)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

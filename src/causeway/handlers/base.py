@@ -27,16 +27,10 @@ class Call:
     extras: Any
 
 
-class Handler(ABC):
+class Endpoint(ABC):
     """Built once from a folder, a Hub id or an `LLM`; then called with each payload."""
 
-    _defaults: ClassVar[Parameters] = Parameters()
-    _extras: ClassVar[type[Value]] = Value
-    _prefers_messages: ClassVar[bool] = False  # over `inputs`, when a payload has both
-    _lenient: ClassVar[bool] = False  # about unknown parameters
-    _trims: ClassVar[bool] = False  # prompts that overflow the context
-    _strip: ClassVar[Strip] = "none"
-    _always_list: ClassVar[bool] = False
+    _columns: ClassVar[tuple[str, ...]]  # the parts of a reply, as a batch job names them
 
     def __init__(self, path: str | os.PathLike[str] | LLM = "", **engine_options: Any) -> None:
         if isinstance(path, LLM) and engine_options:
@@ -46,6 +40,21 @@ class Handler(ABC):
 
     def __call__(self, data: Mapping[str, Any]) -> Any:
         return self._service.complete(self._exchange(data))
+
+    @abstractmethod
+    def _exchange(self, data: object) -> Exchange[Any]: ...
+
+
+class Handler(Endpoint):
+    """An endpoint that reads the shared payload grammar."""
+
+    _defaults: ClassVar[Parameters] = Parameters()
+    _extras: ClassVar[type[Value]] = Value
+    _prefers_messages: ClassVar[bool] = False  # over `inputs`, when a payload has both
+    _lenient: ClassVar[bool] = False  # about unknown parameters
+    _trims: ClassVar[bool] = False  # prompts that overflow the context
+    _strip: ClassVar[Strip] = "none"
+    _always_list: ClassVar[bool] = False
 
     def _exchange(self, data: object) -> Exchange[Any]:
         call = self._parse(data)
@@ -67,6 +76,8 @@ class Handler(ABC):
 
 class GeneratingHandler(Handler):
     """A handler whose replies are JSON objects."""
+
+    _columns: ClassVar[tuple[str, ...]] = ("generated_text", "finish_reason")
 
     def _streamed(self, data: object) -> Request:
         """The request whose tokens stand for this payload's reply."""

@@ -29,6 +29,7 @@ class LikelihoodParameters(Value):
 class LikelihoodHandler(Handler):
     """Replies with logits [1, T, vocabulary] and the T - 1 log-probabilities, in float32."""
 
+    _columns = ("logits", "log_likelihood")
     _extras = LikelihoodParameters
 
     def _parse(self, data: object) -> Call:

@@ -23,6 +23,14 @@ _MISSING = "Input prompt is missing."  # clients match on these words
 class MathHandler(GeneratingHandler):
     """Solves a problem, and reads the answer and the stated confidence out of the solution."""
 
+    _columns = (
+        "answer",
+        "num_new_tokens",
+        "speed",
+        "final_answer",
+        "stated_confidence",
+        "finish_reason",
+    )
     _defaults = Parameters(max_new_tokens=1024, do_sample=True, temperature=1.0, top_p=0.9)
 
     def _parse(self, data: object) -> Call:

@@ -24,6 +24,7 @@ class ChatHandler(GeneratingHandler):
     _defaults = Parameters(max_new_tokens=256, do_sample=True, temperature=0.7, top_p=0.9)
     _prefers_messages = _lenient = _trims = _always_list = True
     _strip = "both"
+    _columns = ("generated_text",)
 
     def _fields(self, completion: Completion) -> dict[str, Any]:
         return {"generated_text": completion.text}
@@ -48,6 +49,7 @@ class PlainHandler(GeneratingHandler):
 
     _defaults = Parameters(max_new_tokens=512, do_sample=True, temperature=0.7, top_p=0.9)
     _lenient = True
+    _columns = ("generated_text",)
 
     def _fields(self, completion: Completion) -> dict[str, Any]:
         return {"generated_text": completion.text}

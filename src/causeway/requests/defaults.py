@@ -84,8 +84,9 @@ class Resolved:
             variables=p.chat_template_kwargs or {},
         )
 
-    def rules(self, prompt: Encoded, sample: int, adapter: int) -> Rules:
+    def rules(self, prompt: Encoded, index: int, sample: int, adapter: int) -> Rules:
         p = self.parameters
+        starts = self._request.score_from
         suppressed = [(token, -math.inf) for token in p.suppress_tokens or ()]
         return Rules(
             max_new_tokens=self._new_tokens(len(prompt.tokens)),
@@ -104,7 +105,7 @@ class Resolved:
                 word for word in p.bad_words_ids or () if word[1:] or word[0] not in self.end_tokens
             ),
             alternatives=p.top_n_tokens or 0 if p.wants_details else None,
-            score_from=1 if p.decoder_input_details else None,
+            score_from=starts[index] if starts else 1 if p.decoder_input_details else None,
             keep_logits=self._request.keep_logits,
             adapter=adapter,
         )

@@ -16,6 +16,7 @@ class Request:
     trim: bool = False  # shorten a prompt that overflows the context, in place of refusing it
     strip: Strip = "none"
     keep_stop: bool = False  # leave in the text the stop string that ended it
+    score_from: tuple[int, ...] | None = None  # for each prompt, the first token to score
     keep_logits: bool = False  # of every position of the prompt
 
     @property

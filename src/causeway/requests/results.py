@@ -22,6 +22,8 @@ class Token:
     rank: int | None = None  # 1 for the likeliest
     alternatives: tuple["Token", ...] = ()  # the likeliest at this position
     special: bool = False
+    start: int | None = None  # the characters that it covers, in a text that was scored
+    end: int | None = None
 
 
 @dataclass(frozen=True)

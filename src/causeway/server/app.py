@@ -8,7 +8,8 @@ from starlette.exceptions import HTTPException
 
 import causeway
 from causeway.handlers.base import Handler
-from causeway.server import endpoints, openai, sagemaker, tgi, vertex
+from causeway.handlers.score import ScoreHandler
+from causeway.server import endpoints, openai, sagemaker, score, tgi, vertex
 from causeway.server.gateway import Gateway
 from causeway.server.middleware import Envelope
 from causeway.server.refusals import Refusal, Wording
@@ -56,6 +57,7 @@ def create_app(handler: Handler, settings: Settings) -> FastAPI:
         _operations(gateway, health_paths),  # these two first: Vertex may name any path
         vertex.router(gateway),
         endpoints.router(gateway, handler),
+        score.router(gateway, ScoreHandler(handler.llm)),
         tgi.router(gateway),
         openai.router(gateway),
         sagemaker.router(gateway),

@@ -7,14 +7,13 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from causeway import jsonio
 from causeway.errors import CausewayError, RequestError
 from causeway.handlers.base import GeneratingHandler, Handler
 from causeway.server import openapi as api
 from causeway.server import tgi
 from causeway.server.gateway import Gateway
 from causeway.server.refusals import status_of
-from causeway.server.wire import read_object
+from causeway.server.wire import large_json_response, read_object
 from causeway.validation import Value, validate
 
 ERROR = api.record(error=api.TEXT)
@@ -55,9 +54,7 @@ def router(gateway: Gateway, handler: Handler) -> APIRouter:
             body["parameters"] = dict(http.query_params)
         if not _wants_stream(body):
             reply = await gateway.exchange(handler._exchange(body), http)
-            return Response(
-                await run_in_threadpool(jsonio.dumps, reply), media_type="application/json"
-            )
+            return await large_json_response(reply)
         if not isinstance(handler, GeneratingHandler):
             raise RequestError(
                 "this handler generates nothing to stream: leave out stream", "stream"

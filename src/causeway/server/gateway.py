@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any
 
 import fastapi
@@ -55,8 +54,6 @@ class Gateway:
     def __init__(self, service: Service, settings: Settings) -> None:
         self.service = service
         self.settings = settings
-        folder = service.checkpoint.folder
-        self.model_name = folder.name if folder.on_hub else Path(folder.path).resolve().name
         self.metrics = Metrics(service.loop, self.queued)
         self._unfinished = 0  # sequences, from before they are tokenised
         self._outbox: list[tuple[Run, Delta]] = []  # the engine's thread's alone

@@ -27,9 +27,7 @@ def router(gateway: Gateway) -> APIRouter:
         for key, kind in (("messages", openai.ChatCall), ("prompt", openai.CompletionCall)):
             if key in body:
                 http.state.wording = openai.wording
-                return await openai.respond(
-                    gateway, kind(body, gateway.service, gateway.model_name), http
-                )
+                return await openai.respond(gateway, kind(body, gateway.service), http)
         request, extras = tgi.parse(body)
         if extras.stream:
             return await tgi.respond(gateway, body, http)

@@ -188,7 +188,7 @@ def router(gateway: Gateway) -> APIRouter:
     async def info() -> Response:
         folder = service.checkpoint.folder
         facts = {
-            "model_id": gateway.model_name,
+            "model_id": service.public_name,
             "model_sha": folder.path.name if folder.on_hub else None,
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": settings.max_queue,

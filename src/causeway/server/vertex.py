@@ -37,7 +37,7 @@ def router(gateway: Gateway) -> APIRouter:
             if not isinstance(own, dict):
                 raise must_be("parameters", "an object", own)
             instance.pop("@requestFormat", None)  # Vertex's own mark of a chat
-            call = ChatCall(instance | own, gateway.service, gateway.model_name)
+            call = ChatCall(instance | own, gateway.service)
             request, best_of, streams = call.request, 1, call.streams
         else:
             request, extras = tgi.parse(instance)

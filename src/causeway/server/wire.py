@@ -59,6 +59,11 @@ def json_response(
     return Response(jsonio.dumps(value), status, headers, "application/json")
 
 
+async def large_json_response(value: object) -> Response:
+    """For a reply that may hold logits, which take too long to encode on the event loop."""
+    return await run_in_threadpool(json_response, value)
+
+
 def error_response(error: CausewayError, wording: Wording) -> Response:
     status, body = wording(error)
     extra = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}

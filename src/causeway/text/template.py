@@ -75,6 +75,10 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._sources
 
+    @property
+    def source(self) -> str:
+        return self._sources.get("default", "")
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as text, up to where the assistant's reply begins."""
         with_tools = variables.get("tools") and "tool_use" in self._sources

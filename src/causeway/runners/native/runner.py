@@ -19,9 +19,9 @@ from causeway.runners.native.program import Program
 from causeway.runners.native.weights import Weights
 
 _STORED = {"bfloat16": "BF16", "float16": "F16"}
-# Roughly how many rows take as long to multiply as 16-bit weights take to read.
-_FREE_ROWS = {"avx512_bf16": 12, "portable": 1}
-_USUAL_FREE_ROWS = 6
+# Roughly how many rows take as long to multiply as the weights take to read.
+_FREE_ROWS = {"avx512_bf16": 7, "portable": 1}
+_USUAL_FREE_ROWS = 4
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
 

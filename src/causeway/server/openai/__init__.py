@@ -25,19 +25,19 @@ async def respond(gateway: Gateway, call: Call, http: fastapi.Request) -> Respon
 
 def router(gateway: Gateway) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["OpenAI"])
-    service, name = gateway.service, gateway.model_name
+    service, name = gateway.service, gateway.service.public_name
     card = {"object": "model", "created": int(time.time()), "owned_by": "causeway"}
     models = {model: {"id": model, **card} for model in (name, *service.checkpoint.adapter_numbers)}
 
     @routes.post("/chat/completions", **schemas.chat())
     async def chat(http: fastapi.Request) -> Response:
         body = await read_object(http, gateway.settings)
-        return await respond(gateway, ChatCall(body, service, name), http)
+        return await respond(gateway, ChatCall(body, service), http)
 
     @routes.post("/completions", **schemas.completions())
     async def complete(http: fastapi.Request) -> Response:
         body = await read_object(http, gateway.settings)
-        return await respond(gateway, CompletionCall(body, service, name), http)
+        return await respond(gateway, CompletionCall(body, service), http)
 
     @routes.get("/models", **api.describe(api.record(data=api.array(schemas.MODEL)), schemas.ERROR))
     async def list_models() -> Response:

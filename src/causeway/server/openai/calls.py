@@ -84,7 +84,7 @@ class Call(ABC):
     _objects: ClassVar[tuple[str, str, str]]  # the id's prefix; a reply's and a chunk's type
     _new_tokens: ClassVar[int]
 
-    def __init__(self, body: Mapping[str, Any], service: Service, model_name: str) -> None:
+    def __init__(self, body: Mapping[str, Any], service: Service) -> None:
         rest = {
             key: value
             for key, value in body.items()
@@ -98,6 +98,7 @@ class Call(ABC):
         self.streams: bool = self.fields.stream
         prompts = self._prompts(rest.pop(self._prompt_key, None))
 
+        model_name = service.public_name
         adapters, model = service.checkpoint.adapter_numbers, self.fields.model
         # Clients send any name to a server with one model. With several, a slip would go unseen.
         if adapters and model not in (None, "", "tgi", model_name, *adapters):
@@ -211,8 +212,8 @@ class CompletionCall(Call):
     _kind, _prompt_key, _new_tokens = CompletionFields, "prompt", 16
     _objects = ("cmpl", "text_completion", "text_completion")
 
-    def __init__(self, body: Mapping[str, Any], service: Service, model_name: str) -> None:
-        super().__init__(body, service, model_name)
+    def __init__(self, body: Mapping[str, Any], service: Service) -> None:
+        super().__init__(body, service)
         self._offsets: dict[int, int] = {}  # how much of each streamed choice's tokens has gone
 
     def _prompts(self, value: object) -> Prompts:

@@ -1,0 +1,55 @@
+"""`causeway batch`: a handler over every row of a file."""
+
+from typing import Annotated
+
+import typer
+
+from causeway import jsonio
+from causeway.cli import files
+from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
+from causeway.errors import CausewayError, must_be
+from causeway.handlers import HANDLERS, handler_named
+from causeway.handlers.payload import Payload
+from causeway.jobs.tasks import HandlerTask, Task
+
+
+@engine_flags
+@sampling_flags
+def batch(
+    model: Model,
+    input: files.Input = None,
+    output: files.OutputPath = None,
+    column: files.Column = None,
+    format: files.Format = None,
+    overwrite: files.Overwrite = False,
+    handler: Annotated[str | None, typer.Option(help=f"One of: {', '.join(HANDLERS)}.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn.")] = False,
+    more: Annotated[
+        str,
+        typer.Option("--parameters", metavar="JSON", help="Any other parameters, as an object."),
+    ] = "{}",
+    *,
+    parameters: Given,
+    options: Given,
+) -> None:
+    """Run a handler over a file. Run it again to finish a job that was interrupted."""
+    kind, others = handler_named(handler or "standard"), jsonio.loads(more, "--parameters")
+    if not isinstance(others, dict):
+        raise must_be("--parameters", "a JSON object", others)
+    checked = Payload.parse({"parameters": others | parameters}, kind._extras, lenient=False)
+    shared = checked.parameters.given() | checked.extras.model_dump(exclude_unset=True)
+    if handler == "likelihood":
+        shared.setdefault("return_logits", False)  # they would be megabytes a row
+    job = files.Files(input, output, column, format, overwrite)
+    if job.source.is_openai and (handler or chat):
+        raise CausewayError(
+            "OpenAI's batch format names its own routes: leave out --handler and --chat"
+        )
+    loaded = kind(model, **options)
+    task: Task = HandlerTask(loaded, job.source, shared, chat)
+    if job.source.is_openai:
+        from causeway.jobs.openai import OpenAITask  # which imports FastAPI
+
+        task = OpenAITask(loaded._service, shared)
+    settings = {"handler": handler or "standard", "chat": chat, "set of parameters": shared}
+    files.exit_with(job.run(loaded._service, task, settings))

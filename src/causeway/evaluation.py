@@ -1,0 +1,116 @@
+"""Causeway as a model of lm-evaluation-harness. Importing this module registers it as `causeway`.
+
+`python -m causeway.evaluation` is the harness's own command, with that done.
+"""
+
+from typing import Any
+
+from causeway.errors import LoadError, install_hint
+from causeway.llm import LLM
+from causeway.requests.parameters import parse_parameters
+from causeway.requests.request import Request
+
+try:
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+except ImportError:
+    raise LoadError(f"lm-evaluation-harness is missing: {install_hint('eval')}") from None
+
+_AT_ONCE = 512  # requests, which bounds the memory that their results take
+
+
+@register_model("causeway")
+class CausewayLM(TemplateLM):  # type: ignore[misc]
+    """`pretrained` is the model, and other arguments are engine options."""
+
+    def __init__(
+        self,
+        pretrained: str,
+        batch_size: object = None,
+        max_batch_size: object = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()  # the harness always passes batch sizes, but the engine makes its own
+        self.llm = LLM(pretrained, **options)
+        self._service = self.llm._service
+
+    @property
+    def eot_token_id(self) -> int:
+        eos = self._service.vocabulary.eos
+        return min(self._service.defaults.end_tokens, default=0) if eos is None else eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        bos = self._service.vocabulary.bos
+        return self.eot_token_id if bos is None else bos
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._service.name.replace("/", "__")
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        if add_special_tokens is False:
+            return self._service.vocabulary.encode(string, framed=False)
+        return self._service.prompter.spell(string, {})[1]
+
+    def chat_template(self, chat_template: bool | str = False) -> str:
+        return self._service.prompter.template.source if chat_template else ""
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        text = self._service.prompter.template.render(
+            chat_history, {"add_generation_prompt": add_generation_prompt}
+        )
+        if add_generation_prompt:
+            return text
+        last = chat_history[-1]["content"].strip()  # the reply carries this message on
+        return text[: text.rindex(last) + len(last)]
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        results = []
+        for first in range(0, len(requests), _AT_ONCE):
+            keys, contexts, texts = zip(*requests[first : first + _AT_ONCE], strict=True)
+            for key, scored in zip(
+                keys, self.llm.score(list(texts), context=list(contexts)), strict=True
+            ):
+                results.append((scored.logprob, all(token.rank == 1 for token in scored.tokens)))
+                if key is not None:
+                    self.cache_hook.add_partial("loglikelihood", key, results[-1])
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        """In windows that do not overlap, as the harness's own models do it."""
+        texts = (self.tok_encode(request.args[0], add_special_tokens=False) for request in requests)
+        options = {"context": [self.prefix_token_id], "stride": self._service.capacity.context - 1}
+        return [self.llm.score(tokens, **options).logprob if tokens else 0.0 for tokens in texts]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        alike: dict[str, list[int]] = {}
+        for index, request in enumerate(requests):
+            alike.setdefault(repr(request.args[1]), []).append(index)
+        texts = [""] * len(requests)
+        for indices in alike.values():
+            names = {"until": "stop", "max_gen_toks": "max_new_tokens"}
+            settings = {names.get(k, k): v for k, v in requests[indices[0]].args[1].items()}
+            greedy = {} if settings.get("temperature") else {"do_sample": False}
+            prompts = tuple(requests[index].args[0] for index in indices)
+            asked = Request(
+                prompts, parse_parameters({"max_new_tokens": 256} | greedy, settings), trim=True
+            )
+            for index, reply in zip(
+                indices, self._service.prepare(asked).completions(), strict=True
+            ):
+                texts[index] = reply.raise_error().text
+                self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+        return texts
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

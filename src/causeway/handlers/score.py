@@ -1,0 +1,45 @@
+"""Scoring as a handler, which is what `POST /score` and `causeway score` call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from causeway.errors import must_be
+from causeway.handlers.base import Endpoint
+from causeway.requests.exchange import Exchange
+from causeway.requests.inputs import parse_texts
+from causeway.requests.results import Token
+from causeway.scoring import Score, Scoring, score
+from causeway.validation import validate
+
+
+def _token_json(token: Token) -> dict[str, Any]:
+    found = {key: getattr(token, key) for key in ("id", "text", "start", "end", "logprob", "rank")}
+    if token.alternatives:
+        found["top_tokens"] = [
+            {"id": t.id, "text": t.text, "logprob": t.logprob} for t in token.alternatives
+        ]
+    return found
+
+
+def _score_json(scored: Score) -> dict[str, Any]:
+    return {
+        "logprob": scored.logprob,
+        "perplexity": scored.perplexity,
+        "bits_per_byte": scored.bits_per_byte,
+        "scored_tokens": len(scored.logprobs),
+        "tokens": list(map(_token_json, scored.tokens)),
+    }
+
+
+class ScoreHandler(Endpoint):
+    _columns = ("logprob", "perplexity", "bits_per_byte", "scored_tokens", "tokens")
+
+    def _exchange(self, data: object) -> Exchange[Any]:
+        inner = data.get("parameters") or {} if isinstance(data, Mapping) else None
+        if not isinstance(data, Mapping) or not isinstance(inner, Mapping):
+            raise must_be("the payload and its parameters", "objects", data)
+        outer = {key: value for key, value in data.items() if key in Scoring.model_fields}
+        options = validate(Scoring, {**outer, **inner}, "parameter")
+        texts, several = parse_texts(data.get("inputs"), "inputs")
+        replies = list(map(_score_json, (yield from score(self._service, texts, options))))
+        return replies if several else replies[0]

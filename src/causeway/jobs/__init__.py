@@ -1,0 +1,1 @@
+"""Batch jobs: a file in, a file out, and nothing lost."""

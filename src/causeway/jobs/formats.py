@@ -1,0 +1,62 @@
+"""Records as lines of JSONL or CSV."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from causeway.errors import CausewayError
+from causeway.jobs.tasks import Record
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON spells it
+
+
+def is_table(path: Path) -> bool:
+    if path.suffix.lower() not in (*_DELIMITERS, ".jsonl", ".ndjson"):
+        raise CausewayError(f"the output's name must end in .jsonl, .csv or .tsv, got {path}")
+    return path.suffix.lower() in _DELIMITERS
+
+
+class Lines:
+    def __init__(self, path: Path, columns: Sequence[str], inputs: Collection[str]) -> None:
+        self._delimiter = _DELIMITERS.get(path.suffix.lower())
+        self._columns, self._inputs = columns, inputs
+
+    def header(self) -> bytes:
+        """Without the byte-order mark, Excel would not read UTF-8."""
+        return (
+            codecs.BOM_UTF8 + self._row(self._cell(c, "") for c in self._columns)
+            if self._delimiter
+            else b""
+        )
+
+    def line(self, record: Record) -> bytes:
+        if not self._delimiter:
+            return _encode(_json(record) + "\n")
+        return self._row(self._cell(record.get(column), column) for column in self._columns)
+
+    def _cell(self, value: Any, column: str) -> str:
+        """An apostrophe keeps a spreadsheet from running text as a formula."""
+        if not isinstance(value, str):
+            return "" if value is None else _json(value)
+        was_number = column in self._inputs and _NUMBER.fullmatch(value)
+        return f"'{value}" if _FORMULA.match(value) and not was_number else value
+
+    def _row(self, cells: Iterable[str]) -> bytes:
+        text = io.StringIO()
+        csv.writer(text, delimiter=self._delimiter or ",").writerow(cells)
+        return _encode(text.getvalue().replace("\0", "\\x00"))

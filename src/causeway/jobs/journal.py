@@ -1,0 +1,120 @@
+"""An output file that survives any interruption.
+
+Rows are appended to the output. Beside it, a journal is replaced whole now and then, to say how
+many rows and bytes are safely on disk. A later run cuts off the rest and goes on from there.
+docs/batch.md describes the journal's format.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from causeway.errors import CausewayError
+
+VERSION = 1
+_SAVE_EVERY = 1.0  # seconds
+
+
+def journal_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.causeway")
+
+
+def refusal(output: Path, reason: str) -> CausewayError:
+    return CausewayError(
+        f"{output} {reason}: choose another --output, or replace it with --overwrite"
+    )
+
+
+class Output:
+    def __init__(self, path: Path, job: Mapping[str, Any], overwrite: bool) -> None:
+        """`job` is what must be the same for a run to carry on another's work."""
+        self._path, self._job = path, json.loads(json.dumps(job, default=str))
+        self.rows = self.errors = self._size = 0
+        self._digest = hashlib.sha256()
+        self._saved = time.monotonic()
+        self._file = path.open("a+b", buffering=0)
+        try:
+            self._lock()
+            if not overwrite and path.stat().st_size:
+                self._resume()
+            self.save()  # first, so that the journal never claims more than is there
+            self._file.truncate(self._size)
+        except BaseException:
+            self._file.close()
+            raise
+
+    @property
+    def is_empty(self) -> bool:
+        return self._size == 0
+
+    def write(self, data: bytes, rows: int = 1, errors: int = 0) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._digest.update(data)
+        self._size, self.rows, self.errors = (
+            self._size + len(data),
+            self.rows + rows,
+            self.errors + errors,
+        )
+        if time.monotonic() - self._saved > _SAVE_EVERY:
+            self.save()
+
+    def save(self, finished: bool = False) -> None:
+        os.fsync(self._file.fileno())
+        progress = {
+            "rows": self.rows,
+            "errors": self.errors,
+            "bytes": self._size,
+            "sha256": self._digest.hexdigest(),
+        }
+        journal = journal_of(self._path)
+        draft = journal.with_name(f"{journal.name}.tmp")
+        with draft.open("w") as file:
+            json.dump(
+                {"version": VERSION, "job": self._job, **progress, "finished": finished},
+                file,
+                indent=1,
+            )
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(journal)
+        self._saved = time.monotonic()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CausewayError(
+                f"another job is writing {self._path}: wait for it to end"
+            ) from None
+
+    def _resume(self) -> None:
+        try:
+            state = json.loads(journal_of(self._path).read_bytes())
+            if state["version"] > VERSION:
+                raise refusal(self._path, "was written by a newer Causeway")
+            job, size, digest = dict(state["job"]), int(state["bytes"]), state["sha256"]
+            self.rows, self.errors, finished = state["rows"], state["errors"], state["finished"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise refusal(
+                self._path, "exists, and has no journal to show that it is this job's"
+            ) from None
+        if changed := sorted(
+            key for key in job.keys() | self._job.keys() if job.get(key) != self._job.get(key)
+        ):
+            raise refusal(self._path, f"was begun with another {' and '.join(changed)}")
+        self._file.seek(0)
+        while block := self._file.read(min(2**20, size - self._size)):
+            self._digest.update(block)
+            self._size += len(block)
+        if self._digest.hexdigest() != digest or (finished and self._file.read(1)):
+            raise refusal(self._path, "has been changed since this job wrote it")

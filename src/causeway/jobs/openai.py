@@ -1,0 +1,48 @@
+"""OpenAI's batch format, in and out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from causeway.errors import must_be
+from causeway.jobs.rows import Row
+from causeway.jobs.tasks import Record, with_defaults
+from causeway.requests.exchange import Exchange
+from causeway.server.openai.calls import Call, ChatCall, CompletionCall
+from causeway.service import Service
+
+_CALLS: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionCall,
+}
+
+
+class OpenAITask:
+    columns: Sequence[str] = ("id", "custom_id", "response", "error")
+    error_column = "error"
+
+    def __init__(self, service: Service, parameters: Mapping[str, Any]) -> None:
+        self._service, self._parameters = service, parameters
+
+    def run(self, row: Row, index: int) -> Exchange[Record]:
+        url, body = row.fields.get("url"), row.fields.get("body")
+        if not isinstance(url, str) or url not in _CALLS:
+            raise must_be("url", " or ".join(_CALLS), url)
+        if not isinstance(body, dict) or body.get("stream"):
+            raise must_be("body", "an object that does not ask for a stream", body)
+        call = _CALLS[url](body | with_defaults(body, self._parameters, index), self._service)
+        reply = call.reply((yield call.request))
+        # Nothing random, and nothing that depends on the cache: a resumed job writes the same.
+        reply["id"] = f"{reply['id'].split('-')[0]}-{index}"
+        del reply["usage"]["prompt_tokens_details"]
+        return self._record(
+            row, index, {"status_code": 200, "request_id": reply["id"], "body": reply}, None
+        )
+
+    def failure(self, row: Row, index: int, message: str) -> Record:
+        return self._record(
+            row, index, None, {"code": "invalid_request", "message": f"line {row.line}: {message}"}
+        )
+
+    def _record(self, row: Row, index: int, response: object, error: object) -> Record:
+        values = (f"batch_req_{index}", row.fields.get("custom_id"), response, error)
+        return dict(zip(self.columns, values, strict=True))

@@ -1,0 +1,32 @@
+"""A row of a job's input."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from causeway.errors import CausewayError
+
+
+class InputError(CausewayError):
+    """A file that cannot be read as a whole. A fault in one row is that row's `error`."""
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+def plain_name(name: str) -> str:
+    """A column's name without its case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def find_column(columns: Iterable[str], wanted: Sequence[str]) -> str | None:
+    """The column that has the earliest of the wanted names."""
+    by_name = {plain_name(column): column for column in reversed(list(columns))}
+    exact = set(by_name.values())
+    found = (name if name in exact else by_name.get(plain_name(name)) for name in wanted)
+    return next((column for column in found if column is not None), None)

@@ -1,0 +1,108 @@
+"""A job's input file: its format, its columns and its rows."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from causeway.errors import brief
+from causeway.jobs import records, tables
+from causeway.jobs.encoding import detect_encoding
+from causeway.jobs.rows import InputError, Row, find_column
+
+FORMATS = ("jsonl", "json", "csv", "lines")
+_USUAL_COLUMNS = (
+    "inputs",
+    "messages",
+    "prompt",
+    "question",
+    "problem",
+    "input",
+    "instruction",
+    "text",
+    "content",
+    "sentence",
+    "query",
+)
+_BY_SUFFIX = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "lines",
+}
+_MOST_COLUMNS = 10_000
+
+
+class Source:
+    """Reads the file through once, so that a fault in it shows before the model loads."""
+
+    def __init__(self, path: Path, column: str | None = None, kind: str | None = None) -> None:
+        if kind and kind not in FORMATS:
+            raise InputError(f"--format must be one of {', '.join(FORMATS)}, got {brief(kind)}")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a plain file, which a job must be able to read again")
+        self.path, self._wanted = path, [column] if column else _USUAL_COLUMNS
+        self._encoding = detect_encoding(path)
+        self.kind = kind or self._guess_format()
+        self.count, self.columns = 0, dict[str, None]()
+        self.parameter_names: set[str] = set()  # that any row has under `parameters`
+        for row in self:
+            self.count += 1
+            self.columns |= dict.fromkeys(row.fields)
+            if isinstance(inner := row.fields.get("parameters"), dict):
+                self.parameter_names |= inner.keys()
+            if len(self.columns) > _MOST_COLUMNS:
+                raise InputError(
+                    f"{path} has over {_MOST_COLUMNS} columns: give its rows the same keys"
+                )
+        if not self.count:
+            raise InputError(f"{path} has no rows")
+        self.is_openai = not column and {"custom_id", "body"} <= self.columns.keys()
+        self.holds_payloads = not column and self.kind.startswith("json")
+        self.column = "body" if self.is_openai else self.column_named(self._wanted, "--column")
+
+    def column_named(self, wanted: Sequence[str], flag: str) -> str:
+        if (found := find_column(self.columns, wanted)) is None:
+            raise InputError(
+                f"{self.path} has no column named {' or '.join(wanted)}; it has "
+                f"{brief(list(self.columns))}: choose one with {flag}"
+            )
+        return found
+
+    def text_of(self, row: Row) -> object:
+        """In a file whose rows have different keys, a row may use any of the wanted names."""
+        return row.fields.get(
+            self.column
+            if self.column in row.fields
+            else find_column(row.fields, self._wanted) or ""
+        )
+
+    def __iter__(self) -> Iterator[Row]:
+        with self.path.open(encoding=self._encoding) as file:
+            if self.kind == "csv":
+                yield from tables.read_table(file, self._wanted, str(self.path))
+            elif self.kind == "json":
+                yield from records.read_json_values(file, str(self.path))
+            else:
+                yield from (
+                    records.read_lines if self.kind == "lines" else records.read_json_lines
+                )(file)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        with self.path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    def _guess_format(self) -> str:
+        """By the name, except that what the first line is decides between the kinds of JSON."""
+        with self.path.open(encoding=self._encoding) as file:
+            first = next(
+                filter(None, (line.strip() for line in iter(lambda: file.readline(2**16), ""))), ""
+            )
+        kind = _BY_SUFFIX.get(
+            self.path.suffix.lower(), "jsonl" if first.startswith(("{", "[")) else "lines"
+        )
+        return "json" if kind == "jsonl" and (first.startswith("[") or first == "{") else kind

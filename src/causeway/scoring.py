@@ -1,0 +1,160 @@
+"""How likely a model finds a text: alone, after a context, or through a sliding window."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from causeway.errors import RequestError, must_be
+from causeway.requests.exchange import Exchange
+from causeway.requests.inputs import parse_texts
+from causeway.requests.parameters import MOST_ALTERNATIVES, Parameters
+from causeway.requests.request import Request
+from causeway.requests.results import Token
+from causeway.service import Service
+from causeway.text.detokenizer import decode, spans
+from causeway.text.prompts import Prompt
+from causeway.validation import Integer, Value
+
+
+@dataclass(frozen=True)
+class Score:
+    """A text's tokens with their scores. One with nothing before it has none."""
+
+    tokens: list[Token]
+    scored_bytes: int
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        return np.array([t.logprob for t in self.tokens if t.logprob is not None], np.float32)
+
+    @property
+    def logprob(self) -> float:
+        """Their sum."""
+        return math.fsum(token.logprob or 0.0 for token in self.tokens)
+
+    @property
+    def perplexity(self) -> float | None:
+        count = len(self.logprobs)
+        return math.exp(min(-self.logprob / count, 700)) if count else None
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        return -self.logprob / math.log(2) / self.scored_bytes if self.scored_bytes else None
+
+
+class Scoring(Value):
+    context: Any = Field(default=None, description="What precedes the texts: one, or one for each.")
+    stride: Integer | None = Field(
+        default=None,
+        ge=1,
+        title="a whole number, 1 or more",
+        description="Tokens scored in each later window of a long text. Default: half the context.",
+    )
+    top_n_tokens: Integer = Field(
+        default=0,
+        ge=0,
+        le=MOST_ALTERNATIVES,
+        title=f"a whole number from 0 to {MOST_ALTERNATIVES}",
+        description="Report this many of the likeliest tokens at each position.",
+    )
+    adapter_id: str | None = Field(
+        default=None, title="an adapter's name", description="Which LoRA adapter scores."
+    )
+
+
+@dataclass(frozen=True)
+class _Passage:
+    tokens: list[int]
+    first: int  # the first that belongs to the text, and not to its context
+    text: str  # both together
+    text_start: int
+
+
+def score(service: Service, texts: Sequence[Prompt], options: Scoring) -> Exchange[list[Score]]:
+    window = service.capacity.context
+    stride = options.stride or max(1, window // 2)
+    if stride >= window:
+        raise must_be("stride", f"below the context's {window} tokens", stride)
+    contexts = (
+        [None] if options.context in (None, "") else parse_texts(options.context, "context")[0]
+    )
+    if len(contexts) not in (1, len(texts)):
+        raise RequestError(
+            f"there are {len(contexts)} contexts for {len(texts)} texts: give one, or one for each",
+            "context",
+        )
+    passages = [_join(service, contexts[n % len(contexts)], text) for n, text in enumerate(texts)]
+    windows = [list(_windows(p, window, stride, service.vocabulary.bos)) for p in passages]
+    prompts, score_from = zip(*(one for several in windows for one in several), strict=True)
+    asked = Parameters(
+        max_new_tokens=0, top_n_tokens=options.top_n_tokens, adapter_id=options.adapter_id
+    )
+    completions = iter((yield Request(prompts, asked, score_from=score_from)))
+    scores = []
+    for passage, several in zip(passages, windows, strict=True):
+        read = (next(completions).raise_error().prompt_tokens for _ in several)
+        scores.append(
+            _place(
+                service, passage, [t for tokens in read for t in tokens if t.logprob is not None]
+            )
+        )
+    return scores
+
+
+def _join(service: Service, context: Prompt | None, text: Prompt) -> _Passage:
+    """Strings are tokenised together. A token that straddles the join counts as the text's."""
+    vocabulary = service.vocabulary
+    if not text:
+        raise RequestError("the text is empty: give at least one token", "text")
+    if isinstance(text, str) and not isinstance(context, tuple):
+        before = str(context or "")
+        tokens, alone = vocabulary.encode(before + text), vocabulary.encode(before)
+        parted = (n for n, (a, b) in enumerate(zip(tokens, alone, strict=False)) if a != b)
+        first = next(parted, len(alone)) if before else 0
+        service.prompter.check_tokens("text", tokens)
+        return _Passage(tokens, first, before + text, len(before))
+    if not isinstance(text, tuple) or isinstance(context, str):
+        raise RequestError(
+            "a text and its context must both be strings, or both token ids", "context"
+        )
+    opening = list(context) if isinstance(context, tuple) else []
+    service.prompter.check_tokens("text", tokens := [*opening, *text])
+    return _Passage(
+        tokens, len(opening), decode(vocabulary, tokens), len(decode(vocabulary, opening))
+    )
+
+
+def _windows(
+    passage: _Passage, window: int, stride: int, bos: int | None
+) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Each window's tokens, and the first of them that it scores."""
+    tokens, scored = passage.tokens, max(1, passage.first)
+    while True:
+        end = min(len(tokens), max(window, scored + stride))
+        start = max(0, end - window)
+        head = tokens[0] if tokens[:1] == [bos] else tokens[start]  # a BOS opens every window
+        yield (head, *tokens[start + 1 : end]), scored - start
+        if (scored := end) == len(tokens):
+            return
+
+
+def _place(service: Service, passage: _Passage, scored: list[Token]) -> Score:
+    vocabulary, shift = service.vocabulary, passage.text_start
+    size = sum(len(vocabulary.bytes_of(token.id)) for token in scored if not token.special)
+    if passage.first == 0:
+        first = passage.tokens[0]
+        scored = [
+            Token(first, vocabulary.text_of(first), special=first in vocabulary.special),
+            *scored,
+        ]
+    places = spans(vocabulary, passage.tokens, passage.text)[passage.first :]
+    tokens = [
+        replace(token, start=max(0, start - shift), end=max(0, end - shift))
+        for token, (start, end) in zip(scored, places, strict=True)
+    ]
+    return Score(tokens, size)
