@@ -4,6 +4,7 @@ set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
+export CMAKE_ARGS="-DCAUSEWAY_BUILDS=portable;avx2"  # `make test` has built and tested the others
 .venv/bin/python -m build --outdir "$work" . >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
 .venv/bin/python -m venv "$work/venv"
 install() { .venv/bin/pip --python "$work/venv/bin/python" install --quiet "$@"; }
@@ -12,7 +13,7 @@ run() { "$work/venv/bin/python" "$@"; }
 echo "== A plain install"
 install "$work"/*.whl --group test
 run -c 'import importlib.util as u; assert not any(map(u.find_spec, ["torch", "transformers"]))'
-run -m pytest -q -n 2 tests/handlers tests/text tests/checkpoint tests/test_llm.py
+run -m pytest -q -n 2 tests/handlers tests/text tests/reasoning tests/checkpoint tests/test_llm.py
 
 echo "== Beside the hosting runtime's pins"
 install --group hosted --group oracle "$work"/*.whl

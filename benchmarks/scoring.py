@@ -38,7 +38,9 @@ def four_way_choices(words: list[str], round: int) -> list[tuple[str, str]]:
     return pairs
 
 
-def race(work: str, unit: str, runs: dict[tuple[str, str], Callable[[int], float]], rounds: int) -> Iterator[Figure]:
+def race(
+    work: str, unit: str, runs: dict[tuple[str, str], Callable[[int], float]], rounds: int
+) -> Iterator[Figure]:
     """Round 0 picks each engine's best setting. Then those take turns."""
     trials = {key: run(0) for key, run in runs.items()}
     best = {key[0]: key for key in sorted(trials, key=trials.get)}
@@ -60,19 +62,41 @@ def perplexity_runs(args: argparse.Namespace, model: Path) -> dict[tuple[str, st
     tokens = llm._service.vocabulary.encode(args.wikitext.read_text()[:200_000])
 
     def ours(round: int) -> float:
-        starts = range(round * CHUNKS * CHUNK, (round + 1) * CHUNKS * CHUNK, CHUNK)  # none is cached
-        contexts, texts = ([tokens[at + n : at + n + CHUNK // 2] for at in starts] for n in (0, CHUNK // 2))
+        starts = range(
+            round * CHUNKS * CHUNK, (round + 1) * CHUNKS * CHUNK, CHUNK
+        )  # none is cached
+        contexts, texts = (
+            [tokens[at + n : at + n + CHUNK // 2] for at in starts] for n in (0, CHUNK // 2)
+        )
         return CHUNKS * CHUNK / seconds(lambda: llm.score(texts, context=contexts))
 
     def theirs(flash: str, round: int) -> float:
         """From its own report of a pass, which leaves out loading and tokenising."""
         gguf = peer.gguf(model, Path(args.model).name, "bf16")
-        flags = ("-m", gguf, "-f", args.wikitext, "-c", CHUNK, "-b", 4 * CHUNK, "--chunks", 4, "-t", args.threads, "-fa", flash)
+        flags = (
+            "-m",
+            gguf,
+            "-f",
+            args.wikitext,
+            "-c",
+            CHUNK,
+            "-b",
+            4 * CHUNK,
+            "--chunks",
+            4,
+            "-t",
+            args.threads,
+            "-fa",
+            flash,
+        )
         command = list(map(str, (peer.program("llama-perplexity"), *flags)))
         report = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
         return 4 * CHUNK / float(report.split(" seconds per pass")[0].split()[-1])
 
-    peers = {("llama-perplexity", f"flash attention {flash}"): partial(theirs, flash) for flash in ("on", "off")}
+    peers = {
+        ("llama-perplexity", f"flash attention {flash}"): partial(theirs, flash)
+        for flash in ("on", "off")
+    }
     return {("Causeway", "default"): ours, **peers}
 
 
@@ -93,16 +117,30 @@ def main() -> None:
     }
     contenders = []
     for dtype in ("bfloat16", "float32"):
-        contenders.append(("Causeway", dtype, CausewayLM(args.harness_model, dtype=dtype, threads=args.threads), None))
+        contenders.append(
+            (
+                "Causeway",
+                dtype,
+                CausewayLM(args.harness_model, dtype=dtype, threads=args.threads),
+                None,
+            )
+        )
         theirs = HFLM(args.harness_model, dtype=dtype, device="cpu")
         contenders += [("harness", f"{dtype}, batch {n}", theirs, n) for n in (1, 4, 16)]
     figures = []
     for work, make in works.items():
-        runs = {(engine, name): partial(through_harness, lm, n, make) for engine, name, lm, n in contenders}
+        runs = {
+            (engine, name): partial(through_harness, lm, n, make)
+            for engine, name, lm, n in contenders
+        }
         figures += race(work, "requests/s", runs, args.rounds)
     if args.llama_cpp:
-        figures += race("WikiText-2", "tokens/s", perplexity_runs(args, checkpoint(args.model)), args.rounds)
-    publish(figures, args.json, harness_model=args.harness_model, model=args.model, threads=args.threads)
+        figures += race(
+            "WikiText-2", "tokens/s", perplexity_runs(args, checkpoint(args.model)), args.rounds
+        )
+    publish(
+        figures, args.json, harness_model=args.harness_model, model=args.model, threads=args.threads
+    )
 
 
 if __name__ == "__main__":

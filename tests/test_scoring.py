@@ -15,7 +15,10 @@ def test_tokens_have_offsets_ranks_and_alternatives(smollm2):
     scored = smollm2.score(text, top_n_tokens=2)
     france = next(token for token in scored.tokens if token.text == " France")
     assert (text[france.start : france.end], france.rank) == (" France", 1)
-    assert (france.alternatives[0].id, france.alternatives[0].logprob) == (france.id, france.logprob)
+    assert (france.alternatives[0].id, france.alternatives[0].logprob) == (
+        france.id,
+        france.logprob,
+    )
     assert [text[t.start : t.end] for t in scored.tokens[-3:]] == ["🦙", "🦙", "."]
     assert scored.logprob == pytest.approx(scored.logprobs.sum(), rel=1e-5)
     assert scored.perplexity == pytest.approx(math.exp(-scored.logprobs.mean()), rel=1e-4)

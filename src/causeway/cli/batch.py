@@ -9,7 +9,7 @@ from causeway.cli import files
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.errors import CausewayError, must_be
 from causeway.handlers import HANDLERS, handler_named
-from causeway.handlers.payload import Payload
+from causeway.handlers.payload import shared_parameters
 from causeway.jobs.tasks import HandlerTask, Task
 
 
@@ -36,8 +36,7 @@ def batch(
     kind, others = handler_named(handler or "standard"), jsonio.loads(more, "--parameters")
     if not isinstance(others, dict):
         raise must_be("--parameters", "a JSON object", others)
-    checked = Payload.parse({"parameters": others | parameters}, kind._extras, lenient=False)
-    shared = checked.parameters.given() | checked.extras.model_dump(exclude_unset=True)
+    shared = shared_parameters(others | parameters, kind._extras)
     if handler == "likelihood":
         shared.setdefault("return_logits", False)  # they would be megabytes a row
     job = files.Files(input, output, column, format, overwrite)

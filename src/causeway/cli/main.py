@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from causeway.cli import batch, chat, inspect, run, score, serve, terminal
+from causeway.cli import batch, calibrate, chat, inspect, run, score, serve, solve, terminal
 from causeway.errors import CausewayError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command()(inspect.inspect)
 app.command()(serve.serve)
 app.command()(batch.batch)
 app.command()(score.score)
+app.command()(solve.solve)
+app.command()(calibrate.calibrate)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

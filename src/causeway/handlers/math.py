@@ -1,16 +1,27 @@
 """The dialect of models that were tuned to solve a problem and box the answer."""
 
+import logging
+import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
 
 from causeway.errors import RequestError
 from causeway.handlers.base import Call, GeneratingHandler
-from causeway.reasoning.answers import final_answer, stated_confidence
+from causeway.handlers.payload import warn_once
+from causeway.llm import LLM
+from causeway.reasoning.calibration import FILE_NAME, Calibration
+from causeway.reasoning.solving import Attempt, Method, solve
+from causeway.requests.exchange import Exchange
 from causeway.requests.parameters import Parameters
+from causeway.requests.request import Request
 from causeway.requests.results import Completion
 from causeway.text.prompts import Chat, Prompt
 from causeway.text.template import TemplateRefusal
+
+logger = logging.getLogger("causeway")
 
 # Models were tuned on exactly these words.
 SYSTEM_PROMPT = (
@@ -18,25 +29,76 @@ SYSTEM_PROMPT = (
     "Then, give your confidence level in percentage regarding your answer."
 )
 _MISSING = "Input prompt is missing."  # clients match on these words
+_NO_BEARING = {
+    "seed",
+    "details",
+    "decoder_input_details",
+    "top_n_tokens",
+    "return_full_text",
+    "num_return_sequences",
+}
 
 
 class MathHandler(GeneratingHandler):
-    """Solves a problem, and reads the answer and the stated confidence out of the solution."""
+    """Solves a problem, perhaps by a vote, and says how likely the answer is to be right.
+
+    `calibration` is a file that `causeway calibrate` wrote; by default, the model's own.
+    """
 
     _columns = (
-        "answer",
-        "num_new_tokens",
-        "speed",
-        "final_answer",
-        "stated_confidence",
-        "finish_reason",
+        *(
+            "answer",
+            "num_new_tokens",
+            "speed",
+            "final_answer",
+            "stated_confidence",
+            "finish_reason",
+        ),
+        *("answer_probability", "confidence", "confidence_source", "abstained"),
+        *("votes", "agreement", "total_new_tokens", "comparison_timeouts"),
     )
     _defaults = Parameters(max_new_tokens=1024, do_sample=True, temperature=1.0, top_p=0.9)
+    _extras = Method
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | LLM = "",
+        calibration: str | os.PathLike[str] | Literal[False] | None = None,
+        **engine_options: Any,
+    ) -> None:
+        super().__init__(path, **engine_options)
+        beside = self._service.checkpoint.folder.path / FILE_NAME
+        if calibration is None:
+            calibration = (
+                os.environ.get("CAUSEWAY_CALIBRATION") or (beside.exists() and beside) or False
+            )
+        self._calibration = Calibration.read(Path(calibration)) if calibration else None
+        if self._calibration and self._calibration.model != self._service.fingerprint():
+            logger.warning("not using %s: it was made for another model or precision", calibration)
+            self._calibration = None
+
+    def _exchange(self, data: object) -> Exchange[Any]:
+        call = self._parse(data)
+        attempts = yield from solve(self._service, call.request, call.extras)
+        replies = [self._report(call, attempt) for attempt in attempts]
+        return replies if call.several else replies[0]
+
+    def _streamed(self, data: object) -> Request:
+        call = self._parse(data)
+        if call.extras != Method():
+            raise RequestError(
+                "a stream is one plain solution: leave out stream, or else samples, "
+                "force_answer and min_confidence",
+                "stream",
+            )
+        return call.request
 
     def _parse(self, data: object) -> Call:
         if isinstance(data, Mapping) and data.get("inputs") in (None, "", []):
             raise RequestError(_MISSING, "inputs")
         call = super()._parse(data)
+        if call.extras.samples > 1 and call.request.samples > 1:
+            raise RequestError("samples votes for one reply, and n asks for several: give one", "n")
         variables = call.request.parameters.chat_template_kwargs or {}
         prompts = tuple(self._instruct(prompt, variables) for prompt in call.request.prompts)
         return replace(call, request=replace(call.request, prompts=prompts))
@@ -66,7 +128,57 @@ class MathHandler(GeneratingHandler):
             "answer": completion.text,
             "num_new_tokens": len(completion.tokens),
             "speed": len(completion.tokens) / completion.seconds,
-            "final_answer": final_answer(completion.text),
-            "stated_confidence": stated_confidence(completion.text),
             "finish_reason": completion.finish_reason,
+        }
+
+    def _report(self, call: Call, attempt: Attempt) -> dict[str, Any]:
+        method, vote, best = call.extras, attempt.vote, attempt.winners[0]
+        chances = [s.probability for s in attempt.winners if s.probability is not None]
+        reply = self._reply_to(call, best.completion) | {
+            "final_answer": best.reading.answer,
+            "stated_confidence": best.reading.confidence,
+            "answer_probability": fmean(chances) if chances else None,
+        }
+        if method.samples > 1:
+            reply["votes"] = [
+                {"answer": g.answer, "count": len(g.samples), "samples": g.samples}
+                for g in vote.groups
+            ]
+            reply["agreement"] = vote.agreement
+            reply["total_new_tokens"] = sum(len(s.completion.tokens) for s in attempt.solutions)
+            reply["comparison_timeouts"] = vote.timeouts
+        reply["confidence"], reply["confidence_source"] = self._confidence(call, reply)
+        if method.min_confidence is not None:
+            reply["abstained"] = (reply["confidence"] or 0.0) < method.min_confidence
+        return reply
+
+    def _confidence(self, call: Call, reply: dict[str, Any]) -> tuple[float | None, str | None]:
+        if reply["final_answer"] is None:
+            return None, None
+        if fit := self._calibration:
+            settings = self._settings(call)
+            if settings == fit.settings:
+                return float(fit.predict([reply])[0]), "calibrated"
+            keys = sorted(settings.keys() | fit.settings.keys())
+            differing = (
+                f"{k}={fit.settings.get(k)}" for k in keys if settings.get(k) != fit.settings.get(k)
+            )
+            warn_once(
+                f"not using the calibration here: it was made with {', '.join(differing)}"
+            )
+        for source, key in (("agreement", "agreement"), ("stated", "stated_confidence")):
+            if reply.get(key) is not None:
+                return reply[key], source
+        return None, None
+
+    def _settings(self, call: Call) -> dict[str, Any]:
+        """What a calibration holds for, as its file spells it."""
+        method, settings = call.extras, dict[str, Any]()
+        for layer in (self._service.defaults.parameters, self._defaults, call.request.parameters):
+            settings |= layer.model_dump(mode="json", exclude_unset=True, exclude=_NO_BEARING)
+        wave = min(method.samples, method.samples_per_wave)
+        return settings | {
+            "samples": method.samples,
+            "samples_per_wave": wave,
+            "force_answer": method.force_answer,
         }

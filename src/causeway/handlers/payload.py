@@ -36,7 +36,7 @@ class Payload:
                 message = unknown("parameter", name, KNOWN | own)
                 if not lenient:
                     raise RequestError(message, str(name))
-                _warn_once(message)
+                warn_once(f"ignoring an {message}")
         layers = (payload, inner)
         shared = (
             {k: v for k, v in layer.items() if k in KNOWN and k not in own} for layer in layers
@@ -58,6 +58,12 @@ class Payload:
         return parse_inputs(self.inputs, "inputs")
 
 
+def shared_parameters(given: Mapping[str, Any], extras: type[Value]) -> dict[str, Any]:
+    """Parameters for many payloads, checked once, under their usual names and types."""
+    checked = Payload.parse({"parameters": given}, extras, lenient=False)
+    return checked.parameters.given() | checked.extras.model_dump(exclude_unset=True)
+
+
 @functools.lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    logger.warning("ignoring an %s", message)
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)

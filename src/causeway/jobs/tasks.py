@@ -46,8 +46,9 @@ class HandlerTask:
         chat: bool = False,
         context_column: str | None = None,
         without: Sequence[str] = (),
+        more: Sequence[str] = (),
     ) -> None:
-        """`chat` makes a text a user's turn. `without` names results that are left out."""
+        """`chat` makes a text a user's turn. `without` and `more` drop and add columns."""
         self._handler, self._source, self._parameters = handler, source, parameters
         self._chat, self._context_column = chat, context_column
         mentioned = {
@@ -56,15 +57,15 @@ class HandlerTask:
             *(source.columns if source.holds_payloads else ()),
         }
         details = ["details"] if mentioned & _DETAILS and "tokens" not in handler._columns else []
-        self._names = {}  # of each result's column, which never takes an input column's place
-        for key in (*handler._columns, *details, "error"):
+        self.names = {}  # of each result's column, which never takes an input column's place
+        for key in (*handler._columns, *details, *more, "error"):
             name = key
             while name in source.columns:
                 name = f"causeway_{name}"
             if key not in without:
-                self._names[key] = name
-        self.columns: Sequence[str] = [*source.columns, *self._names.values()]
-        self.error_column = self._names["error"]
+                self.names[key] = name
+        self.columns: Sequence[str] = [*source.columns, *self.names.values()]
+        self.error_column = self.names["error"]
 
     def run(self, row: Row, index: int) -> Exchange[Record]:
         reply = yield from self._handler._exchange(self._payload(row, index))
@@ -73,7 +74,7 @@ class HandlerTask:
             for one in (reply if isinstance(reply, list) else [reply])
         ]
         record = dict(row.fields)
-        for key, name in self._names.items():
+        for key, name in self.names.items():
             if (
                 values := [one.get(key) for one in replies]
                 if any(key in one for one in replies)

@@ -92,7 +92,7 @@ class Resolved:
             max_new_tokens=self._new_tokens(len(prompt.tokens)),
             sampling=self._sampling(),
             seed=self.seed % 2**64,
-            sample=sample,
+            sample=self._request.first_sample + sample,
             end_tokens=self.end_tokens,
             min_new_tokens=p.min_new_tokens or 0,
             max_time=p.max_time,

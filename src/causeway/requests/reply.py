@@ -92,6 +92,8 @@ class Reply:
             seconds=now - sequence.submitted,
             error=sequence.error,
             stop=cutter.stop,
+            text_start=len(opening),
+            prompt_ids=self.prompt.tokens,
             cached_length=sequence.cached,
             queued_seconds=(sequence.started or now) - sequence.submitted,
             first_token_seconds=(self._first_token_time or now) - sequence.submitted,

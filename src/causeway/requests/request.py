@@ -17,6 +17,7 @@ class Request:
     strip: Strip = "none"
     keep_stop: bool = False  # leave in the text the stop string that ended it
     score_from: tuple[int, ...] | None = None  # for each prompt, the first token to score
+    first_sample: int = 0  # the index of each prompt's first reply, which keys its randomness
     keep_logits: bool = False  # of every position of the prompt
 
     @property

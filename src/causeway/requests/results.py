@@ -38,6 +38,8 @@ class Completion:
     seconds: float  # from submission to the last token
     error: str | None = None
     stop: str | None = None  # the stop string that ended it
+    text_start: int = field(default=0, repr=False)  # where the new text begins in `text`
+    prompt_ids: list[int] = field(default_factory=list, repr=False)
     cached_length: int = field(default=0, repr=False)  # tokens that the prefix cache supplied
     queued_seconds: float = field(default=0.0, repr=False)
     first_token_seconds: float = field(default=0.0, repr=False)

@@ -1,6 +1,6 @@
 """The build of the C++ library that suits this CPU."""
 
-import importlib
+import importlib.util
 import os
 from types import ModuleType
 
@@ -12,13 +12,14 @@ def _import(instruction_set: str) -> ModuleType:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, fastest first."""
+    """Those that were built and that this CPU can run, fastest first."""
     try:
-        return list(_import("portable").instruction_sets())
+        runnable = _import("portable").instruction_sets()
     except ModuleNotFoundError:
         raise UnsupportedError(
             "Causeway was installed without its kernels (reinstall it with GCC or Clang present)"
         ) from None
+    return [name for name in runnable if importlib.util.find_spec(f"{__package__}._{name}")]
 
 
 def load_kernels() -> tuple[str, ModuleType]:

@@ -1,0 +1,96 @@
+"""`causeway solve`: a math problem with its votes and confidence, or a file of them."""
+
+import csv
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from causeway.cli import files, terminal
+from causeway.cli.flags import Given, Model, engine_flags, flags, sampling_flags
+from causeway.errors import CausewayError
+from causeway.handlers.math import MathHandler
+from causeway.handlers.payload import shared_parameters
+from causeway.jobs.formats import is_table
+from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
+from causeway.jobs.rows import find_column
+from causeway.reasoning.solving import Method
+
+AnswerColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which column holds the known answers.")
+]
+method_flags = flags("method", Method, "Voting")
+
+
+def _show(reply: dict[str, Any]) -> None:
+    lines = [
+        reply["answer"],
+        "",
+        f"answer      {reply['final_answer'] or 'none; try --force-answer'}",
+    ]
+    if votes := reply.get("votes"):
+        lines.append("votes       " + ", ".join(f"{v['count']} for {v['answer']}" for v in votes))
+    if reply["confidence"] is not None:
+        lines.append(f"confidence  {reply['confidence']:.0%} ({reply['confidence_source']})")
+    if reply.get("abstained"):
+        lines.append("abstained   the confidence is below --min-confidence")
+    print(terminal.harmless("\n".join(lines)))
+    if "error" in reply:
+        raise CausewayError(reply["error"])
+
+
+def _marks(task: GradingTask, output: Path) -> list[bool]:
+    if not is_table(output):
+        return [reply["correct"] for reply, _ in task.marked(output)]
+    with output.open(encoding="utf-8-sig", newline="") as file:
+        rows = csv.DictReader(file, delimiter="\t" if output.suffix.lower() == ".tsv" else ",")
+        return [row[task.names["correct"]] == "true" for row in rows if not row[task.error_column]]
+
+
+@engine_flags
+@sampling_flags
+@method_flags
+def solve(
+    model: Model,
+    problem: Annotated[str | None, typer.Argument(metavar="[PROBLEM]", help="In words.")] = None,
+    input: files.Input = None,
+    output: files.OutputPath = None,
+    column: files.Column = None,
+    format: files.Format = None,
+    overwrite: files.Overwrite = False,
+    answer_column: AnswerColumn = None,
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What `calibrate` wrote.")
+    ] = None,
+    *,
+    method: Given,
+    parameters: Given,
+    options: Given,
+) -> None:
+    """Solve a math problem, or every problem in a file, with a vote and a confidence."""
+    shared = shared_parameters(parameters | method, Method)
+    if problem is not None:
+        if any((input, output, column, format, overwrite, answer_column)):
+            raise CausewayError("give a PROBLEM or --input FILE, but not both")
+        return _show(MathHandler(model, calibration, **options)({"inputs": problem, **shared}))
+    job = files.Files(
+        input,
+        output or (input and Path(f"{input.stem}.solutions.jsonl")),
+        column,
+        format,
+        overwrite,
+    )
+    answers = find_column(job.source.columns, ANSWER_COLUMNS)
+    if answer_column:
+        answers = job.source.column_named([answer_column], "--answer-column")
+    handler = MathHandler(model, calibration, **options)
+    task = GradingTask(handler, job.source, shared, answers)
+    settings = {
+        "set of parameters": shared,
+        "answer column": answers,
+        "calibration": handler._calibration,
+    }
+    tally = job.run(handler._service, task, settings)
+    if marks := _marks(task, job.output) if answers else []:
+        print(f"accuracy {sum(marks) / len(marks):.1%}: {sum(marks)} of {len(marks)}")
+    files.exit_with(tally)

@@ -1,0 +1,59 @@
+"""Solving a file of problems, and marking each against its known answer."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from causeway.errors import RequestError
+from causeway.handlers.math import MathHandler
+from causeway.jobs.rows import Row
+from causeway.jobs.source import Source
+from causeway.jobs.tasks import HandlerTask, Record
+from causeway.reasoning.answers import read_solution
+from causeway.reasoning.equality import equal
+from causeway.requests.exchange import Exchange
+
+ANSWER_COLUMNS = ("answer", "target", "final_answer", "gold", "solution", "label")
+
+
+def known_answer(value: object) -> str:
+    """A bare answer, one after GSM8K's "####", or the box of a worked solution."""
+    text = "" if value is None else str(value).rpartition("####")[2].strip()
+    if not text:
+        raise RequestError("this row has no known answer")
+    return read_solution(text).answer or text
+
+
+class GradingTask(HandlerTask):
+    def __init__(
+        self,
+        handler: MathHandler,
+        source: Source,
+        parameters: Mapping[str, Any],
+        answers: str | None,
+    ) -> None:
+        """`answers` is the column of known answers."""
+        super().__init__(handler, source, parameters, more=["correct"] if answers else [])
+        self._answers = answers
+
+    def run(self, row: Row, index: int) -> Exchange[Record]:
+        known = known_answer(row.fields.get(self._answers)) if self._answers else None
+        record = yield from super().run(row, index)
+        if known is not None:
+            found = record.get(self.names["final_answer"])
+            record[self.names["correct"]] = isinstance(found, str) and bool(equal(known, found))
+        return record
+
+    def marked(self, output: Path) -> Iterator[tuple[Record, bool]]:
+        """Each marked reply of a JSONL output, and whether it is held out.
+
+        That goes by the problem's text, so a problem that occurs twice is never on both sides.
+        """
+        with output.open("rb") as lines:
+            for record in map(json.loads, lines):
+                if not record.get(self.error_column):
+                    problem = json.dumps(self._source.text_of(Row(0, record)))
+                    reply = {key: record.get(name) for key, name in self.names.items()}
+                    yield reply, bool(zlib.crc32(problem.encode()) >> 16 & 1)

@@ -1,0 +1,42 @@
+"""A script that reads pairs of answers, a line each, and prints Math-Verify's verdicts."""
+
+import json
+import logging
+import signal
+import sys
+
+_LAST_RESORT = 150  # seconds, after which it ends itself: its parent may be gone
+
+
+def _equal(a: str, b: str) -> bool:
+    import math_verify
+    import sympy
+
+    first, second = (
+        math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in (a, b)
+    )
+    if not math_verify.verify(first, second, timeout_seconds=None):
+        return False
+    x, y = first[0], second[0]
+    if all(
+        isinstance(value, sympy.Expr) and value.is_number and value.is_finite for value in (x, y)
+    ):
+        # Its tolerance is absolute, so it finds any two tiny numbers equal.
+        return bool(abs(sympy.N(x - y)) <= 1e-4 * abs(sympy.N(x)))
+    return True
+
+
+def _main() -> None:
+    logging.disable()
+    for line in sys.stdin:
+        signal.alarm(_LAST_RESORT)
+        try:
+            verdict = _equal(*json.loads(line))
+        except Exception:
+            verdict = False
+        signal.alarm(0)
+        print(verdict, flush=True)
+
+
+if __name__ == "__main__":
+    _main()
