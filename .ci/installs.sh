@@ -18,6 +18,6 @@ run -m pytest -q -n 2 tests/handlers tests/text tests/reasoning tests/checkpoint
 echo "== Beside the hosting runtime's pins"
 install --group hosted --group oracle "$work"/*.whl
 run -m pip check
-run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/runners/torch \
+run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/compat tests/runners/torch \
   tests/runners/test_adapters.py tests/runners/native/test_accuracy.py \
   -k 'not real_checkpoint'

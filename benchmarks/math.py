@@ -33,9 +33,7 @@ def voting(problems: list[Problem]) -> None:
             right += is_right(known, vote.groups[0].answer if vote.groups else None)
             spent += sum(costs[: vote.drawn])
         share = spent / sum(sum(costs) for *_, costs in problems)
-        print(
-            f"Waves of {wave}: {right / len(problems):.1%} right, at {share:.0%} of the cost"
-        )
+        print(f"Waves of {wave}: {right / len(problems):.1%} right, at {share:.0%} of the cost")
 
 
 def recorded(path: Path) -> None:
@@ -46,9 +44,7 @@ def recorded(path: Path) -> None:
         for answer, theirs, verdict in zip(answers, row["extracted"], row["correct"], strict=True):
             if is_right(row["answer"], answer) != verdict:
                 differences += 1
-                print(
-                    f"known {row['answer']!r}, ours {answer!r}, theirs {theirs!r}: {verdict}"
-                )
+                print(f"known {row['answer']!r}, ours {answer!r}, theirs {theirs!r}: {verdict}")
     print(f"{differences} of {8 * len(problems)} verdicts differ")
     voting(problems)
 

@@ -28,9 +28,10 @@ def timed(engine: Running, prompts: Prompts, new_tokens: int, sampled: bool = Tr
 
 PASSAGE = (
     "The harbour at {} was rebuilt after the storm, when the old wooden pier was swept away in a "
-    "single night. The new wall is made of granite blocks that were cut on the mainland and floated "
-    "across on barges. Fishermen keep their boats on the north side, where the water stays calm "
-    "even in winter, and the ferry ties up twice a day at the southern steps. Visitors who climb "
+    "single night. The new wall is made of granite blocks that were cut on the mainland and "
+    "floated across on barges. Fishermen keep their boats on the north side, where the water "
+    "stays calm even in winter, and the ferry ties up twice a day at the southern steps. "
+    "Visitors who climb "
     "the light at the end of the wall can see four islands on a clear morning, and sometimes the "
     "smoke of the quarry. A small museum beside the customs house tells the story of the families "
     "who have worked there for two hundred years."

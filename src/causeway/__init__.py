@@ -1,5 +1,6 @@
 """Causeway: a one-line handler.py on a fast inference engine."""
 
+from causeway.compat import AutoModelForCausalLM, pipeline
 from causeway.errors import CausewayError, LoadError, RequestError
 from causeway.handlers.likelihood import LikelihoodHandler
 from causeway.handlers.math import MathHandler
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AutoModelForCausalLM",
     "CausewayError",
     "ChatHandler",
     "Completion",
@@ -24,4 +26,5 @@ __all__ = [
     "RequestError",
     "Score",
     "Token",
+    "pipeline",
 ]

@@ -14,7 +14,7 @@ from causeway.server.settings import Settings
 
 @contextmanager
 def serving(handler, **settings):
-    """Yields an HTTP client of it, which also knows its `url`, `handler` and `loop`."""
+    """Yields an HTTP client of it, which also knows its `url` and `handler`."""
     checked = Settings(port=0, **settings)
     server = uvicorn.Server(uvicorn.Config(create_app(handler, checked), log_level="warning"))
     with bind(checked) as listener:
@@ -23,7 +23,7 @@ def serving(handler, **settings):
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         with httpx.Client(base_url=url, timeout=60) as client:
-            client.url, client.handler, client.loop = url, handler, handler._service.loop
+            client.url, client.handler = url, handler
             try:
                 yield client
             finally:

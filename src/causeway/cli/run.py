@@ -1,5 +1,6 @@
 """`causeway run`: one prompt, or one payload through a handler."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,8 @@ from causeway import jsonio
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.errors import CausewayError
-from causeway.handlers import HANDLERS, handler_named
+from causeway.handlers import HANDLERS
+from causeway.handlers.loading import handler_loader
 from causeway.options import read_options
 from causeway.requests.parameters import parse_parameters
 from causeway.requests.request import Request
@@ -24,7 +26,8 @@ def run(
     model: Model,
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="What to say.")] = None,
     handler: Annotated[
-        str | None, typer.Option(help=f"Print the JSON reply of one of: {', '.join(HANDLERS)}.")
+        str | None,
+        typer.Option(help=f"Print the reply of a handler.py, or of: {', '.join(HANDLERS)}."),
     ] = None,
     payload: Annotated[
         str | None, typer.Option(metavar="FILE", help="A JSON payload; - reads standard input.")
@@ -50,8 +53,9 @@ def run(
         raise CausewayError("--raw is for a prompt without a handler: leave one of them out")
     body = {"inputs": prompt} if payload is None else _read_payload(payload)
     if parameters and isinstance(body, dict) and isinstance(body.get("parameters") or {}, dict):
-        body["parameters"] = (body.get("parameters") or {}) | parameters
-    reply = handler_named(handler or "standard")(model, **options)(body)
+        body["parameters"] = (body.get("parameters") or {}) | checked.given()
+    with contextlib.redirect_stdout(sys.stderr):  # what a user's file prints is not its reply
+        reply = handler_loader(handler or "standard")(model, options)(body)
     sys.stdout.buffer.write(jsonio.dumps(reply) + b"\n")
 
 

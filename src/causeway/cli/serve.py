@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from causeway.cli.flags import Given, engine_flags, flags
-from causeway.handlers import HANDLERS, handler_named
+from causeway.handlers import HANDLERS
+from causeway.handlers.loading import handler_loader
 from causeway.options import read_settings
 from causeway.server.settings import Settings, platform_model
 
@@ -20,7 +21,7 @@ def serve(
     handler: Annotated[
         str,
         typer.Option(
-            envvar="CAUSEWAY_HANDLER", help=f"What answers POST /: {', '.join(HANDLERS)}."
+            envvar="CAUSEWAY_HANDLER", help=f"A handler.py, or one of: {', '.join(HANDLERS)}."
         ),
     ] = "standard",
     *,
@@ -30,9 +31,9 @@ def serve(
     """Serve a model to clients of Inference Endpoints, TGI, OpenAI, SageMaker and Vertex AI."""
     from causeway.server import app, listening  # FastAPI is slow to import
 
-    checked, kind = read_settings(Settings, settings), handler_named(handler)
+    checked, load = read_settings(Settings, settings), handler_loader(handler)
     if model is None:
         model, revision = platform_model()
         options.setdefault("revision", revision)
     with listening.bind(checked) as listener:
-        listening.serve(app.create_app(kind(model, **options), checked), listener)
+        listening.serve(app.create_app(load(model, options), checked), listener)

@@ -63,7 +63,7 @@ class Engine:
                 sequence.advance(chunk, picks[first : first + len(chunk.queries)])
             except Exception as error:
                 logger.exception("a request's listener failed")
-                sequence.fail(f"the reply could not be delivered: {first_line(error)}")
+                sequence.fail(f"the request's own code failed: {first_line(error)}")
             first += len(chunk.queries)
             if sequence.ending is not None:
                 self._retire(sequence)

@@ -1,6 +1,7 @@
 """One prompt on its way through the engine."""
 
 import time
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, Protocol
 
@@ -54,6 +55,7 @@ class Sequence:
         self.memo: dict[str, Any] | None = None  # once it has outgrown the paged cache
         # The first position whose logits are still wanted. They predict the token after it.
         self.unanswered = (rules.score_from or len(prompt)) - 1
+        self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules each draw
         self._lookup: Lookup | None = None
         self._idle_tail = 0 if rules.max_new_tokens or rules.keep_logits else 1
 
@@ -98,7 +100,7 @@ class Sequence:
             if query.draw is None:
                 self.listener.scored(pick)
             else:
-                self._append(pick)
+                self._append(self.choose(self.tokens, pick) if self.choose else pick)
         if self.ending is None and self.unanswered >= self.needed:
             self.ending = Ending.LENGTH
 

@@ -163,9 +163,7 @@ class MathHandler(GeneratingHandler):
             differing = (
                 f"{k}={fit.settings.get(k)}" for k in keys if settings.get(k) != fit.settings.get(k)
             )
-            warn_once(
-                f"not using the calibration here: it was made with {', '.join(differing)}"
-            )
+            warn_once(f"not using the calibration here: it was made with {', '.join(differing)}")
         for source, key in (("agreement", "agreement"), ("stated", "stated_confidence")):
             if reply.get(key) is not None:
                 return reply[key], source

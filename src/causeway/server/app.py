@@ -8,21 +8,23 @@ from starlette.exceptions import HTTPException
 
 import causeway
 from causeway.handlers.base import Handler
+from causeway.handlers.loading import Called
 from causeway.handlers.score import ScoreHandler
 from causeway.server import endpoints, openai, sagemaker, score, tgi, vertex
-from causeway.server.gateway import Gateway
+from causeway.server.gateway import Backend, Gateway
+from causeway.server.hosted import Host
 from causeway.server.middleware import Envelope
 from causeway.server.refusals import Refusal, Wording
 from causeway.server.settings import Settings
 from causeway.server.wire import error_response
 
 
-def _operations(gateway: Gateway, health_paths: list[str]) -> APIRouter:
+def _operations(backend: Backend, health_paths: list[str]) -> APIRouter:
     routes = APIRouter(tags=["Operations"], default_response_class=PlainTextResponse)
 
     async def health() -> str:
         """Fails with 503 if the engine has died or is stuck."""
-        gateway.check_health()
+        backend.check_health()
         return "Ok"
 
     for path in health_paths:
@@ -30,7 +32,7 @@ def _operations(gateway: Gateway, health_paths: list[str]) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(gateway.metrics.render(), media_type="text/plain; version=0.0.4")
+        return Response(backend.metrics.render(), media_type="text/plain; version=0.0.4")
 
     return routes
 
@@ -49,22 +51,28 @@ async def _no_such_route(http: fastapi.Request, error: Exception) -> Response:
     return response
 
 
-def create_app(handler: Handler, settings: Settings) -> FastAPI:
+def _protocols(handler: Called, settings: Settings) -> tuple[Backend, list[APIRouter]]:
+    if not isinstance(handler, Handler) or type(handler).__call__ is not Handler.__call__:
+        return (host := Host(handler, settings)), [host.router()]
     gateway = Gateway(handler._service, settings)
-    health_paths = list(dict.fromkeys(["/", "/health", "/ping", *vertex.health_paths()]))
-    app = FastAPI(title="Causeway", version=causeway.__version__, redoc_url=None)
-    for routes in (
-        _operations(gateway, health_paths),  # these two first: Vertex may name any path
-        vertex.router(gateway),
+    return gateway, [
+        vertex.router(gateway),  # first, since Vertex may name any path
         endpoints.router(gateway, handler),
         score.router(gateway, ScoreHandler(handler.llm)),
         tgi.router(gateway),
         openai.router(gateway),
         sagemaker.router(gateway),
-    ):
+    ]
+
+
+def create_app(handler: Called, settings: Settings) -> FastAPI:
+    backend, protocols = _protocols(handler, settings)
+    health_paths = list(dict.fromkeys(["/", "/health", "/ping", *vertex.health_paths()]))
+    app = FastAPI(title="Causeway", version=causeway.__version__, redoc_url=None)
+    for routes in (_operations(backend, health_paths), *protocols):
         app.include_router(routes)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Envelope, gateway=gateway, open_paths=health_paths, wording_for=_wording_for)
+    app.add_middleware(Envelope, backend=backend, open_paths=health_paths, wording_for=_wording_for)
     if settings.cors_origin:
         origins = settings.cors_origin
         app.add_middleware(

@@ -1,5 +1,6 @@
 """The protocol of the Inference Endpoints runtime: a handler behind `POST /`."""
 
+import re
 from typing import Any
 
 import fastapi
@@ -13,9 +14,11 @@ from causeway.server import openapi as api
 from causeway.server import tgi
 from causeway.server.gateway import Gateway
 from causeway.server.refusals import status_of
+from causeway.server.settings import Settings
 from causeway.server.wire import large_json_response, read_object
 from causeway.validation import Value, validate
 
+_TEXTS = ("stop", "stop_sequences", "stop_strings", "adapter_id")
 ERROR = api.record(error=api.TEXT)
 
 
@@ -31,6 +34,20 @@ def body_schema() -> api.Schema:
     parameters = api.parameters() | api.fields(Delivery)
     prompts = {"inputs": api.either(api.PROMPTS, api.MESSAGES), "messages": api.MESSAGES}
     return api.record(prompts | {"parameters": api.nullable(api.record(parameters))} | parameters)
+
+
+async def read_payload(http: fastapi.Request, settings: Settings) -> dict[str, Any]:
+    """Query parameters stand in for absent `parameters`, converted as the runtime converts them."""
+    body = await read_object(http, settings)
+    if http.query_params and "parameters" not in body:
+        switches = {"true": True, "false": False}
+        body["parameters"] = {
+            name: int(text)
+            if re.fullmatch("0|[1-9][0-9]{0,19}", text) and name not in _TEXTS
+            else switches.get(text, text)
+            for name, text in http.query_params.items()
+        }
+    return body
 
 
 def _wants_stream(body: dict[str, Any]) -> bool:
@@ -49,9 +66,7 @@ def router(gateway: Gateway, handler: Handler) -> APIRouter:
     @routes.post("/predict", **described)
     async def predict(http: fastapi.Request) -> Response:
         """The reply of the handler that `--handler` names."""
-        body = await read_object(http, gateway.settings)
-        if http.query_params and "parameters" not in body:
-            body["parameters"] = dict(http.query_params)
+        body = await read_payload(http, gateway.settings)
         if not _wants_stream(body):
             reply = await gateway.exchange(handler._exchange(body), http)
             return await large_json_response(reply)

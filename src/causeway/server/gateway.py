@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Protocol
 
 import fastapi
 from starlette.concurrency import run_in_threadpool
@@ -13,9 +13,18 @@ from causeway.requests.generation import Generation, in_order
 from causeway.requests.request import Request
 from causeway.requests.results import Completion, Delta
 from causeway.server.metrics import Metrics
-from causeway.server.refusals import ClientGone, Refusal, over_limit
+from causeway.server.refusals import ClientGone, Refusal, over_limit, queue_full
 from causeway.server.settings import Settings
 from causeway.service import Service
+
+
+class Backend(Protocol):
+    """What the routes that every server has need of whatever answers the others."""
+
+    settings: Settings
+    metrics: Metrics
+
+    def check_health(self) -> None: ...
 
 
 class Run:
@@ -54,14 +63,17 @@ class Gateway:
     def __init__(self, service: Service, settings: Settings) -> None:
         self.service = service
         self.settings = settings
-        self.metrics = Metrics(service.loop, self.queued)
+        self.metrics = Metrics(self.queued, self._running, service.loop)
         self._unfinished = 0  # sequences, from before they are tokenised
         self._outbox: list[tuple[Run, Delta]] = []  # the engine's thread's alone
         self._events: asyncio.AbstractEventLoop | None = None
         service.loop.observers.append(self._flush)
 
     def queued(self) -> int:
-        return max(0, self._unfinished - len(self.service.loop.engine.scheduler.running))
+        return max(0, self._unfinished - self._running())
+
+    def _running(self) -> int:
+        return len(self.service.loop.engine.scheduler.running)
 
     def check_health(self) -> None:
         if trouble := self.service.loop.trouble(self.settings.stall_seconds):
@@ -102,8 +114,7 @@ class Gateway:
         self.check_limit("the number of stop strings", stops, "max_stop_strings")
         self.check_limit("the number of replies", count, "max_queue")
         if self.queued() + count > self.settings.max_queue:
-            most = self.settings.max_queue
-            raise Refusal(429, f"the queue is full at {most}: try again soon, or raise --max-queue")
+            raise queue_full(self.settings.max_queue)
 
     def _flush(self) -> None:
         """On the engine's thread. It wakes the event loop once a step, not once a token."""

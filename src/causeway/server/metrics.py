@@ -11,28 +11,29 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 
 
 
 class Metrics:
-    def __init__(self, loop: Loop, queued: Callable[[], int]) -> None:
+    def __init__(
+        self, queued: Callable[[], float], running: Callable[[], float], loop: Loop | None = None
+    ) -> None:
         registry = self._registry = CollectorRegistry()
-        gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            # The autoscaler of Inference Endpoints reads the first two.
+        gauges = {  # which the autoscaler of Inference Endpoints reads
             "inf_queue_size": ("Sequences that are waiting.", queued),
-            "inf_batch_current_size": (
-                "Sequences in the batch.",
-                lambda: len(loop.engine.scheduler.running),
-            ),
-            "causeway_kv_blocks": (
-                "Blocks in the KV cache.",
-                lambda: loop.engine.scheduler.blocks.size,
-            ),
-            "causeway_kv_blocks_used": (
-                "Blocks that sequences hold.",
-                lambda: loop.engine.scheduler.blocks.used,
-            ),
-            "causeway_preemptions": (
-                "Sequences set aside so far.",
-                lambda: loop.engine.scheduler.preemptions,
-            ),
+            "inf_batch_current_size": ("Sequences in the batch.", running),
         }
+        if loop:
+            gauges |= {
+                "causeway_kv_blocks": (
+                    "Blocks in the KV cache.",
+                    lambda: loop.engine.scheduler.blocks.size,
+                ),
+                "causeway_kv_blocks_used": (
+                    "Blocks that sequences hold.",
+                    lambda: loop.engine.scheduler.blocks.used,
+                ),
+                "causeway_preemptions": (
+                    "Sequences set aside so far.",
+                    lambda: loop.engine.scheduler.preemptions,
+                ),
+            }
         for name, (meaning, read) in gauges.items():
             Gauge(name, meaning, registry=registry).set_function(read)
 

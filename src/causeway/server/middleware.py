@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from causeway.errors import CausewayError
-from causeway.server.gateway import Gateway
+from causeway.server.gateway import Backend
 from causeway.server.refusals import Refusal, Wording
 from causeway.server.wire import error_response
 
@@ -23,12 +23,12 @@ class Envelope:
     def __init__(
         self,
         app: ASGIApp,
-        gateway: Gateway,
+        backend: Backend,
         open_paths: Collection[str],
         wording_for: Callable[[str], Wording],
     ) -> None:
         self._app = app
-        self._gateway = gateway
+        self._backend = backend
         self._open_paths = open_paths
         self._wording_for = wording_for
 
@@ -63,7 +63,7 @@ class Envelope:
         return scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
 
     def _check_key(self, scope: Scope) -> None:
-        key = self._gateway.settings.api_key
+        key = self._backend.settings.api_key
         if key is None or self._is_open(scope):
             return
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -76,7 +76,7 @@ class Envelope:
 
     def _record(self, scope: Scope, seconds: float) -> None:
         state, status = scope["state"], scope["state"]["status"] or 499
-        self._gateway.metrics.count_request(getattr(scope.get("route"), "path", "other"), status)
+        self._backend.metrics.count_request(getattr(scope.get("route"), "path", "other"), status)
         sequences = state.pop("sequences")
         prompt = sum(sequence.prompt_length for sequence in sequences)
         logger.log(

@@ -32,3 +32,7 @@ def status_of(error: CausewayError, invalid: int, failed: int) -> int:
 
 # A protocol's status and body for an error.
 Wording = Callable[[CausewayError], tuple[int, dict[str, Any]]]
+
+
+def queue_full(most: int) -> Refusal:
+    return Refusal(429, f"the queue is full at {most}: try again soon, or raise --max-queue")

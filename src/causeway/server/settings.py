@@ -57,6 +57,7 @@ class Settings(Value):
     max_n: Integer = _limit(64, "Most replies to a prompt.")
     max_stop_strings: Integer = _limit(64, "Most stop strings in a request.")
     max_queue: Integer = _limit(1024, "Most sequences that may wait for the engine.")
+    handler_threads: Integer = _limit(1, "Calls of your own handler.py that may overlap.")
     stall_seconds: Number = Field(
         default=300,
         gt=0,

@@ -1,0 +1,182 @@
+"""`generate`: tensors in and out, a column at a time.
+
+The engine runs ahead. Streamers and stopping rules see each column on the caller's thread, and
+whatever the engine made past a stop is dropped.
+"""
+
+import contextlib
+import queue
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from causeway.compat import settings
+from causeway.engine.rules import uniform
+from causeway.engine.sequence import Sequence
+from causeway.errors import RequestError, must_be
+from causeway.requests.request import Request
+from causeway.requests.results import Delta
+from causeway.runners.base import Pick
+from causeway.service import Service
+
+_INSTEAD = {
+    "inputs_embeds": "give input_ids",
+    "past_key_values": "give the whole text, whose prefix the engine has cached",
+    "position_ids": "leave it out: positions count the tokens that the mask keeps",
+    "prefix_allowed_tokens_fn": "use a logits_processor",
+    "assistant_model": "leave it out: the engine speculates by itself",
+}
+_REFUSED = (*_INSTEAD, "output_hidden_states", "output_attentions", "negative_prompt_ids")
+
+
+def unpadded(
+    ids: Any, mask: Any, others: dict[str, Any]
+) -> tuple[tuple[tuple[int, ...], ...], torch.Tensor]:
+    """Each row's own tokens, and the mask of them. Any of `others` that is set is refused."""
+    for name, value in others.items():
+        if (
+            value is not None
+            and value is not False
+            and not (name == "token_type_ids" and not value.any())
+        ):
+            instead = _INSTEAD.get(name, "use transformers for this call")
+            raise RequestError(f"the engine cannot take {name}: {instead}", name)
+    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or not ids.numel():
+        raise must_be("input_ids", "a tensor of shape [batch, length]", ids)
+    mask = (torch.ones_like(ids) if mask is None else mask).bool().cpu()
+    if mask.shape != ids.shape:
+        raise must_be("attention_mask", f"of shape {list(ids.shape)}", list(mask.shape))
+    return tuple(tuple(row[kept].tolist()) for row, kept in zip(ids.cpu(), mask, strict=True)), mask
+
+
+class _Chooser:
+    """Draws one row's tokens through transformers' processors, on the engine's thread."""
+
+    def __init__(self, sequence: Sequence, prompt: torch.Tensor, chain: Any, keeps: bool) -> None:
+        self._rules, self._length = sequence.rules, sequence.prompt_length
+        self._prompt, self._chain, self._keeps = prompt, chain, keeps
+        self.scores: list[torch.Tensor] = []
+        self.logits: list[torch.Tensor] = []
+
+    def __call__(self, tokens: list[int], pick: Pick) -> Pick:
+        rules, made, logits = self._rules, tokens[self._length :], torch.from_numpy(pick.logits)
+        so_far = torch.cat([self._prompt, torch.tensor(made, dtype=torch.long)])
+        scores = self._chain(so_far[None], logits[None].clone())[0]
+        if self._keeps:
+            self.scores.append(scores)
+            self.logits.append(logits)
+        if not scores.max().isfinite():
+            raise RequestError("a logits processor left no token allowed")
+        if rules.sampling.temperature == 0:
+            return Pick(int(scores.argmax()))
+        held = scores.double().softmax(0).cumsum(0)
+        return Pick(int((held <= uniform(rules.seed, rules.sample, len(made)) * held[-1]).sum()))
+
+
+def generate(
+    service: Service, ids: Any, own_config: Any, given_config: Any, arguments: dict[str, Any]
+) -> Any:
+    streamer, mask = arguments.pop("streamer", None), arguments.pop("attention_mask", None)
+    criteria, custom = (
+        list(arguments.pop(n, None) or ()) for n in ("stopping_criteria", "logits_processor")
+    )
+    arguments.pop("tokenizer", None)  # for stop strings, which the engine finds with its own
+    refused = {
+        name: arguments.pop(name) for name in (*_REFUSED, "token_type_ids") if name in arguments
+    }
+    chosen = settings.merge(own_config, given_config, arguments)
+    pad, ends = (
+        chosen.get("pad_token_id"),
+        torch.tensor(chosen.get("eos_token_id") or []).flatten().tolist(),
+    )
+    if mask is None and isinstance(ids, torch.Tensor) and pad is not None and pad not in ends:
+        mask = ids != pad
+    rows, _ = unpadded(ids, mask, refused)
+    pad = next(token for token in (pad, *ends, 0) if token is not None)
+    parameters = settings.to_parameters(chosen, ids.shape[1], seed=int(torch.randint(2**62, ())))
+    request = Request(rows, parameters)
+    generation, prompts = service.prepare(request), ids.repeat_interleave(request.samples, 0)
+
+    wanted = [
+        n
+        for n in ("scores", "logits")
+        if chosen.get(f"output_{n}") and chosen.get("return_dict_in_generate")
+    ]
+    chain, choosers = (
+        settings.processors(parameters, ids.shape[1], custom) if custom or wanted else None,
+        [],
+    )
+    for row, sequence in enumerate(generation.sequences):
+        sequence.rules = replace(sequence.rules, sample=row, keep_logits=chain is not None)
+        if chain is not None:
+            choosers.append(chooser := _Chooser(sequence, prompts[row].cpu(), chain, bool(wanted)))
+            sequence.choose = chooser
+
+    with contextlib.ExitStack() as stack:
+        if streamer:
+            stack.callback(streamer.end)  # even on an error, or its reader would wait for ever
+            streamer.put(prompts.cpu())
+        stack.callback(generation.cancel)
+        columns = _Columns(service, generation.sequences, pad)
+        generation.start(columns.inbox.put, streaming=bool(streamer or criteria))
+        made = prompts
+        while (column := columns.next()) is not None:
+            made = torch.cat([made, column[:, None].to(made)], 1)
+            if streamer:
+                streamer.put(column)
+            for criterion in criteria:
+                columns.stop(torch.as_tensor(criterion(made, None)).cpu().expand(len(made)))
+    if not chosen.get("return_dict_in_generate"):
+        return made
+    blank, steps = torch.zeros(service.capacity.vocabulary), range(made.shape[1] - ids.shape[1])
+    outputs: dict[str, Any] = {
+        name: tuple(
+            torch.stack(
+                [
+                    getattr(c, name)[step] if step < n else blank
+                    for c, n in zip(choosers, columns.counts, strict=True)
+                ]
+            ).to(made.device)
+            for step in steps
+        )
+        for name in wanted
+    }
+    return GenerateDecoderOnlyOutput(sequences=made, **outputs)
+
+
+class _Columns:
+    """The rows' tokens in step with each other, with padding for a row that has ended."""
+
+    def __init__(self, service: Service, sequences: list[Sequence], pad: int) -> None:
+        self._loop, self._sequences, self._pad = service.loop, sequences, pad
+        self.inbox: queue.SimpleQueue[Delta] = queue.SimpleQueue()
+        self._tokens = [deque[int]() for _ in sequences]
+        self._heard = [0] * len(sequences)
+        self._open = set(range(len(sequences)))
+        self.counts = [0] * len(sequences)  # of each row's tokens in the columns so far
+
+    def next(self) -> torch.Tensor | None:
+        while any(not self._tokens[row] for row in self._open):
+            delta = self.inbox.get()
+            if (row := delta.index) in self._open:
+                ending = delta.completion and delta.completion.raise_error()
+                new = ending.tokens[self._heard[row] :] if ending else [delta.token]
+                self._tokens[row] += (token.id for token in new if token)
+                self._heard[row] += len(new)
+                if ending:
+                    self._open.remove(row)
+        if not any(self._tokens):
+            return None
+        self.counts = [
+            n + bool(tokens) for n, tokens in zip(self.counts, self._tokens, strict=True)
+        ]
+        return torch.tensor([tokens.popleft() if tokens else self._pad for tokens in self._tokens])
+
+    def stop(self, rows: torch.Tensor) -> None:
+        for row in rows.nonzero().flatten().tolist():
+            self._open.discard(row)
+            self._tokens[row].clear()
+            self._loop.cancel([self._sequences[row]])

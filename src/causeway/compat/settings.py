@@ -1,0 +1,87 @@
+"""`generate`'s many sources of settings, as Causeway's parameters."""
+
+from typing import Any
+
+import transformers
+
+from causeway.errors import RequestError
+from causeway.requests.parameters import KNOWN, Parameters, parse_parameters
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+_USUAL = {
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+}
+_UNASKED_TOKENS = 20
+OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "pad_token_id")
+
+
+def merge(own: Any, given: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The model's generation config, under the one that was given, under the call's arguments."""
+    merged: dict[str, Any] = {}
+    for config in filter(None, (own, given)):
+        merged |= {k: v for k, v in config.to_diff_dict().items() if k in KNOWN and v is not None}
+    return merged | arguments
+
+
+def to_parameters(settings: dict[str, Any], width: int, seed: int) -> Parameters:
+    """`width` is the padded prompt's length, which transformers' length limits count from."""
+    values = _USUAL | {k: v for k, v in settings.items() if k not in OUTPUTS and v is not None}
+    if (values.get("num_beams") or 1) > 1:
+        raise RequestError(
+            "num_beams asks for beam search, which the engine lacks: "
+            "sample with num_return_sequences, or use transformers",
+            "num_beams",
+        )
+    longest, shortest = values.pop("max_length", None), values.pop("min_length", 0)
+    values.setdefault("max_new_tokens", longest - width if longest else _UNASKED_TOKENS)
+    values.setdefault("min_new_tokens", max(0, shortest - width))
+    if values["max_new_tokens"] < 1:
+        raise RequestError(
+            f"there is no room for a token after the prompt's {width}: set max_new_tokens",
+            "max_length",
+        )
+    for beams_only in ("early_stopping", "length_penalty"):
+        values.pop(beams_only, None)
+    if not values.setdefault("do_sample", False):
+        values = {name: value for name, value in values.items() if name not in _SAMPLING}
+    ends = values.get("eos_token_id", [])
+    return parse_parameters(
+        values | {"eos_token_id": ends.tolist() if hasattr(ends, "tolist") else ends, "seed": seed}
+    )
+
+
+def processors(p: Parameters, width: int, custom: list[Any]) -> Any:
+    """transformers' own chain for these parameters, with the caller's in its usual place."""
+    t, ends = transformers, p.eos_token_id
+    chain: list[Any] = []
+    if p.repetition_penalty not in (None, 1):
+        chain.append(t.RepetitionPenaltyLogitsProcessor(float(p.repetition_penalty or 1)))
+    if p.no_repeat_ngram_size:
+        chain.append(t.NoRepeatNGramLogitsProcessor(p.no_repeat_ngram_size))
+    if p.bad_words_ids:
+        chain.append(t.NoBadWordsLogitsProcessor(p.bad_words_ids, ends or None))
+    if p.min_new_tokens and ends:
+        chain.append(t.MinNewTokensLengthLogitsProcessor(width, p.min_new_tokens, ends))
+    if p.suppress_tokens:
+        chain.append(t.SuppressTokensLogitsProcessor(p.suppress_tokens))
+    if p.logit_bias or p.presence_penalty or p.frequency_penalty:
+        raise RequestError(
+            "OpenAI's penalties do not go with logits_processor or scores: leave them out"
+        )
+    chain += custom
+    warpers = (
+        t.TemperatureLogitsWarper,
+        t.TopKLogitsWarper,
+        t.TopPLogitsWarper,
+        t.MinPLogitsWarper,
+        t.TypicalLogitsWarper,
+    )
+    for name, warper in zip(_SAMPLING, warpers, strict=True):
+        if (value := getattr(p, name)) and value > 0 and (value != 1 or name in ("top_k", "min_p")):
+            chain.append(warper(value))
+    return t.LogitsProcessorList(chain)
