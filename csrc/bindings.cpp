@@ -49,6 +49,9 @@ Query to_query(nb::handle object) {
   read(from, "repeated", draw.repeated);
   read(from, "biases", draw.biases);
   read(from, "uniform", draw.uniform);
+  auto allowed = nb::cast<nb::bytes>(from.attr("allowed"));
+  draw.allowed.resize(ceil_div(allowed.size(), sizeof(uint32_t)));
+  std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(draw.allowed.data()));
   nb::object sampling = from.attr("sampling");
   read(sampling, "repetition_penalty", draw.repetition_penalty);
   read(sampling, "temperature", draw.temperature);

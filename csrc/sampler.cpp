@@ -174,7 +174,7 @@ class Candidates {
 int sample(const float* logits, int size, const Draw& draw) {
   thread_local std::vector<float> edited;
   thread_local Candidates candidates;
-  if (!draw.repeated.empty() || !draw.biases.empty()) {
+  if (!draw.repeated.empty() || !draw.biases.empty() || !draw.allowed.empty()) {
     edited.assign(logits, logits + size);
     for (int token : draw.repeated) {
       float logit = logits[token];
@@ -182,6 +182,11 @@ int sample(const float* logits, int size, const Draw& draw) {
       edited[token] = std::clamp(logit, -FLT_MAX, FLT_MAX);
     }
     for (auto [token, bias] : draw.biases) edited[token] = std::min(edited[token] + bias, FLT_MAX);
+    for (int first = 0; first < size && !draw.allowed.empty(); first += kLanes) {
+      uint32_t word = first / 32 < std::ssize(draw.allowed) ? draw.allowed[first / 32] : 0;
+      Words bits = splat(word >> first % 32) & (1 << iota<Words>());
+      store(&edited[first], bits != 0 ? load(&edited[first]) : splat(-kInfinity));
+    }
     logits = edited.data();
   }
   const float peak = peak_of(logits, size);

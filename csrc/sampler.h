@@ -15,9 +15,10 @@ using Weighted = std::pair<int, float>;  // a token, and a number about it
 struct Draw {
   std::vector<int> repeated;
   float repetition_penalty;
-  std::vector<Weighted> biases;  // added; minus infinity forbids a token
-  float temperature;             // 0 is greedy
-  int top_k;                     // 0 is off
+  std::vector<Weighted> biases;   // added; minus infinity forbids a token
+  std::vector<uint32_t> allowed;  // if not empty, a bit for each token that may be drawn
+  float temperature;              // 0 is greedy
+  int top_k;                      // 0 is off
   float top_p, min_p, typical_p;
   double uniform;  // in [0, 1): all the randomness there is
 };

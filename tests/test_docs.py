@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from causeway.options import Options
+from causeway.reasoning.solving import Method
 from causeway.requests.parameters import ALIASES, Parameters
+from causeway.scoring import Scoring
+from causeway.server.settings import Settings
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,5 +51,14 @@ def test_links_and_make_targets_exist(page):
 
 def test_every_option_and_parameter_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    names = [*Options.model_fields, *Parameters.model_fields, *ALIASES]
+    assert [
+        name for name in Settings.model_fields if f"`--{name.replace('_', '-')}`" not in text
+    ] == []
+    names = [
+        *Method.model_fields,
+        *Scoring.model_fields,
+        *Options.model_fields,
+        *Parameters.model_fields,
+        *ALIASES,
+    ]
     assert [name for name in names if f"`{name}`" not in text] == []

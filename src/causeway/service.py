@@ -1,5 +1,6 @@
 """A loaded model, which takes requests. The Python API and every dialect are thin layers on it."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -7,6 +8,8 @@ import os
 
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.constraints.grammars import Grammar
+from causeway.constraints.guides import Compiler, Guide
 from causeway.engine.loop import Loop
 from causeway.engine.sequence import Sequence
 from causeway.errors import must_be
@@ -17,7 +20,9 @@ from causeway.requests.generation import Generation
 from causeway.requests.reply import Reply
 from causeway.requests.request import Request
 from causeway.runners.choice import load_runner
-from causeway.text.prompts import Prompter
+from causeway.text.detokenizer import Detokenizer
+from causeway.text.markup import THINK, THOUGHT, opens_thinking
+from causeway.text.prompts import Chat, Prompter
 from causeway.text.stops import Cutter
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
@@ -53,6 +58,8 @@ class Service:
         resolved.check_tokens(self.prompter)
         adapter = self._adapter_number(request.parameters.adapter_id)
         generation, parameters = Generation(self.loop), resolved.parameters
+        grammar = request.grammar or request.parameters.constraint()
+        markers = request.markers or ((THINK, THOUGHT) if grammar else ())
         for index, prompt in enumerate(request.prompts):
             encoded = self.prompter.encode(prompt, resolved.fit())
             for sample in range(request.samples):
@@ -64,10 +71,16 @@ class Service:
                     bool(parameters.return_full_text),
                     Cutter(parameters.stop_sequences or (), request.strip, request.keep_stop),
                     self.vocabulary,
+                    Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
                     generation.deliver,
                 )
+                guide = (
+                    self._guide(grammar, isinstance(prompt, Chat), encoded.text)
+                    if grammar
+                    else None
+                )
                 generation.replies.append(reply)
-                generation.sequences.append(Sequence(encoded.tokens, rules, reply))
+                generation.sequences.append(Sequence(encoded.tokens, rules, reply, guide))
         return generation
 
     def complete(self, exchange: Exchange[T]) -> T:
@@ -89,6 +102,17 @@ class Service:
         folders = [checkpoint.base, *(adapter.folder for adapter in checkpoint.adapters.values())]
         described = json.dumps([shaping, [folder.fingerprint() for folder in folders]])
         return hashlib.sha256(described.encode()).hexdigest()
+
+    @functools.cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(self.vocabulary, self.capacity.vocabulary, self.defaults.end_tokens)
+
+    def _guide(self, grammar: Grammar, is_chat: bool, prompt: str) -> Guide:
+        """A model that reasons is left free until it has done so."""
+        opened, closed = opens_thinking(prompt), prompt.rstrip().endswith(THOUGHT)
+        if opened or (is_chat and THOUGHT in self.prompter.template.source and not closed):
+            grammar = grammar.after_thinking(opened)
+        return self._compiler.guide(grammar)
 
     def _adapter_number(self, name: str | None) -> int:
         numbers = self.checkpoint.adapter_numbers

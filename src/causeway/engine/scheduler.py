@@ -57,8 +57,6 @@ class Scheduler:
     def _guess(self, sequence: Sequence) -> list[int]:
         """Guesses take only blocks that are spare, and nobody's share of the step."""
         free_rows, others = self._capacity.free_rows, len(self.running)
-        if not free_rows:
-            return []
         guesses = sequence.guess(
             self._capacity.step_tokens // others - 1, least_chance(others, free_rows)
         )

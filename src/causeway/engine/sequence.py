@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from causeway.engine.rules import Rules
 from causeway.engine.speculation import Lookup
-from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Chunk, Pick, Query
+from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Chunk, Draw, Pick, Query
 
 NO_TOKEN_ALLOWED = "the request's constraints leave no token allowed: loosen them"
 _FAILURES = {
@@ -37,8 +37,24 @@ class Listener(Protocol):
         """Called once, last."""
 
 
+class Guide(Protocol):
+    """Keeps a sequence inside a grammar."""
+
+    def allowed(self, forced: list[int]) -> list[bytes]:
+        """A bit for each token that may come: before each forced token, and after them all."""
+
+    def forced(self) -> list[int]:
+        """The tokens that are sure to come next."""
+
+    def consume(self, token: int) -> bool:
+        """True if that ends the reply."""
+
+
 class Sequence:
-    def __init__(self, prompt: list[int], rules: Rules, listener: Listener) -> None:
+    def __init__(
+        self, prompt: list[int], rules: Rules, listener: Listener, guide: Guide | None = None
+    ) -> None:
+        self.guide = guide
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.rules = rules
@@ -67,15 +83,25 @@ class Sequence:
     def guess(self, most: int, least_chance: float) -> list[int]:
         """What probably follows the newest token. A reply's last token is never worth a row."""
         made = len(self.tokens) - self.prompt_length
-        if not made or self.computed + 1 < len(self.tokens):
+        most = min(most, self.rules.max_new_tokens - made - 1)
+        if most < 1 or self.computed + 1 < len(self.tokens) or self.memo is not None:
+            return []
+        if self.guide:
+            return self.guide.forced()[:most]
+        if not made or least_chance > 1:
             return []
         self._lookup = self._lookup or Lookup(self.tokens)
-        return self._lookup.guess(min(most, self.rules.max_new_tokens - made - 1), least_chance)
+        return self._lookup.guess(most, least_chance)
 
     def chunk(self, count: int, guesses: list[int]) -> Chunk:
         start, end, tokens = self.computed, self.computed + count, self.tokens
         queries = [self._query(at, tokens) for at in range(max(start, self.unanswered), end)]
         queries += [self._query(end + n, tokens + guesses[: n + 1]) for n in range(len(guesses))]
+        if self.guide and queries and queries[-1].draw:
+            for n, mask in enumerate(self.guide.allowed(guesses), -len(guesses) - 1):
+                queries[n] = queries[n]._replace(
+                    draw=cast(Draw, queries[n].draw)._replace(allowed=mask)
+                )
         fed, adapter = tokens[start:end] + guesses, self.rules.adapter
         return Chunk(fed, start, self.blocks, queries, adapter, tokens, self.memo)
 
@@ -109,7 +135,7 @@ class Sequence:
         self.tokens.append(pick.token)
         if self._lookup:
             self._lookup.observe()
-        if pick.token in rules.end_tokens:
+        if (self.guide and self.guide.consume(pick.token)) or pick.token in rules.end_tokens:
             self.ending = Ending.END_TOKEN
         elif len(self.tokens) - self.prompt_length >= rules.max_new_tokens or (
             rules.max_time is not None and time.perf_counter() - self.submitted > rules.max_time

@@ -4,6 +4,7 @@ Each position is still drawn as it would have been, and a guess stands only if i
 So guesses change how fast a reply comes, and never the reply.
 """
 
+import math
 from itertools import count
 
 _KEY_LENGTHS = (4, 2)  # runs of tokens that are looked up, the surer first
@@ -71,4 +72,4 @@ def least_chance(sequences: int, free_rows: float) -> float:
     A step costs about `free_rows + rows`, as reading the weights costs as much as multiplying
     `free_rows` by them. A guess pays if its chance beats a row's share of that; twice, to be safe.
     """
-    return min(0.9, 2 * sequences / (free_rows + sequences))
+    return min(0.9, 2 * sequences / (free_rows + sequences)) if free_rows else math.inf

@@ -7,7 +7,8 @@ from causeway.errors import must_be
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, with_defaults
 from causeway.requests.exchange import Exchange
-from causeway.server.openai.calls import Call, ChatCall, CompletionCall
+from causeway.server.openai import ChatCall, CompletionCall
+from causeway.server.openai.calls import Call
 from causeway.service import Service
 
 _CALLS: dict[str, type[Call]] = {

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from causeway.constraints.grammars import Grammar, read_grammar
 from causeway.errors import RequestError, brief, unknown
 from causeway.validation import Integer, Number, Value, validate
 
@@ -109,6 +110,10 @@ class Parameters(Value):
         title=f"a whole number from 0 to {MOST_ALTERNATIVES}",
         description="Report this many of the likeliest tokens at each position.",
     )
+    response_format: Any = Field(
+        default=None, description="A constraint on the reply, in OpenAI's form or TGI's."
+    )
+    grammar: Any = Field(default=None, description="The same.")
     adapter_id: str | None = Field(
         default=None, title="an adapter's name", description="Which LoRA adapter answers."
     )
@@ -119,6 +124,15 @@ class Parameters(Value):
     @property
     def wants_details(self) -> bool:
         return bool(self.details or self.decoder_input_details) or self.top_n_tokens is not None
+
+    def constraint(self) -> Grammar | None:
+        names = [name for name in ("response_format", "grammar") if getattr(self, name) is not None]
+        found = [grammar for name in names if (grammar := read_grammar(getattr(self, name), name))]
+        if len(found) > 1:
+            raise RequestError(
+                "response_format and grammar both constrain the reply: give one", "grammar"
+            )
+        return found[0] if found else None
 
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
@@ -145,7 +159,7 @@ NEUTRAL: dict[str, object] = {
     **dict.fromkeys(["force_words_ids", "constraints", "sequence_bias", "dola_layers"], None),
     **dict.fromkeys(["begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"], None),
     **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "top_h"], None),
-    **dict.fromkeys(["grammar", "response_format", "tools"], None),
+    **dict.fromkeys(["tools", "tool_choice"], None),
     **dict.fromkeys(["handle_long_generation", "prefix"], None),
 }
 INERT = frozenset(

@@ -35,6 +35,7 @@ class Reply:
         full_text: bool,
         cutter: Cutter,
         vocabulary: Vocabulary,
+        detokenizer: Detokenizer,
         deliver: Callable[[Delta], None],
     ) -> None:
         self._index = index
@@ -43,7 +44,7 @@ class Reply:
         self._full_text = full_text
         self._vocabulary = vocabulary
         self._deliver = deliver
-        self._detokenizer = Detokenizer(vocabulary, prompt.continues)
+        self._detokenizer = detokenizer
         self._cutter = cutter
         self._pieces: list[str] = []
         self._tokens: list[Token] = []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from causeway.constraints.grammars import Grammar
 from causeway.requests.parameters import Parameters
 from causeway.text.prompts import Prompt
 from causeway.text.stops import Strip
@@ -18,6 +19,8 @@ class Request:
     keep_stop: bool = False  # leave in the text the stop string that ended it
     score_from: tuple[int, ...] | None = None  # for each prompt, the first token to score
     first_sample: int = 0  # the index of each prompt's first reply, which keys its randomness
+    grammar: Grammar | None = None  # in place of the parameters' own
+    markers: tuple[str, ...] = ()  # special tokens to leave in the text
     keep_logits: bool = False  # of every position of the prompt
 
     @property

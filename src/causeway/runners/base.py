@@ -32,6 +32,7 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1)
     repeated: Sequence[int] = ()  # the tokens that repetition_penalty applies to
     biases: Sequence[tuple[int, float]] = ()  # added after that; minus infinity forbids
+    allowed: bytes = b""  # if not empty, a bit for each token that may be drawn, lowest first
 
 
 class Query(NamedTuple):

@@ -12,15 +12,24 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, continues: bool) -> None:
-        """`continues` says that there is text before these tokens, so a first space is real."""
+    def __init__(
+        self, vocabulary: Vocabulary, continues: bool, markers: Sequence[str] = ()
+    ) -> None:
+        """`continues` says that there is text before these tokens, so a first space is real.
+
+        `markers` are special tokens that are shown all the same.
+        """
+        self._markers = markers
         self._vocabulary = vocabulary
         self._decoder = _Utf8Decoder(errors="replace")
         self._drop_space = vocabulary.opens_with_space and not continues
 
     def add(self, token: int) -> str:
         """The characters that this token completes. Special tokens have none."""
-        if token in self._vocabulary.special:
+        if (
+            token in self._vocabulary.special
+            and self._vocabulary.text_of(token) not in self._markers
+        ):
             return ""
         data = self._vocabulary.bytes_of(token)
         if self._drop_space and data:

@@ -79,6 +79,10 @@ class ChatTemplate:
     def source(self) -> str:
         return self._sources.get("default", "")
 
+    @property
+    def knows_tools(self) -> bool:
+        return "tool_use" in self._sources or "tools" in self.source
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as text, up to where the assistant's reply begins."""
         with_tools = variables.get("tools") and "tool_use" in self._sources

@@ -35,6 +35,12 @@ class _Draws:
         self._repeated = upload.ints(np.reshape(repeated, (-1, 2)).T)
         self._biased = upload.ints(np.reshape(biased, (-1, 2)).T)
         self._biases = upload.floats([bias for draw in listed for _, bias in draw.biases])
+        masks = {row: draw.allowed for row, draw in enumerate(listed) if draw.allowed}
+        words = -(-max(map(len, masks.values()), default=0) // 4)
+        self._masked = upload.ints(list(masks))
+        self._masks = upload.ints(
+            [np.frombuffer(mask.ljust(4 * words, b"\0"), "<i4") for mask in masks.values()]
+        )
         self._top_k = upload.ints([[option.top_k] for option in options])
         self._numbers = upload.floats(
             [
@@ -52,6 +58,13 @@ class _Draws:
             logits[rows, tokens] = torch.where(seen < 0, seen * factor, seen / factor)
         if self._biased.array.size:
             logits.index_put_(tuple(self._biased.tensor), self._biases.tensor, accumulate=True)
+        if self._masked.array.size:
+            bits = (
+                self._masks.tensor[..., None] >> torch.arange(32, device=logits.device) & 1
+            ).flatten(1)
+            bits = torch.nn.functional.pad(bits, (0, logits.shape[1] - bits.shape[1]))
+            rows = self._masked.tensor
+            logits[rows] = logits[rows].masked_fill(bits == 0, -math.inf)
         peak, chosen = logits.max(-1)
         if not self._greedy:
             chosen = self._sample(logits, *filters)

@@ -8,7 +8,9 @@ from fastapi import APIRouter, Response
 from causeway.server import openapi as api
 from causeway.server.gateway import Gateway
 from causeway.server.openai import schemas
-from causeway.server.openai.calls import Call, ChatCall, CompletionCall, wording
+from causeway.server.openai.calls import Call, wording
+from causeway.server.openai.chat import ChatCall
+from causeway.server.openai.completions import CompletionCall
 from causeway.server.refusals import Refusal
 from causeway.server.wire import EventStream, json_response, read_object
 
@@ -30,7 +32,7 @@ def router(gateway: Gateway) -> APIRouter:
     models = {model: {"id": model, **card} for model in (name, *service.checkpoint.adapter_numbers)}
 
     @routes.post("/chat/completions", **schemas.chat())
-    async def chat(http: fastapi.Request) -> Response:
+    async def chat_completions(http: fastapi.Request) -> Response:
         body = await read_object(http, gateway.settings)
         return await respond(gateway, ChatCall(body, service), http)
 

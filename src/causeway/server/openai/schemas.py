@@ -3,7 +3,8 @@
 from typing import Any
 
 from causeway.server import openapi as api
-from causeway.server.openai.calls import ChatFields, CompletionFields
+from causeway.server.openai.chat import ChatFields
+from causeway.server.openai.completions import CompletionFields
 
 _MAYBE_TEXT = api.nullable(api.TEXT)
 ERROR = api.record(

@@ -1,0 +1,143 @@
+"""`/v1/chat/completions`."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from pydantic import Field
+
+from causeway.errors import RequestError
+from causeway.requests.generation import Generation
+from causeway.requests.inputs import Prompts
+from causeway.requests.results import Completion, Delta, Token
+from causeway.server.openai.calls import Call, Fields, Json, alternatives_field
+from causeway.server.openai.tools import Tools
+from causeway.service import Service
+from causeway.text.markup import MARKERS, THINK, Splitter, opens_thinking
+from causeway.text.prompts import Chat
+from causeway.validation import Integer
+
+
+class ChatFields(Fields):
+    logprobs: bool = Field(default=False, title="true or false")
+    top_logprobs: Integer | None = alternatives_field("Report this many of the likeliest tokens.")
+    tools: list[Any] = Field(
+        default=[], title="a list", description="Functions that the model may call."
+    )
+    tool_choice: Any = Field(
+        default="auto", description="none, auto, required, or a named function."
+    )
+    parallel_tool_calls: bool = Field(default=True, title="true or false")
+
+
+class ChatCall(Call):
+    _kind, _prompt_key, _new_tokens = ChatFields, "messages", 2**31  # up to the context's edge
+    _objects = ("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: Mapping[str, Any], service: Service) -> None:
+        super().__init__(body, service)
+        fields, request, template = self.fields, self.request, service.prompter.template
+        self._tools = tools = Tools.read(
+            fields.tools, fields.tool_choice, fields.parallel_tool_calls
+        )
+        (chat,) = request.prompts
+        assert isinstance(chat, Chat)
+        chat = Chat(tools.for_template(chat.messages, template.knows_tools))
+        variables = dict(request.parameters.chat_template_kwargs or {})
+        if tools.offered and template.knows_tools:
+            variables["tools"] = tools.offered
+        grammar = tools.grammar(request.parameters.constraint())
+        request = replace(request, prompts=(chat,), grammar=grammar, markers=MARKERS)
+        self.request = request.overriding(chat_template_kwargs=variables)
+        # How a template ends does not depend on what was said, so a short chat tells.
+        self._opens_thinking = THINK in template.source and opens_thinking(
+            template.render([{"role": "user", "content": "?"}], variables)
+        )
+        self._history = ascii(chat.messages) if tools.callable else ""
+        self._splitters: dict[int, Splitter] = {}
+
+    def _prompts(self, value: object) -> Prompts:
+        messages = Chat.parse(value).messages  # templates know no "developer", the newer "system"
+        return (
+            Chat(
+                tuple({**m, "role": "system"} if m["role"] == "developer" else m for m in messages)
+            ),
+        )
+
+    def _reports(self) -> Json:
+        if self.fields.top_logprobs and not self.fields.logprobs:
+            raise RequestError("top_logprobs needs logprobs: set that to true", "top_logprobs")
+        return {"top_n_tokens": self.fields.top_logprobs or 0} if self.fields.logprobs else {}
+
+    def _whole(self, index: int, completion: Completion) -> Json:
+        message: Json = {
+            "content": None,
+            **self._news(index, completion.text, completion),
+            "refusal": None,
+        }
+        if "tool_calls" not in message:
+            message["content"] = message["content"] or ""
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        found = {
+            "message": {"role": "assistant", **message},
+            "logprobs": self._logprobs(completion.tokens),
+        }
+        return found | self._ending(index, completion)
+
+    def _piece(self, delta: Delta, first: bool, generation: Generation) -> Json:
+        message = {"content": "", **self._news(delta.index, delta.text, delta.completion)}
+        found = {
+            "delta": {"role": "assistant", **message} if first else message,
+            "logprobs": self._logprobs([delta.token] if delta.token else []),
+        }
+        return found | self._ending(delta.index, delta.completion)
+
+    def _ending(self, index: int, completion: Completion | None) -> Json:
+        called = (
+            completion and completion.finish_reason == "stop" and self._splitters[index].parts.calls
+        )
+        return {"finish_reason": "tool_calls"} if called else {}
+
+    def _news(self, index: int, text: str, ending: Completion | None) -> Json:
+        """What a piece of text adds to a choice's message."""
+        if index not in self._splitters:
+            self._splitters[index] = Splitter(self._tools.callable.keys(), self._opens_thinking)
+        splitter = self._splitters[index]
+        parts = splitter.parts
+        reasoned, said, argued = (
+            len(parts.reasoning),
+            len(parts.content),
+            [len(c.arguments) for c in parts.calls],
+        )
+        splitter.add(text)
+        if ending:
+            splitter.finish()
+        calls: list[Json] = []
+        for n, call in enumerate(parts.calls if self._tools.several else parts.calls[:1]):
+            if n >= len(argued):
+                # Nine characters, as Mistral's template insists, and the same if a job is rerun.
+                identity = hashlib.sha256(f"{self._history} {index} {n}".encode()).hexdigest()[:9]
+                calls.append(
+                    {"index": n, "id": identity, "type": "function", "function": asdict(call)}
+                )
+            elif more := call.arguments[argued[n] :]:
+                calls.append({"index": n, "function": {"arguments": more}})
+        news = {
+            "reasoning_content": parts.reasoning[reasoned:],
+            "content": parts.content[said:],
+            "tool_calls": calls,
+        }
+        return {key: value for key, value in news.items() if value}
+
+    def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
+        def entry(token: Token) -> Json:
+            data = list(self._vocabulary.bytes_of(token.id))
+            return {"token": token.text, "logprob": token.logprob, "bytes": data}
+
+        if not self.fields.logprobs:
+            return None
+        shown = (token for token in tokens if not token.special)
+        content = [entry(t) | {"top_logprobs": list(map(entry, t.alternatives))} for t in shown]
+        return {"content": content, "refusal": None}

@@ -1,0 +1,72 @@
+"""`/v1/completions`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from pydantic import Field
+
+from causeway.requests.generation import Generation
+from causeway.requests.inputs import Prompts, parse_texts
+from causeway.requests.results import Completion, Delta, Token
+from causeway.server.openai.calls import Call, Fields, Json, alternatives_field
+from causeway.service import Service
+from causeway.validation import Integer
+
+
+class CompletionFields(Fields):
+    logprobs: Integer | None = alternatives_field(
+        "Report scores, and this many of the likeliest tokens."
+    )
+    echo: bool = Field(default=False, title="true or false", description="Include the prompt.")
+
+
+class CompletionCall(Call):
+    _kind, _prompt_key, _new_tokens = CompletionFields, "prompt", 16
+    _objects = ("cmpl", "text_completion", "text_completion")
+
+    def __init__(self, body: Mapping[str, Any], service: Service) -> None:
+        super().__init__(body, service)
+        self._offsets: dict[int, int] = {}  # how much of each streamed choice's tokens has gone
+
+    def _prompts(self, value: object) -> Prompts:
+        return parse_texts(value, "prompt")[0]
+
+    def _reports(self) -> Json:
+        echo, count = self.fields.echo or None, self.fields.logprobs
+        scored = None if count is None else echo
+        return {"return_full_text": echo, "top_n_tokens": count, "decoder_input_details": scored}
+
+    def _whole(self, index: int, completion: Completion) -> Json:
+        tokens = [*completion.prompt_tokens, *completion.tokens]
+        return {"text": completion.text, "logprobs": self._logprobs(tokens, 0)}
+
+    def _piece(self, delta: Delta, first: bool, generation: Generation) -> Json:
+        tokens, offset = [delta.token] if delta.token else [], self._offsets.get(delta.index, 0)
+        if first and self.fields.echo:
+            reply = generation.replies[delta.index]
+            delta = replace(delta, text=reply.prompt.text + delta.text)
+            tokens = [*reply.prompt_tokens, *tokens]
+        self._offsets[delta.index] = offset + sum(map(self._length, tokens))
+        return {"text": delta.text, "logprobs": self._logprobs(tokens, offset)}
+
+    def _length(self, token: Token) -> int:
+        """The characters that begin in a token."""
+        data = b"" if token.special else self._vocabulary.bytes_of(token.id)
+        return sum(byte & 0xC0 != 0x80 for byte in data)
+
+    def _logprobs(self, tokens: Sequence[Token], offset: int) -> Json | None:
+        def likeliest(token: Token) -> Json | None:
+            # Parts of characters all look alike, so the likeliest of them is written last.
+            ranked = sorted((*token.alternatives, token), key=lambda t: t.logprob or 0)
+            return None if token.logprob is None else {t.text: t.logprob for t in ranked}
+
+        if self.fields.logprobs is None:
+            return None
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": list(map(likeliest, tokens)),
+            "text_offset": list(accumulate(map(self._length, tokens), initial=offset))[:-1],
+        }

@@ -1,0 +1,154 @@
+"""Structured replies, tools and reasoning, through the real clients."""
+
+import json
+import re
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from huggingface_hub import InferenceClient
+
+from causeway import EndpointHandler
+from tests.server.test_openai import strict
+from tests.support import tokenizers
+from tests.support.server import serving
+
+ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    unit: Literal["C", "F"]
+
+
+TOOLS = [
+    openai.pydantic_function_tool(Weather),
+    {"type": "function", "function": {"name": "wait", "strict": True}},
+]
+
+
+@pytest.fixture(scope="module")
+def real(smollm2):
+    with serving(EndpointHandler(smollm2)) as server:
+        yield server
+
+
+def both_ways(server, **request):
+    """The choice as it comes whole, which must be what the client assembles from a stream."""
+    api, request = strict(server).chat.completions, {"model": "", "seed": 1, **request}
+    whole = api.parse(**request).choices[0]
+    with api.stream(**request) as stream:
+        streamed = stream.get_final_completion().choices[0]
+
+    def gist(choice):
+        calls = [
+            (c.id, c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()
+        ]
+        thought = getattr(choice.message, "reasoning_content", None)
+        return choice.finish_reason, choice.message.content or "", calls, thought
+
+    assert gist(streamed) == gist(whole)
+    return whole
+
+
+def test_parse(real):
+    assert isinstance(
+        both_ways(real, messages=ASK, response_format=Weather).message.parsed, Weather
+    )
+
+
+def test_inference_client_with_a_grammar(real):
+    client = InferenceClient(real.url)
+    assert re.fullmatch(
+        r"\d{3}", client.text_generation("Pick:", grammar={"type": "regex", "value": "[0-9]{3}"})
+    )
+    Weather.model_validate_json(
+        client.text_generation(
+            "JSON:", grammar={"type": "json", "value": Weather.model_json_schema()}
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "Weather"}}]
+)
+def test_a_round_trip_with_a_template_that_knows_no_tools(real, choice):
+    asked = both_ways(
+        real, messages=ASK, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False
+    )
+    (call,) = asked.message.tool_calls
+    assert (asked.finish_reason, asked.message.content) == ("tool_calls", None)
+    assert isinstance(call.function.parsed_arguments, Weather) or call.function.arguments == "{}"
+    result = {"role": "tool", "tool_call_id": call.id, "content": "It is 19 degrees in Paris."}
+    answer = strict(real).chat.completions.create(
+        model="",
+        messages=[*ASK, asked.message, result],
+        tools=TOOLS,
+        tool_choice="none",
+        temperature=0,
+        max_tokens=40,
+    )
+    assert "19" in answer.choices[0].message.content
+
+
+def test_the_checkpoints_own_template_and_parallel_calls(scripted):
+    template = "{{ tools | map(attribute='function.name') | list }}"
+    template += "{{ messages[1].tool_calls[0].function.arguments.city }}"
+    pieces = [
+        "On it.<tool_c",
+        'all>{"name": "Weather", "arguments": {"city": "Ro',
+        'me", "unit": "C"}}',
+    ]
+    folder = scripted(*pieces, '</tool_call><tool_call>{"name": "wait"}</tool_call>', "</s>")
+    earlier = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "Weather", "arguments": '{"city": "#"}'},
+    }
+    messages = [
+        *ASK,
+        {"role": "assistant", "tool_calls": [earlier]},
+        {"role": "tool", "content": "?"},
+    ]
+    with serving(EndpointHandler(folder, chat_template=template)) as server:
+        message = both_ways(server, messages=messages, tools=TOOLS).message
+        assert (message.content, [c.function.name for c in message.tool_calls]) == (
+            "On it.",
+            ["Weather", "wait"],
+        )
+        chunks = strict(server).chat.completions.create(
+            model="", messages=messages, tools=TOOLS, stream=True
+        )
+        deltas = [
+            c.function.arguments
+            for chunk in chunks
+            for c in chunk.choices[0].delta.tool_calls or ()
+        ]
+        assert deltas == ['{"city": "Ro', 'me", "unit": "C"}', "{}"]
+        usage = (
+            strict(server).chat.completions.create(model="", messages=messages, tools=TOOLS).usage
+        )
+        assert usage.prompt_tokens == len(server.handler.llm.score("['Weather', 'wait']#").tokens)
+        with pytest.raises(openai.BadRequestError, match="tool_choice must be"):
+            both_ways(
+                server, messages=messages, tools=TOOLS, tool_choice={"function": {"name": "x"}}
+            )
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_reasoning_comes_apart_and_a_constraint_waits_for_it(scripted, opened):
+    folder = scripted(
+        *["<think>"] * (not opened), "Free words.", "</think>", "\n\n", "Not JSON", "</s>"
+    )
+    template = tokenizers.TEMPLATE + "{# </think> #}" + "<think>\n" * opened
+    with serving(EndpointHandler(folder, chat_template=template)) as server:
+        free, bound = (
+            both_ways(server, messages=ASK, **more).message
+            for more in ({}, {"response_format": Weather})
+        )
+    assert (free.reasoning_content, free.content) == ("Free words.", "Not JSON")
+    assert (bound.reasoning_content, list(json.loads(bound.content))) == (
+        "Free words.",
+        ["city", "unit"],
+    )
