@@ -34,8 +34,8 @@ class Service:
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self.options = options
         self.checkpoint = checkpoint = Checkpoint.open(model, options)
-        self.name = checkpoint.folder.name
         folder = checkpoint.folder
+        self.name = folder.name
         self.public_name = folder.name if folder.on_hub else folder.path.resolve().name  # no path
         family = str(checkpoint.config.get("model_type"))
         files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
@@ -74,11 +74,7 @@ class Service:
                     Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
                     generation.deliver,
                 )
-                guide = (
-                    self._guide(grammar, isinstance(prompt, Chat), encoded.text)
-                    if grammar
-                    else None
-                )
+                guide = grammar and self._guide(grammar, isinstance(prompt, Chat), encoded.text)
                 generation.replies.append(reply)
                 generation.sequences.append(Sequence(encoded.tokens, rules, reply, guide))
         return generation

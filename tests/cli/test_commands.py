@@ -86,3 +86,8 @@ def test_inspect_needs_no_weights(tmp_path):
     printed = command("inspect", tmp_path).stdout
     assert "torch, as its architecture is 'olmo2'" in printed
     assert "none, as the model needs" in printed
+
+
+def test_a_terminal_without_a_character_gets_its_escape(scripted):
+    result = command("run", scripted("naïve", "</s>"), "Hi", PYTHONIOENCODING="ascii")
+    assert result.stdout == "na\\xefve\n"

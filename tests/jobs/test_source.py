@@ -25,6 +25,8 @@ def read(tmp_path, name, content, **options):
         ("a.csv", CSV),
         ("a.csv", CSV.encode("utf-8-sig")),
         ("a.csv", CSV.encode("utf-16")),
+        ("a.csv", f"```csv\n{CSV}```\n"),
+        ("a.csv", CSV.replace(',"', ', "').replace(",p", ", p")),
         ("a.csv", CSV.encode("utf-16-le")),
         ("a.csv", CSV.encode("cp1252")),
         ("a.csv", CSV.replace("\n", "\r\n")),
@@ -83,6 +85,7 @@ def test_a_bad_row_is_only_that(tmp_path, name, content, errors):
         ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2 .* save the file as UTF-8"),
         ("a.csv", b"PK\x03\x04", "a spreadsheet"),
         ("a.txt", "\n", "no rows"),
+        ("a.json", "// a note\n[1]", "line 1: not valid JSON"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, name, content, message):

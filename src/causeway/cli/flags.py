@@ -59,15 +59,11 @@ def flags(
 
 
 engine_flags = flags("options", Options, "Engine", adapters="adapter")
-_SAMPLING = (
-    "max_new_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "seed",
-)
+_FILTERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 sampling_flags = flags(
-    "parameters", Parameters, "Sampling", [*_SAMPLING, "stop_sequences"], stop_sequences="stop"
+    "parameters",
+    Parameters,
+    "Sampling",
+    ["max_new_tokens", *_FILTERS, "seed", "stop_sequences"],
+    stop_sequences="stop",
 )

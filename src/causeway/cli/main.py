@@ -1,5 +1,6 @@
 """The list of commands, and how a user's mistake is reported."""
 
+import io
 import logging
 import os
 import sys
@@ -29,6 +30,8 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not have every character
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("causeway")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

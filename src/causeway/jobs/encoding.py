@@ -43,4 +43,6 @@ def detect_encoding(path: Path) -> str:
     if encoding == "utf-8" and not partly_utf8 and _first_fault(path, "cp1252") is None:
         logger.warning("%s is not UTF-8 (see line %d): reading it as Windows-1252", path, line)
         return "cp1252"
-    raise InputError(f"line {line} of {path} is not valid {encoding}: save the file as UTF-8")
+    raise InputError(
+        f"line {line} of {path} is not {encoding}, or holds a NUL: save the file as UTF-8 text"
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from causeway.errors import brief
-from causeway.jobs.rows import InputError, Row
+from causeway.jobs.rows import FENCE, InputError, Row
 
 TEXT = "text"  # the column of a row that is a bare text
 _READ = 2**16
@@ -29,7 +29,7 @@ def read_lines(file: TextIO) -> Iterator[Row]:
 
 def read_json_lines(file: TextIO) -> Iterator[Row]:
     for line, text in enumerate(file, 1):
-        if text := text.lstrip("\ufeff").strip():
+        if (text := text.lstrip("\ufeff").strip()) and not text.startswith(FENCE):
             try:
                 yield _row(line, json.loads(text))
             except (ValueError, RecursionError) as error:

@@ -7,6 +7,8 @@ from typing import Any
 
 from causeway.errors import CausewayError
 
+FENCE = "```"  # around data that was copied from a chat or a page
+
 
 class InputError(CausewayError):
     """A file that cannot be read as a whole. A fault in one row is that row's `error`."""

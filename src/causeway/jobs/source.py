@@ -58,6 +58,8 @@ class Source:
                 )
         if not self.count:
             raise InputError(f"{path} has no rows")
+        if not self.columns and (first := next(iter(self))).error:
+            raise InputError(f"no row of {path} can be read; line {first.line}: {first.error}")
         self.is_openai = not column and {"custom_id", "body"} <= self.columns.keys()
         self.holds_payloads = not column and self.kind.startswith("json")
         self.column = "body" if self.is_openai else self.column_named(self._wanted, "--column")

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TextIO
 
 from causeway.errors import brief
-from causeway.jobs.rows import InputError, Row, find_column, plain_name
+from causeway.jobs.rows import FENCE, InputError, Row, find_column, plain_name
 
 _SAMPLE_LINES = 200
 _HEADER_WITHIN = 20  # records: titles and notes may stand above it
@@ -60,8 +60,10 @@ def read_table(file: TextIO, wanted: Sequence[str], name: str) -> Iterator[Row]:
     delimiter, above = _find_header(sample, wanted, name)
     file.seek(0)
     lenient = csv.reader(file, delimiter=delimiter)
-    columns = _name_columns(_trimmed(next(islice(lenient, above, None))), wanted, name)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    header = _trimmed(next(islice(lenient, above, None)))
+    columns = _name_columns(header, wanted, name)
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
+    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         line = lenient.line_num + reader.line_num + 1
         try:
@@ -83,5 +85,5 @@ def read_table(file: TextIO, wanted: Sequence[str], name: str) -> Iterator[Row]:
                 fields,
                 f"{len(cells)} cells under {len(columns)} columns: quote each {delimiter!r}",
             )
-        elif cells and cells != columns:  # files that were joined repeat their header
+        elif cells not in ([], columns, [FENCE]):  # files that were joined repeat their header
             yield Row(line, fields)
