@@ -61,7 +61,10 @@ class Service:
         grammar = request.grammar or request.parameters.constraint()
         markers = request.markers or ((THINK, THOUGHT) if grammar else ())
         for index, prompt in enumerate(request.prompts):
-            encoded = self.prompter.encode(prompt, resolved.fit())
+            encoded, is_chat = (
+                self.prompter.encode(prompt, resolved.fit()),
+                isinstance(prompt, Chat),
+            )
             for sample in range(request.samples):
                 rules = resolved.rules(encoded, index, sample, adapter)
                 reply = Reply(
@@ -74,7 +77,7 @@ class Service:
                     Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
                     generation.deliver,
                 )
-                guide = grammar and self._guide(grammar, isinstance(prompt, Chat), encoded.text)
+                guide = self._guide(grammar, is_chat, encoded.text) if grammar else None
                 generation.replies.append(reply)
                 generation.sequences.append(Sequence(encoded.tokens, rules, reply, guide))
         return generation
