@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 import causeway
 from causeway.handlers.base import Handler
 from causeway.handlers.loading import Called
+from causeway.handlers.math import MathHandler
 from causeway.handlers.score import ScoreHandler
-from causeway.server import endpoints, openai, sagemaker, score, tgi, vertex
+from causeway.server import endpoints, openai, playground, sagemaker, score, solve, tgi, vertex
 from causeway.server.gateway import Backend, Gateway
 from causeway.server.hosted import Host
 from causeway.server.middleware import Envelope
@@ -59,6 +60,10 @@ def _protocols(handler: Called, settings: Settings) -> tuple[Backend, list[APIRo
         vertex.router(gateway),  # first, since Vertex may name any path
         endpoints.router(gateway, handler),
         score.router(gateway, ScoreHandler(handler.llm)),
+        solve.router(
+            gateway, handler if isinstance(handler, MathHandler) else MathHandler(handler.llm)
+        ),
+        playground.router(),
         tgi.router(gateway),
         openai.router(gateway),
         sagemaker.router(gateway),
@@ -72,7 +77,12 @@ def create_app(handler: Called, settings: Settings) -> FastAPI:
     for routes in (_operations(backend, health_paths), *protocols):
         app.include_router(routes)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Envelope, backend=backend, open_paths=health_paths, wording_for=_wording_for)
+    app.add_middleware(
+        Envelope,
+        backend=backend,
+        open_paths=[*health_paths, *playground.PATHS],
+        wording_for=_wording_for,
+    )
     if settings.cors_origin:
         origins = settings.cors_origin
         app.add_middleware(
