@@ -23,6 +23,8 @@ symbolic = pytest.mark.skipif(not importlib.util.find_spec("math_verify"), reaso
         ("2 million", "2", False),
         (r"\text{Listen}", "silent", False),
         (r"\left( 1, x \right)", "(1,x)", True),
+        (r"3 \times 3 = 6 + 3 = 9", "9", True),
+        ("6 + 3 = 9", "6", False),
         ("1/0", "2", False),
         ("1/2^{99}", "1/2^{98}", False),
         (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}", False),

@@ -18,6 +18,7 @@ _LONGEST = 500  # characters. A longer answer is compared only as text.
 
 _DRESSING = re.compile(r"\\left|\\right|\\[,;! ]|\\?\$|\*\*|\\[()\[\]]|\^\s*\{?\\circ\}?|°|\\?%")
 _WORDS = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+_WORKING = re.compile(r"^(?:(?:[\d\s.,+\-*/()×÷]|\\times|\\div|\\cdot)+=)+")  # as in "6 + 3 = 9"
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d*)\.?\d*"
 _NUMBER = re.compile(
     rf"(?P<sign>[+-]?)\s*(?:(?P<plain>{_DECIMAL})"
@@ -28,6 +29,7 @@ _NUMBER = re.compile(
 
 def normalise(answer: str) -> str:
     text = _WORDS.sub(r" \1 ", _DRESSING.sub("", answer)).replace("{,}", ",")
+    text = _WORKING.sub("", text)
     return " ".join(re.sub(r"\\[dt]frac", r"\\frac", text).split()).removesuffix(".")
 
 
