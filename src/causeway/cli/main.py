@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from causeway.cli import batch, calibrate, chat, inspect, run, score, serve, solve, terminal
+from causeway.cli import batch, calibrate, chat, init, inspect, run, score, serve, solve, terminal
 from causeway.errors import CausewayError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(chat.chat)
 app.command()(inspect.inspect)
+app.command()(init.init)
 app.command()(serve.serve)
 app.command()(batch.batch)
 app.command()(score.score)

@@ -1,0 +1,1 @@
+"""What a model's repository needs for the Inference Endpoints runtime to run Causeway."""
