@@ -86,14 +86,17 @@ def test_sigterm_finishes_what_is_running(scripted):
 
 
 def test_a_mounted_model_sets_the_port(tmp_path, monkeypatch):
+    def port():
+        return settings.chosen_port(settings.Settings())
+
     monkeypatch.setattr(settings, "MOUNTS", {str(tmp_path): 8080})
     with pytest.raises(LoadError, match="no model is named"):
         settings.platform_model()
     monkeypatch.setenv("HF_MODEL_ID", "some/model")
     monkeypatch.setenv("HF_REVISION", "v2")
-    assert (settings.platform_model(), settings.platform_port()) == (("some/model", "v2"), 8000)
+    assert (settings.platform_model(), port()) == (("some/model", "v2"), 8000)
     (tmp_path / "config.json").touch()
-    assert (settings.platform_model(), settings.platform_port()) == ((str(tmp_path), None), 8080)
+    assert (settings.platform_model(), port()) == ((str(tmp_path), None), 8080)
 
 
 def test_a_port_in_use_is_one_line(tiny_folder):

@@ -8,7 +8,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from causeway.errors import CausewayError
-from causeway.server.settings import Settings, platform_port
+from causeway.server.settings import Settings, chosen_port
 
 logger = logging.getLogger("causeway")
 
@@ -17,7 +17,7 @@ _KEEP_ALIVE = 75  # seconds: longer than load balancers', so that they are the o
 
 def bind(settings: Settings) -> socket.socket:
     """Done before the model loads, so that a port in use is found at once."""
-    host, port = settings.host, platform_port() if settings.port is None else settings.port
+    host, port = settings.host, chosen_port(settings)
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )

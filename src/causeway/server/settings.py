@@ -85,7 +85,10 @@ def platform_model() -> tuple[str, str | None]:
     )
 
 
-def platform_port() -> int:
+def chosen_port(settings: Settings) -> int:
+    """The one that is set, or else the platform's."""
+    if settings.port is not None:
+        return settings.port
     for variable in _PORT_VARIABLES:
         if value := os.environ.get(variable):
             if not value.isdecimal() or int(value) > 65_535:
