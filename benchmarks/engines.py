@@ -125,12 +125,16 @@ def openvino(model: Path, threads: int, python: Path, name: str, lookup: bool) -
     return [Setting("OpenVINO", key, partial(start, value)) for key, value in caches.items()]
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def http_server(*command: object) -> Iterator[tuple[subprocess.Popen, str]]:
     """Start a server that takes --port on loopback, and wait until it is healthy."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with (
         spawn(*command, "--host", "127.0.0.1", "--port", port) as process,

@@ -1,6 +1,7 @@
 """`causeway batch`: a handler over every row of a file."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +23,7 @@ def batch(
     column: files.Column = None,
     format: files.Format = None,
     overwrite: files.Overwrite = False,
+    ray: files.Ray = None,
     handler: Annotated[str | None, typer.Option(help=f"One of: {', '.join(HANDLERS)}.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn.")] = False,
     more: Annotated[
@@ -44,11 +46,14 @@ def batch(
         raise CausewayError(
             "OpenAI's batch format names its own routes: leave out --handler and --chat"
         )
-    loaded = kind(model, **options)
-    task: Task = HandlerTask(loaded, job.source, shared, chat)
-    if job.source.is_openai:
-        from causeway.jobs.openai import OpenAITask  # which imports FastAPI
 
-        task = OpenAITask(loaded._service, shared)
+    def build(model: str, options: Mapping[str, Any]) -> Task:
+        loaded = kind(model, **options)
+        if job.source.is_openai:
+            from causeway.jobs.openai import OpenAITask  # which imports FastAPI
+
+            return OpenAITask(loaded._service, shared)
+        return HandlerTask(loaded, job.source, shared, chat)
+
     settings = {"handler": handler or "standard", "chat": chat, "set of parameters": shared}
-    files.exit_with(job.run(loaded._service, task, settings))
+    files.exit_with(job.run(files.workers(build, model, options, ray), settings))

@@ -12,6 +12,7 @@ from causeway.cli.solve import AnswerColumn, method_flags
 from causeway.errors import CausewayError
 from causeway.handlers.math import MathHandler
 from causeway.handlers.payload import shared_parameters
+from causeway.jobs.driver import Driver
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
 from causeway.jobs.journal import refusal
 from causeway.reasoning import report
@@ -71,7 +72,7 @@ def calibrate(
 
     handler = MathHandler(model, calibration=False, **options)
     service, task = handler._service, GradingTask(handler, job.source, shared, answers)
-    tally = job.run(service, task, {"set of parameters": shared, "answer column": answers})
+    tally = job.run(Driver(task), {"set of parameters": shared, "answer column": answers})
     marked = list(task.marked(job.output))
     fitting, held_out = (
         [reply for reply, held in marked if held is side] for side in (False, True)

@@ -8,10 +8,10 @@ import typer
 
 from causeway.cli import terminal
 from causeway.errors import CausewayError
+from causeway.jobs.driver import Driver, Workers
 from causeway.jobs.job import Tally, check_output, run_job
 from causeway.jobs.source import FORMATS, Source
-from causeway.jobs.tasks import Task
-from causeway.service import Service
+from causeway.jobs.tasks import TaskBuilder
 
 SOME_ROWS_FAILED = 3  # an exit status
 
@@ -29,6 +29,17 @@ Column = Annotated[
 ]
 Format = Annotated[str | None, _flag("--format", f"The input's: {', '.join(FORMATS)}.", "NAME")]
 Overwrite = Annotated[bool, _flag("--overwrite", "Start again, whatever the output holds.")]
+Ray = Annotated[str | None, _flag("--ray", "Spread the rows over this Ray cluster.", "ADDRESS")]
+
+
+def workers(
+    build: TaskBuilder, model: str, options: Mapping[str, Any], cluster: str | None
+) -> Workers:
+    if cluster is None:
+        return Driver(build(model, options))
+    from causeway.cluster.pool import Pool  # which imports Ray
+
+    return Pool(cluster, build, model, options)
 
 
 class Files:
@@ -47,14 +58,16 @@ class Files:
         self.source, self.output, self._overwrite = Source(input, column, kind), output, overwrite
         check_output(self.source, output, overwrite)
 
-    def run(self, service: Service, task: Task, settings: Mapping[str, Any]) -> Tally:
+    def run(self, workers: Workers, settings: Mapping[str, Any]) -> Tally:
         try:
-            tally = run_job(service, self.source, task, self.output, settings, self._overwrite)
+            tally = run_job(workers, self.source, self.output, settings, self._overwrite)
         except KeyboardInterrupt:
             terminal.note("interrupted: run the same command again to go on")
             raise
         earlier = f" ({tally.resumed} from an earlier run)" if tally.resumed else ""
-        failed = f"; {tally.errors} failed, see their {task.error_column!r}" if tally.errors else ""
+        failed = (
+            f"; {tally.errors} failed, see their {tally.error_column!r}" if tally.errors else ""
+        )
         terminal.note(f"{self.output} has {tally.rows} rows{earlier}, at {tally.speed}{failed}")
         return tally
 

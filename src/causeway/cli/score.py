@@ -2,7 +2,8 @@
 
 import bisect
 import math
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -12,7 +13,7 @@ from causeway.cli import files, terminal
 from causeway.cli.flags import Given, Model, engine_flags, flags
 from causeway.errors import CausewayError
 from causeway.handlers.score import ScoreHandler
-from causeway.jobs.tasks import HandlerTask
+from causeway.jobs.tasks import HandlerTask, Task
 from causeway.llm import LLM
 from causeway.scoring import Score, Scoring
 from causeway.validation import validate
@@ -60,6 +61,7 @@ def score(
     column: files.Column = None,
     format: files.Format = None,
     overwrite: files.Overwrite = False,
+    ray: files.Ray = None,
     context_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which holds each text's context.")
     ] = None,
@@ -70,19 +72,9 @@ def score(
 ) -> None:
     """Colour a text by how much each token surprises the model, or score every row of a file."""
     shared = validate(Scoring, scoring, "parameter").model_dump(exclude_unset=True)
+    detailed = tokens or bool(shared.get("top_n_tokens"))
     if text is not None:
-        if any(
-            (
-                input,
-                output,
-                column,
-                format,
-                overwrite,
-                context_column,
-                tokens,
-                shared.get("top_n_tokens"),
-            )
-        ):
+        if any((input, output, column, format, overwrite, ray, context_column, detailed)):
             raise CausewayError(
                 "a TEXT is shown in colour: for the other flags, use --input instead"
             )
@@ -91,14 +83,15 @@ def score(
     context = (
         job.source.column_named([context_column], "--context-column") if context_column else None
     )
-    handler, detailed = ScoreHandler(model, **options), tokens or bool(shared.get("top_n_tokens"))
-    task = HandlerTask(
-        handler, job.source, shared, context_column=context, without=() if detailed else ["tokens"]
-    )
+
+    def build(model: str, options: Mapping[str, Any]) -> Task:
+        handler, without = ScoreHandler(model, **options), () if detailed else ["tokens"]
+        return HandlerTask(handler, job.source, shared, context_column=context, without=without)
+
     settings = {
         "handler": "score",
         "context column": context,
         "tokens": detailed,
         "set of parameters": shared,
     }
-    files.exit_with(job.run(handler._service, task, settings))
+    files.exit_with(job.run(files.workers(build, model, options, ray), settings))

@@ -11,6 +11,7 @@ from causeway.cli.flags import Given, Model, engine_flags, flags, sampling_flags
 from causeway.errors import CausewayError
 from causeway.handlers.math import MathHandler
 from causeway.handlers.payload import shared_parameters
+from causeway.jobs.driver import Driver
 from causeway.jobs.formats import is_table
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
 from causeway.jobs.rows import find_column
@@ -90,7 +91,7 @@ def solve(
         "answer column": answers,
         "calibration": handler._calibration,
     }
-    tally = job.run(handler._service, task, settings)
+    tally = job.run(Driver(task), settings)
     if marks := _marks(task, job.output) if answers else []:
         print(f"accuracy {sum(marks) / len(marks):.1%}: {sum(marks)} of {len(marks)}")
     files.exit_with(tally)

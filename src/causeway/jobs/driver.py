@@ -1,8 +1,9 @@
 """Keeping the engine full of rows, and handing their records back in order."""
 
 import queue
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from causeway.errors import CausewayError
 from causeway.jobs.rows import Row
@@ -10,9 +11,36 @@ from causeway.jobs.tasks import Record, Task
 from causeway.requests.exchange import Exchange, Finished, advance
 from causeway.requests.generation import Generation, in_order
 from causeway.requests.results import Completion, Delta
-from causeway.service import Service
 
 _MOST_ROWS = 1024  # that may be done and waiting behind a slow one
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a job needs to know of its task and model before the first row."""
+
+    fingerprint: str
+    columns: Sequence[str]
+    error_column: str
+    sequences: int  # that one engine runs at once
+
+    @classmethod
+    def of(cls, task: Task) -> "Outline":
+        service = task.service
+        return cls(
+            service.fingerprint(), task.columns, task.error_column, service.capacity.sequences
+        )
+
+
+class Workers(Protocol):
+    """Whatever turns rows into records: an engine in this process, or a cluster of them."""
+
+    tokens: int  # generated or scored so far
+
+    def outline(self) -> Outline: ...
+
+    def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
+        """In the order of the rows. `first` is the index of the first."""
 
 
 @dataclass
@@ -25,16 +53,17 @@ class _Flight:
 
 
 class Driver:
-    def __init__(self, service: Service, task: Task, count: Callable[[Completion], None]) -> None:
-        """`count` is told of each completion."""
-        self._service, self._task, self._count = service, task, count
+    def __init__(self, task: Task) -> None:
+        self._service, self._task, self.tokens = task.service, task, 0
         self._inbox: queue.SimpleQueue[tuple[_Flight, Delta]] = queue.SimpleQueue()
         self._flights: dict[int, _Flight] = {}
         self._done: dict[int, Record] = {}
         self._sequences = 0
 
+    def outline(self) -> Outline:
+        return Outline.of(self._task)
+
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
-        """`first` is the index of the first row."""
         pending, most = enumerate(rows, first), 2 * self._service.capacity.sequences
         try:
             while True:
@@ -58,7 +87,7 @@ class Driver:
         assert flight.generation is not None
         assert delta.completion is not None
         self._sequences -= 1
-        self._count(delta.completion)
+        self.tokens += len(delta.completion.tokens) or len(delta.completion.prompt_tokens)
         flight.deltas.append(delta)
         if len(flight.deltas) == len(flight.generation.sequences):
             self._advance(self._flights.pop(flight.index), in_order(flight.deltas))

@@ -12,25 +12,20 @@ from rich import progress
 from rich.console import Console
 
 from causeway.errors import CausewayError
-from causeway.jobs.driver import Driver
+from causeway.jobs.driver import Workers
 from causeway.jobs.formats import Lines, is_table
 from causeway.jobs.journal import Output, journal_of, refusal
 from causeway.jobs.source import Source
-from causeway.jobs.tasks import Task
-from causeway.requests.results import Completion
-from causeway.service import Service
 
 
 @dataclass
 class Tally:
+    error_column: str
     rows: int = 0
     resumed: int = 0  # rows that an earlier run had done
     errors: int = 0
     tokens: int = 0  # generated or scored
     seconds: float = 0.0
-
-    def count(self, completion: Completion) -> None:
-        self.tokens += len(completion.tokens) or len(completion.prompt_tokens)
 
     @property
     def speed(self) -> str:
@@ -52,21 +47,21 @@ def check_output(source: Source, path: Path, overwrite: bool) -> None:
 
 
 def run_job(
-    service: Service,
+    workers: Workers,
     source: Source,
-    task: Task,
     path: Path,
     settings: Mapping[str, Any],
     overwrite: bool,
 ) -> Tally:
     """`settings` are those, beside the input and the model, that shape the results."""
+    outline = workers.outline()
     chosen = {"column": source.column, "format": source.kind, **settings}
     job = {
         "input": source.digest(),
-        "model": service.fingerprint(),
+        "model": outline.fingerprint,
         **{k: v for k, v in chosen.items() if v not in (None, False, {})},
     }
-    lines, console = Lines(path, task.columns, source.columns), Console(stderr=True)
+    lines, console = Lines(path, outline.columns, source.columns), Console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -77,14 +72,13 @@ def run_job(
     )
     try:
         with contextlib.closing(Output(path, job, overwrite)) as output, bar:
-            tally, began = Tally(resumed=output.rows), time.perf_counter()
+            tally, began = Tally(outline.error_column, resumed=output.rows), time.perf_counter()
             shown = bar.add_task("", total=source.count, completed=output.rows)
             if output.is_empty:
                 output.write(lines.header(), rows=0)
-            driver = Driver(service, task, tally.count)
-            for record in driver.records(islice(source, output.rows, None), output.rows):
-                output.write(lines.line(record), errors=bool(record.get(task.error_column)))
-                tally.seconds = time.perf_counter() - began
+            for record in workers.records(islice(source, output.rows, None), output.rows):
+                output.write(lines.line(record), errors=bool(record.get(outline.error_column)))
+                tally.tokens, tally.seconds = workers.tokens, time.perf_counter() - began
                 bar.update(shown, completed=output.rows, description=tally.speed)
             output.save(finished=True)
     except OSError as error:

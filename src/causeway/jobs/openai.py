@@ -22,7 +22,7 @@ class OpenAITask:
     error_column = "error"
 
     def __init__(self, service: Service, parameters: Mapping[str, Any]) -> None:
-        self._service, self._parameters = service, parameters
+        self.service, self._parameters = service, parameters
 
     def run(self, row: Row, index: int) -> Exchange[Record]:
         url, body = row.fields.get("url"), row.fields.get("body")
@@ -30,7 +30,7 @@ class OpenAITask:
             raise must_be("url", " or ".join(_CALLS), url)
         if not isinstance(body, dict) or body.get("stream"):
             raise must_be("body", "an object that does not ask for a stream", body)
-        call = _CALLS[url](body | with_defaults(body, self._parameters, index), self._service)
+        call = _CALLS[url](body | with_defaults(body, self._parameters, index), self.service)
         reply = call.reply((yield call.request))
         # Nothing random, and nothing that depends on the cache: a resumed job writes the same.
         reply["id"] = f"{reply['id'].split('-')[0]}-{index}"

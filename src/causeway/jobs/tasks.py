@@ -1,6 +1,6 @@
 """What a job does with each row, and the record that it makes of the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from causeway.errors import RequestError
@@ -9,6 +9,7 @@ from causeway.jobs.rows import Row
 from causeway.jobs.source import Source
 from causeway.requests.exchange import Exchange
 from causeway.requests.parameters import ALIASES
+from causeway.service import Service
 
 Record = dict[str, Any]
 
@@ -16,12 +17,16 @@ _DETAILS = {"details", "decoder_input_details", "top_n_tokens"}
 
 
 class Task(Protocol):
+    service: Service
     columns: Sequence[str]  # of a record
     error_column: str
 
     def run(self, row: Row, index: int) -> Exchange[Record]: ...
 
     def failure(self, row: Row, index: int, message: str) -> Record: ...
+
+
+TaskBuilder = Callable[[str, Mapping[str, Any]], Task]  # from a model and engine options
 
 
 def with_defaults(
@@ -50,7 +55,7 @@ class HandlerTask:
     ) -> None:
         """`chat` makes a text a user's turn. `without` and `more` drop and add columns."""
         self._handler, self._source, self._parameters = handler, source, parameters
-        self._chat, self._context_column = chat, context_column
+        self.service, self._chat, self._context_column = handler._service, chat, context_column
         mentioned = {
             *parameters,
             *source.parameter_names,

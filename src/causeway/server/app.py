@@ -74,6 +74,7 @@ def create_app(handler: Called, settings: Settings) -> FastAPI:
     backend, protocols = _protocols(handler, settings)
     health_paths = list(dict.fromkeys(["/", "/health", "/ping", *vertex.health_paths()]))
     app = FastAPI(title="Causeway", version=causeway.__version__, redoc_url=None)
+    app.state.backend = backend
     for routes in (_operations(backend, health_paths), *protocols):
         app.include_router(routes)
     app.add_exception_handler(HTTPException, _no_such_route)

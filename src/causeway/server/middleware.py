@@ -19,6 +19,12 @@ from causeway.server.wire import error_response
 logger = logging.getLogger("causeway")
 
 
+def _route(scope: Scope) -> str:
+    """The path, less any prefix that the application is mounted under."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", "")) or "/"
+
+
 class Envelope:
     def __init__(
         self,
@@ -37,7 +43,7 @@ class Envelope:
             return await self._app(scope, receive, send)
         began, state = time.perf_counter(), scope.setdefault("state", {})
         state.update(id=secrets.token_hex(8), status=None, closers=[], sequences=[])
-        state["wording"] = self._wording_for(scope["path"])
+        state["wording"] = self._wording_for(_route(scope))
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -60,7 +66,7 @@ class Envelope:
             self._record(scope, time.perf_counter() - began)
 
     def _is_open(self, scope: Scope) -> bool:
-        return scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
+        return scope["method"] in ("GET", "HEAD") and _route(scope) in self._open_paths
 
     def _check_key(self, scope: Scope) -> None:
         key = self._backend.settings.api_key
