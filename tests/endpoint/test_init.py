@@ -68,7 +68,9 @@ def test_a_git_url_is_pinned_if_an_endpoint_can_reach_it(monkeypatch, url, as_wh
         lambda self, name: origin if name == "direct_url.json" else read(self, name),
     )
     files = endpoint_files("math", as_wheel)
-    assert (files["requirements.txt"] == f"causeway-lm[math] @ git+{url}@abc\n".encode()) == by_git
+    *ours, guard = files["requirements.txt"].decode().splitlines()
+    assert (ours == [f"causeway-lm[math] @ git+{url}@abc"]) == by_git
+    assert guard.startswith("starlette<1 ")
     assert len(files) == (2 if by_git else 3)
 
 

@@ -12,8 +12,12 @@ from causeway.errors import CausewayError
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader
 
-_TRIAL = {"inputs": "What is 2 + 3?", "parameters": {"max_new_tokens": 24}}
-_TRIALS = {"likelihood": {"inputs": "Hello there", "parameters": {"return_logits": False}}}
+_SHORT = {"max_new_tokens": 24}
+_TRIAL = {"inputs": "The three longest rivers are", "parameters": _SHORT}
+_TRIALS = {
+    "math": {"inputs": "What is 2 + 3?", "parameters": _SHORT},
+    "likelihood": {"inputs": "Hello there", "parameters": {"return_logits": False}},
+}
 
 
 def init(

@@ -13,6 +13,7 @@ from causeway.handlers import handler_named
 logger = logging.getLogger("causeway")
 
 _DISTRIBUTION = "causeway-lm"
+_GUARD = "starlette<1  # FastAPI would bring a newer one, which the runtime cannot start with\n"
 _RUNTIME = re.compile(r"cp311-cp311-(many)?linux\w*_x86_64")  # the wheels that it can install
 
 
@@ -39,7 +40,7 @@ def endpoint_files(handler: str, as_wheel: bool) -> dict[str, bytes]:
         ) from None
     name = f"{_DISTRIBUTION}[math]" if handler == "math" else _DISTRIBUTION
     if not as_wheel and (url := _git_url(installed)):
-        return files | {"requirements.txt": f"{name} @ {url}\n".encode()}
+        return files | {"requirements.txt": f"{name} @ {url}\n{_GUARD}".encode()}
     wheel = repack(installed)
     if not any(map(_RUNTIME.fullmatch, wheel.tags)):
         logger.warning(
@@ -48,7 +49,7 @@ def endpoint_files(handler: str, as_wheel: bool) -> dict[str, bytes]:
             wheel.tags[0],
         )
     # pip looks for "." beside this file, wherever it is run from.
-    requirements = f"--find-links .\n{name}=={wheel.version}\n"
+    requirements = f"--find-links .\n{name}=={wheel.version}\n{_GUARD}"
     return files | {"requirements.txt": requirements.encode(), wheel.name: wheel.content}
 
 
