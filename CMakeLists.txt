@@ -25,6 +25,8 @@ set(flags_avx2 -mavx2 -mfma -mf16c)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(flags_avx512_vnni ${flags_avx512} -mavx512vnni)
 set(flags_avx512_bf16 ${flags_avx512_vnni} -mavx512bf16)
+# A tile needs all 16 of AVX2's registers, and GCC's usual allocator spills one of its sums.
+list(APPEND flags_avx2 $<$<CXX_COMPILER_ID:GNU>:-fira-algorithm=priority>)
 
 if(CAUSEWAY_BUILDS)
   set(builds ${CAUSEWAY_BUILDS})

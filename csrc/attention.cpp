@@ -147,7 +147,7 @@ class Reading {
     for (int i = begin; i < end; i += kLanes) peaks = max(peaks, load(scores + i));
     const float peak = largest(peaks);
     for (int i = begin; i < end; i += kLanes) {
-      Floats weights = exp<std::is_same_v<Input, Bf16>>(load(scores + i) - peak);
+      Floats weights = exp<sizeof(typename Layout::Element) == 2>(load(scores + i) - peak);
       masses += weights;
       narrow(weights_[query] + i, weights);
     }

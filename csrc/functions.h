@@ -10,7 +10,7 @@ namespace causeway {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// e^x to about an ulp, or if Rough to better than bf16 can hold. Exactly 0 below -87, so that a
+// e^x to about an ulp, or if Rough to better than f16 can hold. Exactly 0 below -87, so that a
 // masked score adds nothing. NaN stays NaN.
 template <bool Rough = false>
 INLINE Floats exp(Floats x) {
@@ -18,15 +18,17 @@ INLINE Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
   constexpr float kTaylor[] = {1.0f, 1.0f, 0.5f, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720};
+  constexpr float kMinimax[] = {0.999928f, 1.000164f, 0.504964f, 0.165668f};
+  const float* terms = Rough ? kMinimax : kTaylor;
   constexpr int kDegree = Rough ? 3 : 6;
   Floats bounded = min(splat(kHighest), x);
   Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
   Floats twos = shifted - kRounder;
   Floats rest = fma(twos, splat(-kLn2High), bounded);
   if constexpr (!Rough) rest = fma(twos, splat(-kLn2Low), rest);
-  Floats series = splat(kTaylor[kDegree]);
+  Floats series = splat(terms[kDegree]);
   UNROLL for (int i = kDegree - 1; i >= 0; --i)
-    series = fma(series, rest, splat(kTaylor[i]));
+    series = fma(series, rest, splat(terms[i]));
   Floats power = (Floats)(((Words)shifted + 127) << 23);
   return x < kLowest ? Floats{} : series * power;
 }

@@ -15,6 +15,8 @@ constexpr int kSlice = (16 << 10) / (kPanel * sizeof(Input));
 // than decoding once into memory.
 constexpr int kStreamedHeight = std::max(1, kTileRows * 2 / 3), kStreamedRows = 2 * kStreamedHeight;
 constexpr int kPrefetchLead = 4096;  // bytes
+// Bytes that each of several tiles prefetches in a step. Narrow vectors leave few loads to spare.
+constexpr int kSharedFetch = std::max(2 * kCacheLine, 4 * kVectorBytes);
 constexpr int kRowsAhead = 12;
 
 // Inputs as tiles read them: [slices, rows, kSlice], zero past the last input.
@@ -88,7 +90,8 @@ void multiply_slice(const Input* x, int rows, const Input* weights, int steps, b
     Prefetch ahead = prefetch;
     Tile<Height> tile;
     first ? tile.clear() : tile.resume(sums.from(row));
-    tile.template accumulate<kSlice<Input>>(x + row * kSlice<Input>, panel, steps, ahead);
+    tile.template accumulate<kSlice<Input>, kSharedFetch>(x + row * kSlice<Input>, panel, steps,
+                                                          ahead);
     tile.save(sums.from(row));
     prefetch = ahead;
   });
@@ -100,8 +103,7 @@ template <class Input, class Reader>
 void reuse_panel(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
   constexpr int kSliceSteps = kSlice<Input> / kStep;
   alignas(kCacheLine) Input unpacked[kSlice<Input> * kPanel];
-  int pace = ceil_div(kCacheLine * Reader::kStepBytes,
-                      Unpacked<Input>::kStepBytes * ceil_div(rows, kTileRows));
+  int pace = ceil_div(kCacheLine * Reader::kStepBytes, kSharedFetch * ceil_div(rows, kTileRows));
   for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
     int count = std::min(steps, kSliceSteps);
     Prefetch prefetch(panel.at, kSliceSteps * Reader::kStepBytes, pace);

@@ -116,6 +116,17 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// The same, for a sum that lives through a loop. With AVX2's 16 registers, GCC otherwise moves sums
+// from one to another, and ends by spilling some.
+INLINE Floats fma_in_place(Floats a, Floats b, Floats sum) {
+#if defined(CAUSEWAY_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 // Each lane of `a` and `b` is a pair of bf16; adds both products to the lane of `c`.
 #if defined(CAUSEWAY_AVX512) && defined(__AVX512BF16__)
 #define CAUSEWAY_BF16_DOT

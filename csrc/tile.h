@@ -4,6 +4,9 @@
 // the number of rows, on where a sum is put down and taken up again, or on who computes it.
 #pragma once
 
+#include <algorithm>
+#include <climits>
+
 #include "memory.h"
 #include "panel.h"
 
@@ -26,7 +29,7 @@ struct Prefetch {
 };
 
 INLINE Floats multiply_add(Floats weights, const float* input, Floats sum) {
-  return fma(weights, splat(*input), sum);
+  return fma_in_place(weights, splat(*input), sum);
 }
 
 INLINE Floats multiply_add(Words weights, const Bf16* pair, Floats sum) {
@@ -49,11 +52,12 @@ struct Tile {
     each([&](Floats& sum, int row, int column) INLINED { store(to[row] + column, sum); });
   }
 
-  // inputs: [Height, Stride], float or Bf16
-  template <int Stride, class Input, class Reader>
+  // inputs: [Height, Stride], float or Bf16. A step prefetches as much as it reads, up to
+  // MostAhead.
+  template <int Stride, int MostAhead = INT_MAX, class Input, class Reader>
   INLINE void accumulate(const Input* inputs, Reader& panel, int steps, Prefetch& prefetch) {
     _Pragma("GCC unroll 1") for (int step = 0; step < steps; ++step, inputs += kStep) {
-      prefetch.advance<Reader::kStepBytes>();
+      prefetch.advance<std::min(Reader::kStepBytes, MostAhead)>();
       read_step<Input>(panel, [&](int input, auto weights) INLINED {
         each([&](Floats& sum, int row, int column) INLINED {
           sum = multiply_add(weights(column / kLanes), inputs + row * Stride + input, sum);
