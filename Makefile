@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(CURDIR)/.venv/bin
 CSRC := CMakeLists.txt $(wildcard csrc/*)
+# Tests run two at a time, so PyTorch's and NumPy's threads would only spin in each other's way.
+TESTING := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 CMAKE := PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
 	-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
@@ -15,18 +17,18 @@ demo: .venv/.installed  ## Install into .venv, and put a payload through the cha
 	$(BIN)/causeway run $(MODEL) --handler chat --payload examples/chat.json
 
 test: .venv/.installed .venv/.tools  ## Run the tests
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(TESTING) $(BIN)/pytest -n 2 $(ARGS)
 
 test-installs: .venv/.tools  ## Test a wheel: installed plain, then beside the hosting runtime's pins
-	bash .ci/installs.sh
+	$(TESTING) bash .ci/installs.sh
 
 test-builds: .venv/.installed .venv/.tools  ## Test NEON under qemu-user, and run the sanitizers (Debian)
 	bash .ci/arm64.sh
 	$(CONFIGURE) -B build/arm64/kernels -DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/.ci/arm64.cmake
 	$(CMAKE) --build build/arm64/kernels
-	$(CONFIGURE) -B build/sanitized -DCAUSEWAY_SANITIZE=ON -DCAUSEWAY_BUILDS="portable;avx2"
+	$(CONFIGURE) -B build/sanitized -DCAUSEWAY_SANITIZE=ON -DCAUSEWAY_BUILDS=$(if $(filter x86_64,$(shell uname -m)),avx2,portable)
 	$(CMAKE) --build build/sanitized
-	$(BIN)/pytest -n 2 -m builds
+	$(TESTING) $(BIN)/pytest -n 2 -m builds
 
 lint: .venv/.installed .venv/.tools  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -54,5 +56,5 @@ bench: .venv/.installed .venv/.tools  ## Time Causeway beside its peers: see doc
 	@touch $@
 
 .venv/.tools: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-compile --group dev
 	@touch $@

@@ -7,7 +7,7 @@ trap 'rm -rf "$work"' EXIT
 export CMAKE_ARGS="-DCAUSEWAY_BUILDS=portable;avx2"  # `make test` has built and tested the others
 .venv/bin/python -m build --outdir "$work" . >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
 .venv/bin/python -m venv "$work/venv"
-install() { .venv/bin/pip --python "$work/venv/bin/python" install --quiet "$@"; }
+install() { .venv/bin/pip --python "$work/venv/bin/python" install --quiet --no-compile "$@"; }
 run() { "$work/venv/bin/python" "$@"; }
 
 echo "== A plain install"

@@ -125,6 +125,7 @@ def long_job(tiny_folder, tmp_path_factory):
     return arguments, (folder / "whole.csv").read_bytes()
 
 
+@pytest.mark.xdist_group("long job")
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL, "a full disk"])
 def test_an_interrupted_job_finishes_as_if_it_had_not_been(long_job, tmp_path, blow):
     arguments, whole = long_job
