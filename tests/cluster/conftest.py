@@ -4,7 +4,7 @@ import pytest
 from benchmarks.cluster import local_cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # even when idle, it takes CPU from the other tests
 def cluster():
     with local_cluster() as address:
         yield address

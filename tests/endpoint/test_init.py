@@ -33,9 +33,11 @@ def test_each_handler_is_one_line_and_is_tried(folder, name):
 
 def test_the_requirements_install_this_very_causeway_from_anywhere(folder, tmp_path):
     assert command("init", folder, "--handler", "chat").returncode == 0
-    target = tmp_path / "packages"
+    target, requirements = tmp_path / "packages", folder / "requirements.txt"
+    ours = requirements.read_text().partition("starlette")[0]  # which would need an index
+    requirements.write_text(ours)
     pip = [shutil.which("pip", path=sysconfig.get_path("scripts")), "install", "--no-index"]
-    pip += ["--no-deps", "--target", target, "--requirement", folder / "requirements.txt"]
+    pip += ["--no-deps", "--target", target, "--requirement", requirements]
     subprocess.run(pip, cwd="/", check=True)
     # -S leaves out whatever would lead to the Causeway that is under test.
     code = (
@@ -47,7 +49,7 @@ def test_the_requirements_install_this_very_causeway_from_anywhere(folder, tmp_p
     assert said.startswith(str(target))
     assert "generated_text" in said
     # PyPI refuses a version with a "+", so no package there can ever match.
-    assert re.search(r"^causeway-lm==[\d.]+\+\w+$", (folder / "requirements.txt").read_text(), re.M)
+    assert re.search(r"^causeway-lm==[\d.]+\+\w+$", ours, re.M)
 
 
 @pytest.mark.parametrize(

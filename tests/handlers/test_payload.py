@@ -153,8 +153,8 @@ def test_a_bad_request_is_explained(standard, payload, message):
 
 
 @pytest.mark.parametrize("handler", [ChatHandler, CompletionHandler, PlainHandler])
-def test_lenient_dialects_warn_once_of_an_unknown_parameter(tiny_folder, handler, caplog):
-    name, handler = f"novel_{handler.__name__}", handler(tiny_folder)
+def test_lenient_dialects_warn_once_of_an_unknown_parameter(tiny_folder, handler, runner, caplog):
+    name, handler = f"novel_{runner}_{handler.__name__}", handler(tiny_folder)
     for _ in range(2):
         handler({"inputs": "x", "parameters": {name: 1, "max_tokens": 1}})
     assert caplog.text.count(name) == 1
