@@ -2,11 +2,12 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(CURDIR)/.venv/bin
 CSRC := CMakeLists.txt $(wildcard csrc/*)
-# Tests run two at a time, so PyTorch's and NumPy's threads would only spin in each other's way.
-TESTING := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+# Tests run two at a time, so more threads would only spin in each other's way. A test of threads
+# asks for them.
+TESTING := CAUSEWAY_THREADS=1 OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 # pip leaves compiling the tools to their first import. Each later one must find that done.
 unexport PYTHONDONTWRITEBYTECODE
-CMAKE := PATH="$(BIN):$$PATH" cmake
+CMAKE := MAKEFLAGS= PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
 	-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 

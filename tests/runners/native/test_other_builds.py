@@ -18,8 +18,8 @@ ARM, SANITIZED = ROOT / "build/arm64", ROOT / "build/sanitized"
 pytestmark = pytest.mark.builds
 
 
-def check(tmp_path, interpreter, modules, isa, **variables):
-    folders = [build_case(tmp_path / case, case) for case in CASES]
+def check(tmp_path, interpreter, modules, isa, cases, **variables):
+    folders = [build_case(tmp_path / case, case) for case in cases]
     tokens = oracle.random_tokens(270)
     script = Path(__file__).with_name("other_build.py")
     result = subprocess.run(
@@ -40,10 +40,11 @@ def check(tmp_path, interpreter, modules, isa, **variables):
         np.testing.assert_allclose(found["logprobs"], oracle.logprobs(model, tokens), atol=1e-3)
 
 
-@pytest.mark.parametrize("isa", ["neon", "neon_dot"])
-def test_neon_matches_transformers(tmp_path, isa):
+# The second build differs from the first only in how it multiplies quantised weights.
+@pytest.mark.parametrize(("isa", "cases"), [("neon", CASES), ("neon_dot", ["llama"])])
+def test_neon_matches_transformers(tmp_path, isa, cases):
     emulator = ["qemu-aarch64", "-L", ARM / "root", ARM / "root/usr/bin/python3"]
-    check(tmp_path, emulator, ARM / "kernels", isa, PYTHONPATH=f"{ROOT}/src:{ARM}/packages")
+    check(tmp_path, emulator, ARM / "kernels", isa, cases, PYTHONPATH=f"{ROOT}/src:{ARM}/packages")
 
 
 def test_sanitizers_find_nothing(tmp_path):
@@ -53,4 +54,4 @@ def test_sanitizers_find_nothing(tmp_path):
     ]
     isa = "avx2" if "avx2" in instruction_sets() else "portable"
     preload = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    check(tmp_path, [sys.executable], SANITIZED, isa, **preload)
+    check(tmp_path, [sys.executable], SANITIZED, isa, CASES, **preload)
