@@ -46,7 +46,7 @@ def _load(
 
 def _outline(load: Callable[[], Task | LoadError]) -> Outline | LoadError:
     task = load()
-    return task if isinstance(task, LoadError) else Outline.of(task)
+    return task if isinstance(task, LoadError) else Driver(task).outline()
 
 
 class _Worker:

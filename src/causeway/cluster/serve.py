@@ -80,10 +80,9 @@ def application(args: Mapping[str, Any]) -> serve.Application:
         max_queued_requests=settings.max_queue,
         request_router_config={"request_router_class": _BY_SESSION if plan.affinity else _IN_TURN},
     )
-    bound: serve.Application = deployment.bind(
+    return deployment.bind(
         shares.from_anywhere(plan.model),
         shares.from_anywhere(plan.handler) if plan.handler.endswith(".py") else plan.handler,
         shares.for_workers(options),
         settings.model_dump(exclude_unset=True),
     )
-    return bound

@@ -24,13 +24,6 @@ class Outline:
     error_column: str
     sequences: int  # that one engine runs at once
 
-    @classmethod
-    def of(cls, task: Task) -> "Outline":
-        service = task.service
-        return cls(
-            service.fingerprint(), task.columns, task.error_column, service.capacity.sequences
-        )
-
 
 class Workers(Protocol):
     """Whatever turns rows into records: an engine in this process, or a cluster of them."""
@@ -61,7 +54,10 @@ class Driver:
         self._sequences = 0
 
     def outline(self) -> Outline:
-        return Outline.of(self._task)
+        service, task = self._service, self._task
+        return Outline(
+            service.fingerprint(), task.columns, task.error_column, service.capacity.sequences
+        )
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
         pending, most = enumerate(rows, first), 2 * self._service.capacity.sequences

@@ -14,7 +14,7 @@ from rich.console import Console
 from causeway.errors import CausewayError
 from causeway.jobs.driver import Workers
 from causeway.jobs.formats import Lines, is_table
-from causeway.jobs.journal import Output, journal_of, refusal
+from causeway.jobs.journal import NO_JOURNAL, Output, journal_of, refusal
 from causeway.jobs.source import Source
 
 
@@ -43,7 +43,7 @@ def check_output(source: Source, path: Path, overwrite: bool) -> None:
     if path.exists() and path.samefile(source.path):
         raise CausewayError("the output is the input: choose another --output")
     if path.exists() and path.stat().st_size and not (overwrite or journal_of(path).exists()):
-        raise refusal(path, "exists, and has no journal to show that it is this job's")
+        raise refusal(path, NO_JOURNAL)
 
 
 def run_job(

@@ -17,6 +17,7 @@ from typing import Any
 from causeway.errors import CausewayError
 
 VERSION = 1
+NO_JOURNAL = "exists, and has no journal to show that it is this job's"
 _SAVE_EVERY = 1.0  # seconds
 
 
@@ -105,9 +106,7 @@ class Output:
             job, size, digest = dict(state["job"]), int(state["bytes"]), state["sha256"]
             self.rows, self.errors, finished = state["rows"], state["errors"], state["finished"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise refusal(
-                self._path, "exists, and has no journal to show that it is this job's"
-            ) from None
+            raise refusal(self._path, NO_JOURNAL) from None
         if changed := sorted(
             key for key in job.keys() | self._job.keys() if job.get(key) != self._job.get(key)
         ):
