@@ -13,11 +13,11 @@ run() { "$work/venv/bin/python" "$@"; }
 echo "== A plain install"
 install "$work"/*.whl --group test
 run -c 'import importlib.util as u; assert not any(map(u.find_spec, ["torch", "transformers"]))'
-run -m pytest -q -n 2 tests/handlers tests/text tests/reasoning tests/checkpoint tests/test_llm.py
+run -m pytest -q -n 2 tests/handlers tests/text tests/math tests/checkpoint tests/test_llm.py
 
 echo "== Beside the hosting runtime's pins"
 install --group hosted --group oracle "$work"/*.whl
 run -m pip check
-run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/compat tests/runners/torch \
-  tests/runners/test_adapters.py tests/runners/native/test_accuracy.py \
+run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/compat tests/runners/transformers \
+  tests/runners/test_adapters.py tests/runners/cpu/test_accuracy.py \
   -k 'not real_checkpoint'

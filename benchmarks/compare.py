@@ -13,8 +13,8 @@ from benchmarks.report import LIMIT, Figure, publish
 from benchmarks.roofline import Roofline
 from benchmarks.rows import ROWS, Row, cold_start, random_prompts, timed
 from benchmarks.shapes import CACHE, SHAPES, SMOLLM2, checkpoint
-from causeway.machine import usable_cores
-from causeway.runners.native.kernels import load_kernels
+from causeway.base.machine import usable_cores
+from causeway.runners.cpu.kernels import load_kernels
 
 
 def _start(stack: ExitStack, setting: Setting, row: Row) -> Running:

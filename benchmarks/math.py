@@ -9,9 +9,9 @@ from benchmarks.overheads import paired, seconds
 from benchmarks.shapes import SMOLLM2
 from causeway import MathHandler
 from causeway.jobs.grading import known_answer
-from causeway.reasoning.answers import read_solution
-from causeway.reasoning.equality import equal
-from causeway.reasoning.voting import Vote
+from causeway.math.answers import read_solution
+from causeway.math.equality import equal
+from causeway.math.voting import Vote
 
 Problem = tuple[str, list[str | None], list[float]]  # the known answer; each sample's, and its cost
 

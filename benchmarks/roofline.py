@@ -6,11 +6,11 @@ from pathlib import Path
 
 from benchmarks.rows import Row
 from benchmarks.shapes import CACHE
+from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.options import Options
+from causeway.models.families import describe
 from causeway.runners.base import BLOCK
-from causeway.runners.native.families import describe
-from causeway.runners.native.runner import survey
+from causeway.runners.cpu.runner import survey
 
 
 @dataclass(frozen=True)

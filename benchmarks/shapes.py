@@ -4,8 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+from causeway.base.errors import LoadError
 from causeway.checkpoint.folder import Folder
-from causeway.errors import LoadError
 from tests.support import tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

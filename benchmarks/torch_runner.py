@@ -14,7 +14,7 @@ from benchmarks.report import Figure, publish
 from benchmarks.rows import random_prompts
 from benchmarks.shapes import CACHE, SHAPES, SMOLLM2, checkpoint
 from causeway import LLM
-from causeway.runners.gpu import find_gpu
+from causeway.runners.discovery import find_gpu
 
 NEW_TOKENS = 64
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 50}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from causeway import LLM
-from causeway.runners.native.kernels import instruction_sets
+from causeway.runners.cpu.kernels import instruction_sets
 from tests.support import SMOLLM2, tiny
 
 os.environ["CAUSEWAY_DEVICE"] = "cpu"  # a test that wants a GPU asks for it

@@ -1,13 +1,13 @@
 """Causeway: a one-line handler.py on a fast inference engine."""
 
+from causeway.base.errors import CausewayError, LoadError, RequestError
 from causeway.compat import AutoModelForCausalLM, pipeline
-from causeway.errors import CausewayError, LoadError, RequestError
 from causeway.handlers.likelihood import LikelihoodHandler
 from causeway.handlers.math import MathHandler
 from causeway.handlers.text import ChatHandler, CompletionHandler, EndpointHandler, PlainHandler
 from causeway.llm import LLM
-from causeway.requests.results import Completion, Token
 from causeway.scoring import Score
+from causeway.service.results import Completion, Token
 
 __version__ = "0.1.0"
 

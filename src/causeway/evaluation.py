@@ -5,10 +5,10 @@
 
 from typing import Any
 
-from causeway.errors import LoadError, install_hint
+from causeway.base.errors import LoadError, install_hint
 from causeway.llm import LLM
-from causeway.requests.parameters import parse_parameters
-from causeway.requests.request import Request
+from causeway.service.parameters import parse_parameters
+from causeway.service.request import Request
 
 try:
     from lm_eval.api.model import TemplateLM

@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from causeway.errors import RequestError
-from causeway.options import read_options
-from causeway.requests.inputs import is_list_of, parse_inputs, parse_texts
-from causeway.requests.parameters import parse_parameters
-from causeway.requests.request import Request
-from causeway.requests.results import Completion
+from causeway.base.errors import RequestError
+from causeway.base.options import read_options
+from causeway.base.validation import validate
 from causeway.scoring import Score, Scoring, score
-from causeway.service import Service
+from causeway.service.inputs import is_list_of, parse_inputs, parse_texts
+from causeway.service.parameters import parse_parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion
+from causeway.service.service import Service
 from causeway.text.prompts import Chat, Prompt
 from causeway.text.template import Message
-from causeway.validation import validate
 
 Text = str | list[int]  # a text, or its token ids
 

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from causeway.errors import RequestError, must_be
-from causeway.requests.exchange import Exchange
-from causeway.requests.inputs import parse_texts
-from causeway.requests.parameters import MOST_ALTERNATIVES, Parameters
-from causeway.requests.request import Request
-from causeway.requests.results import Token
-from causeway.service import Service
+from causeway.base.errors import RequestError, must_be
+from causeway.base.validation import Integer, Value
+from causeway.service.exchange import Exchange
+from causeway.service.inputs import parse_texts
+from causeway.service.parameters import MOST_ALTERNATIVES, Parameters
+from causeway.service.request import Request
+from causeway.service.results import Token
+from causeway.service.service import Service
 from causeway.text.detokenizer import decode, spans
 from causeway.text.prompts import Prompt
-from causeway.validation import Integer, Value
 
 
 @dataclass(frozen=True)

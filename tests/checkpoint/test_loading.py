@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from causeway import LLM, LoadError
-from causeway.errors import UnsupportedError
-from causeway.runners.native.families import describe
+from causeway.base.errors import UnsupportedError
+from causeway.models.families import describe
 from tests.support import SMOLLM2, command, tiny
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"

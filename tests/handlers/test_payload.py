@@ -16,8 +16,8 @@ from causeway import (
     RequestError,
 )
 from causeway.handlers import HANDLERS
-from causeway.requests.parameters import KNOWN
 from causeway.runners.base import Sampling
+from causeway.service.parameters import KNOWN
 from tests.support import tiny
 
 HI = [{"role": "user", "content": "Hi"}]

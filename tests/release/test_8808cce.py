@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from causeway import LLM, LoadError, MathHandler
-from causeway.runners.native.kernels import instruction_sets
+from causeway.runners.cpu.kernels import instruction_sets
 from tests.release import surface
 from tests.support import command, python
 
@@ -70,7 +70,7 @@ def test_each_variable_that_names_something_is_read(name, message, monkeypatch):
 
 
 def test_each_server_variable_is_read(monkeypatch):
-    from causeway.options import read_options, read_settings
+    from causeway.base.options import read_options, read_settings
     from causeway.server.settings import Settings
 
     for name in SERVER_VARIABLES.split():

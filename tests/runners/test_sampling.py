@@ -7,7 +7,7 @@ import pytest
 
 from causeway.engine.rules import Rules, uniform
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Draw, Pick, Query, Sampling
-from causeway.runners.native.kernels import instruction_sets, load_kernels
+from causeway.runners.cpu.kernels import instruction_sets, load_kernels
 from tests.support.oracle import torch, transformers
 
 from causeway.runners.torch.sampler import Answers  # isort: skip

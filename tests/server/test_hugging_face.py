@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
-from causeway import jsonio
+from causeway.base import jsonio
 from causeway.handlers import HANDLERS
 from tests.support.server import events, serving
 

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from causeway.base.errors import LoadError, UnsupportedError
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.tensors import Tensor, read_file
-from causeway.errors import LoadError, UnsupportedError
 
 CONFIG = "adapter_config.json"
 _WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"

@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from causeway.base.errors import LoadError
+from causeway.base.options import Options
 from causeway.checkpoint.adapter import CONFIG, Adapter
 from causeway.checkpoint.config import read_config
 from causeway.checkpoint.folder import Folder
-from causeway.errors import LoadError
-from causeway.options import Options
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 

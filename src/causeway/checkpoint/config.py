@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from causeway.base.errors import LoadError, brief
 from causeway.checkpoint.folder import Folder
-from causeway.errors import LoadError, brief
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from causeway.base.errors import LoadError, UnsupportedError
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
-from causeway.errors import LoadError, UnsupportedError
 
 STORAGE: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from causeway.base.errors import REMOTE_CODE_HINT, LoadError, first_line, install_hint
 from causeway.checkpoint.folder import Folder
-from causeway.errors import REMOTE_CODE_HINT, LoadError, first_line, install_hint
 
 # transformers' classes that let add_bos_token overrule tokenizer.json, with their default for it.
 _ADDS_BOS = {

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from causeway import jsonio
+from causeway.base import jsonio
+from causeway.base.errors import CausewayError, must_be
 from causeway.cli import files
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
-from causeway.errors import CausewayError, must_be
 from causeway.handlers import HANDLERS, handler_named
 from causeway.handlers.payload import shared_parameters
 from causeway.jobs.tasks import HandlerTask, Task

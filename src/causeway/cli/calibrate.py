@@ -6,18 +6,18 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from causeway.base.errors import CausewayError
 from causeway.cli import files
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.cli.solve import AnswerColumn, method_flags
-from causeway.errors import CausewayError
 from causeway.handlers.math import MathHandler
 from causeway.handlers.payload import shared_parameters
 from causeway.jobs.driver import Driver
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
 from causeway.jobs.journal import refusal
-from causeway.reasoning import report
-from causeway.reasoning.calibration import FILE_NAME, FORMAT, Calibration
-from causeway.reasoning.solving import Method
+from causeway.math import report
+from causeway.math.calibration import FILE_NAME, FORMAT, Calibration
+from causeway.math.solving import Method
 
 _FEWEST_PROBLEMS = 50
 _FEWEST_OF_A_KIND = 3  # right and wrong answers, in each half

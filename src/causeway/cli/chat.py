@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
+from causeway.base.errors import CausewayError
+from causeway.base.options import read_options
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
-from causeway.errors import CausewayError
-from causeway.options import read_options
-from causeway.requests.parameters import Parameters, parse_parameters
-from causeway.requests.request import Request
-from causeway.service import Service
+from causeway.service.parameters import Parameters, parse_parameters
+from causeway.service.request import Request
+from causeway.service.service import Service
 from causeway.text.prompts import Chat
 
 _DEFAULTS = Parameters(max_new_tokens=1024, do_sample=True, temperature=0.7, top_p=0.9)

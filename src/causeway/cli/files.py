@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from causeway.base.errors import CausewayError
 from causeway.cli import terminal
-from causeway.errors import CausewayError
 from causeway.jobs.driver import Driver, Workers
 from causeway.jobs.job import Tally, check_output, run_job
 from causeway.jobs.source import FORMATS, Source

@@ -7,9 +7,9 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from causeway.options import Options
-from causeway.requests.parameters import Parameters
-from causeway.validation import Value
+from causeway.base.options import Options
+from causeway.base.validation import Value
+from causeway.service.parameters import Parameters
 
 Command = Callable[..., None]
 Given = dict[str, Any]

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from causeway import jsonio
+from causeway.base import jsonio
+from causeway.base.errors import CausewayError
 from causeway.cli import terminal
-from causeway.errors import CausewayError
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader
 
@@ -34,7 +34,7 @@ def init(
     ] = False,
 ) -> None:
     """Write handler.py and requirements.txt, and put a payload through them."""
-    from causeway.endpoint.files import endpoint_files, write_files  # other commands start sooner
+    from causeway.deploy.files import endpoint_files, write_files  # other commands start sooner
 
     files = endpoint_files(handler, wheel)
     write_files(folder, files, overwrite)

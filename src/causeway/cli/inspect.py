@@ -1,16 +1,16 @@
 """`causeway inspect`: what serving a model would take, without loading its weights."""
 
-from causeway import machine
+from causeway.base import machine
+from causeway.base.errors import LoadError
+from causeway.base.machine import format_bytes
+from causeway.base.options import read_options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags
-from causeway.errors import LoadError
-from causeway.machine import format_bytes
-from causeway.options import read_options
 from causeway.runners import choice
 from causeway.runners.base import BLOCK
 from causeway.runners.budget import GPU_SHARE, Needs, plan_cache, require_room
-from causeway.runners.native import runner as native_runner
+from causeway.runners.cpu import runner as native_runner
 
 
 @engine_flags

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import typer
 
+from causeway.base.errors import CausewayError
 from causeway.cli import batch, calibrate, chat, init, inspect, run, score, serve, solve, terminal
-from causeway.errors import CausewayError
 
 app = typer.Typer(
     help="Run a causal language model, fast.", add_completion=False, pretty_exceptions_enable=False

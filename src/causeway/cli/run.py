@@ -7,16 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from causeway import jsonio
+from causeway.base import jsonio
+from causeway.base.errors import CausewayError
+from causeway.base.options import read_options
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
-from causeway.errors import CausewayError
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader
-from causeway.options import read_options
-from causeway.requests.parameters import parse_parameters
-from causeway.requests.request import Request
-from causeway.service import Service
+from causeway.service.parameters import parse_parameters
+from causeway.service.request import Request
+from causeway.service.service import Service
 from causeway.text.prompts import Chat
 
 

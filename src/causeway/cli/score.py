@@ -9,14 +9,14 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from causeway.base.errors import CausewayError
+from causeway.base.validation import validate
 from causeway.cli import files, terminal
 from causeway.cli.flags import Given, Model, engine_flags, flags
-from causeway.errors import CausewayError
 from causeway.handlers.score import ScoreHandler
 from causeway.jobs.tasks import HandlerTask, Task
 from causeway.llm import LLM
 from causeway.scoring import Score, Scoring
-from causeway.validation import validate
 
 _BITS = (1, 3, 6, 10)  # of surprise, between one shade and the next
 _SHADES = ("#ffffff", "#fff3bf", "#ffd8a8", "#ffa8a8", "#ff6b6b")

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from causeway.base.options import read_settings
 from causeway.cli.flags import Given, engine_flags, flags
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader
-from causeway.options import read_settings
 from causeway.server.settings import Settings, platform_model
 
 

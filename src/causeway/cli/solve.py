@@ -6,16 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
+from causeway.base.errors import CausewayError
 from causeway.cli import files, terminal
 from causeway.cli.flags import Given, Model, engine_flags, flags, sampling_flags
-from causeway.errors import CausewayError
 from causeway.handlers.math import MathHandler
 from causeway.handlers.payload import shared_parameters
 from causeway.jobs.driver import Driver
 from causeway.jobs.formats import is_table
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
 from causeway.jobs.rows import find_column
-from causeway.reasoning.solving import Method
+from causeway.math.solving import Method
 
 AnswerColumn = Annotated[
     str | None, typer.Option(metavar="NAME", help="Which column holds the known answers.")

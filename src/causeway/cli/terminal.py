@@ -3,9 +3,9 @@
 import re
 import sys
 
-from causeway.errors import CausewayError
-from causeway.requests.generation import Generation
-from causeway.requests.results import Completion
+from causeway.base.errors import CausewayError
+from causeway.service.generation import Generation
+from causeway.service.results import Completion
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

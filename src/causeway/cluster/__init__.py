@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from causeway.errors import LoadError, install_hint
+from causeway.base.errors import LoadError, install_hint
 
 if not all(map(importlib.util.find_spec, ("ray", "pyarrow", "grpc"))):
     raise LoadError(f"Ray, with Serve and Data, is not installed: {install_hint('ray')}")

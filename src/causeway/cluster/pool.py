@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow
 import ray
 
+from causeway.base.errors import CausewayError, LoadError, first_line
+from causeway.base.options import read_options
 from causeway.cluster import shares
-from causeway.errors import CausewayError, LoadError, first_line
 from causeway.jobs.driver import Driver, Outline
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, Task, TaskBuilder
-from causeway.options import read_options
 
 _AT_ONCE = 3  # parcels on a worker, so that its engine stays full while one's last rows finish
 

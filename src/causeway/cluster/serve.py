@@ -8,13 +8,13 @@ from fastapi import FastAPI
 from pydantic import Field
 from ray import serve
 
+from causeway.base.errors import LoadError, unknown
+from causeway.base.options import Options, read_options, read_settings
+from causeway.base.validation import Integer, Value
 from causeway.cluster import shares
-from causeway.errors import LoadError, unknown
 from causeway.handlers.loading import handler_loader
-from causeway.options import Options, read_options, read_settings
 from causeway.server.app import create_app
 from causeway.server.settings import Settings
-from causeway.validation import Integer, Value
 
 __all__ = ["application"]
 

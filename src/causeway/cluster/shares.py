@@ -7,9 +7,9 @@ from typing import Any
 
 import ray
 
-from causeway.errors import LoadError
-from causeway.machine import usable_cores
-from causeway.options import Options
+from causeway.base.errors import LoadError
+from causeway.base.machine import usable_cores
+from causeway.base.options import Options
 
 logger = logging.getLogger("causeway")
 

@@ -6,8 +6,8 @@ These two names import torch only when they are called.
 import os
 from typing import TYPE_CHECKING, Any
 
-from causeway.errors import LoadError, install_hint
-from causeway.runners.gpu import has_torch
+from causeway.base.errors import LoadError, install_hint
+from causeway.runners.discovery import has_torch
 
 if TYPE_CHECKING:
     from causeway.compat.model import Model

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from causeway.base.errors import RequestError, must_be
 from causeway.compat import settings
 from causeway.engine.rules import uniform
 from causeway.engine.sequence import Sequence
-from causeway.errors import RequestError, must_be
-from causeway.requests.request import Request
-from causeway.requests.results import Delta
 from causeway.runners.base import Pick
-from causeway.service import Service
+from causeway.service.request import Request
+from causeway.service.results import Delta
+from causeway.service.service import Service
 
 _INSTEAD = {
     "inputs_embeds": "give input_ids",

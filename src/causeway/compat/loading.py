@@ -4,10 +4,10 @@ import logging
 import os
 from typing import Any
 
+from causeway.base.errors import LoadError, brief
+from causeway.base.options import read_options
 from causeway.compat.model import Model, place
-from causeway.errors import LoadError, brief
-from causeway.options import read_options
-from causeway.service import Service
+from causeway.service.service import Service
 
 logger = logging.getLogger("causeway")
 

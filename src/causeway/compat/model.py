@@ -7,13 +7,13 @@ import torch
 from transformers import GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from causeway.base.errors import RequestError
 from causeway.compat.generation import generate, unpadded
-from causeway.errors import RequestError
-from causeway.requests.parameters import Parameters
-from causeway.requests.request import Request
-from causeway.runners.gpu import find_gpu
-from causeway.runners.torch.loading import load_config
-from causeway.service import Service
+from causeway.runners.discovery import find_gpu
+from causeway.runners.transformers.loading import load_config
+from causeway.service.parameters import Parameters
+from causeway.service.request import Request
+from causeway.service.service import Service
 
 logger = logging.getLogger("causeway")
 

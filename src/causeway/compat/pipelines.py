@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from causeway.base.errors import LoadError, RequestError, brief, must_be
 from causeway.compat.loading import load
 from causeway.compat.model import Model
-from causeway.errors import LoadError, RequestError, brief, must_be
-from causeway.requests.inputs import is_list_of
+from causeway.service.inputs import is_list_of
 
 _LOADING = ("torch_dtype", "dtype", "device_map", "trust_remote_code", "revision", "token")
 _INERT = ("batch_size", "num_workers", "use_fast", "framework")  # the engine makes its own batches

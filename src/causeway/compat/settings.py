@@ -4,8 +4,8 @@ from typing import Any
 
 import transformers
 
-from causeway.errors import RequestError
-from causeway.requests.parameters import KNOWN, Parameters, parse_parameters
+from causeway.base.errors import RequestError
+from causeway.service.parameters import KNOWN, Parameters, parse_parameters
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _USUAL = {

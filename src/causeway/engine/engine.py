@@ -3,9 +3,9 @@
 import logging
 import traceback
 
+from causeway.base.errors import first_line
 from causeway.engine.scheduler import Batch, Scheduler
 from causeway.engine.sequence import Ending, Sequence
-from causeway.errors import first_line
 from causeway.runners.base import Runner
 
 logger = logging.getLogger("causeway")

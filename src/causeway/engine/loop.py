@@ -8,9 +8,9 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 
+from causeway.base.errors import CausewayError, first_line
 from causeway.engine.engine import Engine
 from causeway.engine.sequence import Ending, Sequence
-from causeway.errors import CausewayError, first_line
 from causeway.runners.base import Runner
 
 logger = logging.getLogger("causeway")

@@ -1,6 +1,6 @@
 """The six classes that stand in for a hand-written handler.py."""
 
-from causeway.errors import LoadError, unknown
+from causeway.base.errors import LoadError, unknown
 from causeway.handlers.base import Handler
 from causeway.handlers.likelihood import LikelihoodHandler
 from causeway.handlers.math import MathHandler

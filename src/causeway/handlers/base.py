@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from causeway.errors import LoadError
+from causeway.base.errors import LoadError
+from causeway.base.validation import Value
 from causeway.handlers.details import details
 from causeway.handlers.payload import Payload
 from causeway.llm import LLM
-from causeway.requests.exchange import Exchange
-from causeway.requests.parameters import Parameters
-from causeway.requests.request import Request
-from causeway.requests.results import Completion
+from causeway.service.exchange import Exchange
+from causeway.service.parameters import Parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion
 from causeway.text.stops import Strip
-from causeway.validation import Value
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from causeway.requests.results import Completion, Token
+from causeway.service.results import Completion, Token
 
 
 def token_json(token: Token) -> dict[str, Any]:

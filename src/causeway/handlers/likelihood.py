@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from causeway.errors import RequestError, install_hint
+from causeway.base.errors import RequestError, install_hint
+from causeway.base.validation import Value
 from causeway.handlers.base import Call, Handler
-from causeway.requests.parameters import Parameters
-from causeway.requests.request import Request
-from causeway.requests.results import Completion
-from causeway.validation import Value
+from causeway.service.parameters import Parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion
 
 _RELEVANT = {"truncate", "chat_template_kwargs", "adapter_id"}
 

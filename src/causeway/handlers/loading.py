@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from causeway.base.errors import CausewayError, LoadError, first_line
+from causeway.base.options import read_options, variable_for
 from causeway.checkpoint.folder import Folder
-from causeway.errors import CausewayError, LoadError, first_line
 from causeway.handlers import handler_named
-from causeway.options import read_options, variable_for
 
 Called = Callable[[Any], Any]
 

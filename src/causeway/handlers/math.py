@@ -8,16 +8,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from causeway.errors import RequestError
+from causeway.base.errors import RequestError
 from causeway.handlers.base import Call, GeneratingHandler
 from causeway.handlers.payload import warn_once
 from causeway.llm import LLM
-from causeway.reasoning.calibration import FILE_NAME, Calibration
-from causeway.reasoning.solving import Attempt, Method, solve
-from causeway.requests.exchange import Exchange
-from causeway.requests.parameters import Parameters
-from causeway.requests.request import Request
-from causeway.requests.results import Completion
+from causeway.math.calibration import FILE_NAME, Calibration
+from causeway.math.solving import Attempt, Method, solve
+from causeway.service.exchange import Exchange
+from causeway.service.parameters import Parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion
 from causeway.text.prompts import Chat, Prompt
 from causeway.text.template import TemplateRefusal
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from causeway.errors import RequestError, must_be, unknown
-from causeway.requests.inputs import Prompts, parse_inputs
-from causeway.requests.parameters import KNOWN, Parameters, parse_parameters
+from causeway.base.errors import RequestError, must_be, unknown
+from causeway.base.validation import Value, validate
+from causeway.service.inputs import Prompts, parse_inputs
+from causeway.service.parameters import KNOWN, Parameters, parse_parameters
 from causeway.text.prompts import Chat
-from causeway.validation import Value, validate
 
 logger = logging.getLogger("causeway")
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from causeway.errors import must_be
+from causeway.base.errors import must_be
+from causeway.base.validation import validate
 from causeway.handlers.base import Endpoint
-from causeway.requests.exchange import Exchange
-from causeway.requests.inputs import parse_texts
-from causeway.requests.results import Token
 from causeway.scoring import Score, Scoring, score
-from causeway.validation import validate
+from causeway.service.exchange import Exchange
+from causeway.service.inputs import parse_texts
+from causeway.service.results import Token
 
 
 def _token_json(token: Token) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from causeway.handlers.base import GeneratingHandler
-from causeway.requests.exchange import Exchange
-from causeway.requests.parameters import Parameters
-from causeway.requests.results import Completion
+from causeway.service.exchange import Exchange
+from causeway.service.parameters import Parameters
+from causeway.service.results import Completion
 
 
 class EndpointHandler(GeneratingHandler):

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from causeway.errors import CausewayError
+from causeway.base.errors import CausewayError
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, Task
-from causeway.requests.exchange import Exchange, Finished, advance
-from causeway.requests.generation import Generation, in_order
-from causeway.requests.results import Completion, Delta
+from causeway.service.exchange import Exchange, Finished, advance
+from causeway.service.generation import Generation, in_order
+from causeway.service.results import Completion, Delta
 
 _MOST_ROWS = 1024  # that may be done and waiting behind a slow one
 

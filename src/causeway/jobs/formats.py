@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from causeway.errors import CausewayError
+from causeway.base.errors import CausewayError
 from causeway.jobs.tasks import Record
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from causeway.errors import RequestError
+from causeway.base.errors import RequestError
 from causeway.handlers.math import MathHandler
 from causeway.jobs.rows import Row
 from causeway.jobs.source import Source
 from causeway.jobs.tasks import HandlerTask, Record
-from causeway.reasoning.answers import read_solution
-from causeway.reasoning.equality import equal
-from causeway.requests.exchange import Exchange
+from causeway.math.answers import read_solution
+from causeway.math.equality import equal
+from causeway.service.exchange import Exchange
 
 ANSWER_COLUMNS = ("answer", "target", "final_answer", "gold", "solution", "label")
 

@@ -11,7 +11,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from causeway.errors import CausewayError
+from causeway.base.errors import CausewayError
 from causeway.jobs.driver import Workers
 from causeway.jobs.formats import Lines, is_table
 from causeway.jobs.journal import NO_JOURNAL, Output, journal_of, refusal

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from causeway.errors import CausewayError
+from causeway.base.errors import CausewayError
 
 VERSION = 1
 NO_JOURNAL = "exists, and has no journal to show that it is this job's"

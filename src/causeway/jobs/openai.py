@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from causeway.errors import must_be
+from causeway.base.errors import must_be
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, with_defaults
-from causeway.requests.exchange import Exchange
 from causeway.server.openai import ChatCall, CompletionCall
 from causeway.server.openai.calls import Call
-from causeway.service import Service
+from causeway.service.exchange import Exchange
+from causeway.service.service import Service
 
 _CALLS: dict[str, type[Call]] = {
     "/v1/chat/completions": ChatCall,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from causeway.errors import brief
+from causeway.base.errors import brief
 from causeway.jobs.rows import FENCE, InputError, Row
 
 TEXT = "text"  # the column of a row that is a bare text

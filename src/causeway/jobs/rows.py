@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from causeway.errors import CausewayError
+from causeway.base.errors import CausewayError
 
 FENCE = "```"  # around data that was copied from a chat or a page
 

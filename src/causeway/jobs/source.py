@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from causeway.errors import brief
+from causeway.base.errors import brief
 from causeway.jobs import records, tables
 from causeway.jobs.encoding import detect_encoding
 from causeway.jobs.rows import InputError, Row, find_column

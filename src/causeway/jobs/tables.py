@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TextIO
 
-from causeway.errors import brief
+from causeway.base.errors import brief
 from causeway.jobs.rows import FENCE, InputError, Row, find_column, plain_name
 
 _SAMPLE_LINES = 200

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from causeway.errors import RequestError
+from causeway.base.errors import RequestError
 from causeway.handlers.base import Endpoint
 from causeway.jobs.rows import Row
 from causeway.jobs.source import Source
-from causeway.requests.exchange import Exchange
-from causeway.requests.parameters import ALIASES
-from causeway.service import Service
+from causeway.service.exchange import Exchange
+from causeway.service.parameters import ALIASES
+from causeway.service.service import Service
 
 Record = dict[str, Any]
 

@@ -3,9 +3,9 @@
 import logging
 from dataclasses import dataclass
 
-from causeway.errors import LoadError
-from causeway.machine import format_bytes
-from causeway.options import Options
+from causeway.base.errors import LoadError
+from causeway.base.machine import format_bytes
+from causeway.base.options import Options
 from causeway.runners.base import BLOCK
 
 logger = logging.getLogger("causeway")

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
+from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError, install_hint
+from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError, install_hint
-from causeway.options import Options
-from causeway.runners import gpu
+from causeway.runners import discovery
 from causeway.runners.base import Runner
-from causeway.runners.native.runner import NativeRunner
+from causeway.runners.cpu.runner import NativeRunner
 
 logger = logging.getLogger("causeway")
 
@@ -27,7 +27,7 @@ def choose(
     if options.quantize and options.dtype != "auto":
         raise LoadError("quantize and dtype both set the precision: leave one of them out")
     if device == "auto":
-        device = "cpu" if options.runner == "native" else gpu.find_gpu() or "cpu"
+        device = "cpu" if options.runner == "native" else discovery.find_gpu() or "cpu"
     runs_own_code = checkpoint.has_own_code and options.trust_remote_code
     if options.runner == "torch":
         reason = "the runner option asks for torch"
@@ -53,14 +53,14 @@ def choose(
             f"quantize is for the native runner, and {name} needs the torch one, as {reason}: "
             "leave it out, or use a checkpoint that was saved quantised"
         )
-    if not gpu.has_torch():
+    if not discovery.has_torch():
         raise LoadError(f"{name} needs the torch runner, as {reason}: {install_hint('torch')}")
     return torch(device, reason)
 
 
 def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
     def torch(device: str, reason: str) -> Runner:
-        from causeway.runners.torch.runner import TorchRunner
+        from causeway.runners.transformers.runner import TorchRunner
 
         runner = TorchRunner(checkpoint, options, device)
         if device == "cpu" and options.runner == "auto":

@@ -8,7 +8,8 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from causeway.errors import CausewayError, RequestError
+from causeway.base.errors import CausewayError, RequestError
+from causeway.base.validation import Value, validate
 from causeway.handlers.base import GeneratingHandler, Handler
 from causeway.server import openapi as api
 from causeway.server import tgi
@@ -16,7 +17,6 @@ from causeway.server.gateway import Gateway
 from causeway.server.refusals import status_of
 from causeway.server.settings import Settings
 from causeway.server.wire import large_json_response, read_object
-from causeway.validation import Value, validate
 
 _TEXTS = ("stop", "stop_sequences", "stop_strings", "adapter_id")
 ERROR = api.record(error=api.TEXT)

@@ -7,15 +7,15 @@ from typing import Any, Protocol
 import fastapi
 from starlette.concurrency import run_in_threadpool
 
-from causeway.errors import RequestError
-from causeway.requests.exchange import Exchange, Finished, advance
-from causeway.requests.generation import Generation, in_order
-from causeway.requests.request import Request
-from causeway.requests.results import Completion, Delta
+from causeway.base.errors import RequestError
 from causeway.server.metrics import Metrics
 from causeway.server.refusals import ClientGone, Refusal, over_limit, queue_full
 from causeway.server.settings import Settings
-from causeway.service import Service
+from causeway.service.exchange import Exchange, Finished, advance
+from causeway.service.generation import Generation, in_order
+from causeway.service.request import Request
+from causeway.service.results import Completion, Delta
+from causeway.service.service import Service
 
 
 class Backend(Protocol):

@@ -7,7 +7,7 @@ import anyio
 import fastapi
 from fastapi import APIRouter, Response
 
-from causeway.errors import RequestError
+from causeway.base.errors import RequestError
 from causeway.handlers.loading import Called
 from causeway.server import endpoints
 from causeway.server import openapi as api

@@ -7,7 +7,7 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
-from causeway.errors import CausewayError
+from causeway.base.errors import CausewayError
 from causeway.server.settings import Settings, chosen_port
 
 logger = logging.getLogger("causeway")

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from causeway.errors import CausewayError
+from causeway.base.errors import CausewayError
 from causeway.server.gateway import Backend
 from causeway.server.refusals import Refusal, Wording
 from causeway.server.wire import error_response

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from causeway.requests.parameters import ALIASES, Parameters
-from causeway.validation import Value
+from causeway.base.validation import Value
+from causeway.service.parameters import ALIASES, Parameters
 
 Schema = dict[str, Any]
 

@@ -3,7 +3,7 @@
 import http.client
 import sys
 
-from causeway.options import read_settings
+from causeway.base.options import read_settings
 from causeway.server.settings import Settings, chosen_port
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from causeway.errors import CausewayError, RequestError
+from causeway.base.errors import CausewayError, RequestError
 
 
 class Refusal(CausewayError):

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ByteSize, Field
 
-from causeway.errors import LoadError
-from causeway.validation import Integer, Number, Value
+from causeway.base.errors import LoadError
+from causeway.base.validation import Integer, Number, Value
 
 # Where a platform mounts the model, and the port that it then calls.
 MOUNTS = {"/repository": 5000, "/opt/ml/model": 8080}

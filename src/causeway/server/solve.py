@@ -4,7 +4,7 @@ import fastapi
 from fastapi import APIRouter, Response
 
 from causeway.handlers.math import MathHandler
-from causeway.reasoning.solving import Method
+from causeway.math.solving import Method
 from causeway.server import endpoints
 from causeway.server import openapi as api
 from causeway.server.gateway import Gateway

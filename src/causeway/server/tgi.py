@@ -11,19 +11,19 @@ from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
 import causeway
-from causeway.errors import CausewayError, RequestError, must_be
+from causeway.base.errors import CausewayError, RequestError, must_be
+from causeway.base.validation import Integer, Value
 from causeway.handlers.details import details, finish_reason, token_json
 from causeway.handlers.payload import Payload
-from causeway.requests.parameters import MOST_ALTERNATIVES, Parameters
-from causeway.requests.request import Request
-from causeway.requests.results import Completion, Token
 from causeway.server import openapi as api
 from causeway.server.gateway import Gateway, Run
 from causeway.server.refusals import Wording, status_of
 from causeway.server.wire import EventStream, json_response, read_object
+from causeway.service.parameters import MOST_ALTERNATIVES, Parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion, Token
 from causeway.text.detokenizer import spans
 from causeway.text.prompts import Chat, Prompt
-from causeway.validation import Integer, Value
 
 PATHS = ("/generate", "/generate_stream", "/info", "/tokenize", "/chat_tokenize")
 _DEFAULTS = Parameters(do_sample=False, top_k=0)

@@ -7,13 +7,13 @@ from typing import Any
 import fastapi
 from fastapi import APIRouter, Response
 
-from causeway.errors import RequestError, must_be
-from causeway.requests.inputs import is_list_of
+from causeway.base.errors import RequestError, must_be
 from causeway.server import openapi as api
 from causeway.server import tgi
 from causeway.server.gateway import Gateway
 from causeway.server.openai import ChatCall
 from causeway.server.wire import json_response, read_object
+from causeway.service.inputs import is_list_of
 
 
 def predict_path() -> str:

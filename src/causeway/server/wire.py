@@ -8,8 +8,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from causeway import jsonio
-from causeway.errors import CausewayError, RequestError, must_be
+from causeway.base import jsonio
+from causeway.base.errors import CausewayError, RequestError, must_be
 from causeway.server.refusals import ClientGone, Refusal, Wording, over_limit
 from causeway.server.settings import Settings
 

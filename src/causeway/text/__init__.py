@@ -1,1 +1,1 @@
-"""Text to tokens and back: templates, trimming, detokenising and stop strings."""
+"""Text to tokens and back: templates, trimming, detokenising, stop strings, tools and grammars."""

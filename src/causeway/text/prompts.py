@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from causeway.errors import PromptTooLongError, RequestError, must_be
+from causeway.base.errors import PromptTooLongError, RequestError, must_be
 from causeway.text.detokenizer import decode
 from causeway.text.template import ChatTemplate, Message
 from causeway.text.vocabulary import Vocabulary

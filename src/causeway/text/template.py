@@ -14,8 +14,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from causeway.base.errors import LoadError, RequestError, brief, first_line
 from causeway.checkpoint.tokenizer import TokenizerFiles
-from causeway.errors import LoadError, RequestError, brief, first_line
 
 Message = Mapping[str, Any]
 

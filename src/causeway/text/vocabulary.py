@@ -2,8 +2,8 @@
 
 import re
 
+from causeway.base.errors import RequestError
 from causeway.checkpoint.tokenizer import TokenizerFiles
-from causeway.errors import RequestError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -1,1 +1,1 @@
-"""The torch runner: transformers' own modelling code, on any device, behind our engine."""
+"""What the runners that use PyTorch share: devices, transfers and sampling."""

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from causeway import machine
-from causeway.errors import LoadError
+from causeway.base import machine
+from causeway.base.errors import LoadError
 
 
 def check_device(name: str) -> None:

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from causeway.errors import CausewayError, PromptTooLongError, RequestError, brief
-from causeway.requests.generation import Generation
-from causeway.requests.inputs import Prompts
-from causeway.requests.parameters import MOST_ALTERNATIVES, Parameters, parse_parameters
-from causeway.requests.request import Request
-from causeway.requests.results import Completion, Delta
+from causeway.base.errors import CausewayError, PromptTooLongError, RequestError, brief
+from causeway.base.validation import Value, validate
 from causeway.server.refusals import Refusal, status_of
-from causeway.service import Service
-from causeway.validation import Value, validate
+from causeway.service.generation import Generation
+from causeway.service.inputs import Prompts
+from causeway.service.parameters import MOST_ALTERNATIVES, Parameters, parse_parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion, Delta
+from causeway.service.service import Service
 
 Json = dict[str, Any]
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from pydantic import Field
 
-from causeway.errors import RequestError
-from causeway.requests.generation import Generation
-from causeway.requests.inputs import Prompts
-from causeway.requests.results import Completion, Delta, Token
+from causeway.base.errors import RequestError
+from causeway.base.validation import Integer
 from causeway.server.openai.calls import Call, Fields, Json, alternatives_field
 from causeway.server.openai.tools import Tools
-from causeway.service import Service
+from causeway.service.generation import Generation
+from causeway.service.inputs import Prompts
+from causeway.service.results import Completion, Delta, Token
+from causeway.service.service import Service
 from causeway.text.markup import MARKERS, THINK, Splitter, opens_thinking
 from causeway.text.prompts import Chat
-from causeway.validation import Integer
 
 
 class ChatFields(Fields):

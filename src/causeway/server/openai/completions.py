@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import Field
 
-from causeway.requests.generation import Generation
-from causeway.requests.inputs import Prompts, parse_texts
-from causeway.requests.results import Completion, Delta, Token
+from causeway.base.validation import Integer
 from causeway.server.openai.calls import Call, Fields, Json, alternatives_field
-from causeway.service import Service
-from causeway.validation import Integer
+from causeway.service.generation import Generation
+from causeway.service.inputs import Prompts, parse_texts
+from causeway.service.results import Completion, Delta, Token
+from causeway.service.service import Service
 
 
 class CompletionFields(Fields):

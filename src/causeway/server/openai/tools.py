@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from causeway.constraints.grammars import Grammar, json_lark
-from causeway.errors import RequestError, must_be
+from causeway.base.errors import RequestError, must_be
+from causeway.text.grammars import Grammar, json_lark
 from causeway.text.template import Message
 
 _INSTRUCTIONS = (

@@ -1,0 +1,117 @@
+"""Engine options: the same words as arguments, as flags and as CAUSEWAY_* variables."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+from causeway.base.errors import LoadError, RequestError
+from causeway.base.validation import Integer, V, Value, validate
+
+# The hosting runtime's names for some options.
+_HOSTED_VARIABLES = {"token": "HF_HUB_TOKEN", "trust_remote_code": "HF_TRUST_REMOTE_CODE"}
+
+
+def _named_paths(value: object) -> object:
+    """Flags give ["name=path", ...], and a variable "name=path,name=path"."""
+    if isinstance(value, str):
+        value = value.split(",")
+    if isinstance(value, list) and all(isinstance(pair, str) for pair in value):
+        named = dict(pair.split("=", 1) for pair in value)
+        if len(named) == len(value):
+            return named
+    return value
+
+
+class Options(Value):
+    runner: Literal["auto", "native", "torch"] = Field(
+        "auto",
+        title="auto, native or torch",
+        description="auto is torch on a GPU, and on a CPU native if it knows the model.",
+    )
+    device: str = Field(
+        "auto",
+        pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
+        title="auto, cpu, mps, cuda or cuda:N",
+        description="auto takes a GPU if there is one. cuda spreads layers over all of them.",
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto",
+        title="auto, float32, bfloat16 or float16",
+        description="Precision. auto keeps the weights as stored; float32 rounds nothing.",
+    )
+    quantize: Literal["int8", "int4"] | None = Field(
+        None, title="int8 or int4", description="Round the weights as they load: faster, and lossy."
+    )
+    compact_weights: bool = Field(
+        True, title="true or false", description="Hold bf16 weights in 12 bits, without loss."
+    )
+    speculate: bool = Field(
+        True, title="true or false", description="Guess ahead where a reply repeats earlier text."
+    )
+    threads: Integer | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        title="a whole number from 1 to 1024",
+        description="CPU threads. Default: the physical cores that this process may use.",
+    )
+    max_context: Integer | None = Field(
+        None,
+        ge=2,
+        title="a whole number, 2 or more",
+        description="Most tokens in a prompt and its reply. Default: the model's, if it fits.",
+    )
+    kv_cache_memory: ByteSize | None = Field(
+        None,
+        gt=0,
+        title="a size such as 512MB or 2GiB",
+        description="Memory for the KV cache, such as 2GiB. Default: a share of what is free.",
+    )
+    revision: str | None = Field(
+        None, title="a string", description="Branch, tag or commit of a Hub model."
+    )
+    token: str | None = Field(
+        None, title="a string", repr=False, description="Hub token, for a private or gated model."
+    )
+    trust_remote_code: bool = Field(
+        False, title="true or false", description="Run the Python code that a checkpoint brings."
+    )
+    base_model: str | os.PathLike[str] | None = Field(
+        None,
+        title="a folder or a Hub id",
+        description="An adapter's base, if not the one it names.",
+    )
+    adapters: Annotated[dict[str, str | os.PathLike[str]], BeforeValidator(_named_paths)] = Field(
+        {},
+        title="distinct names with their paths, as name=path",
+        description="name=path of a LoRA adapter that requests choose by adapter_id. Repeatable.",
+    )
+    chat_template: str | os.PathLike[str] | None = Field(
+        None,
+        title="a Jinja template or the path of one",
+        description="A chat template, or a file that holds one, in place of the checkpoint's.",
+    )
+
+
+def variable_for(option: str) -> str:
+    return f"CAUSEWAY_{option.upper()}"
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    return read_settings(Options, given)
+
+
+def read_settings(kind: type[V], given: Mapping[str, Any]) -> V:
+    """The settings that were given, and for the rest what the environment says."""
+    values = dict(given)
+    spelling = {}
+    for name in kind.model_fields:
+        for variable in (variable_for(name), _HOSTED_VARIABLES.get(name)):
+            if values.get(name) is None and variable and os.environ.get(variable):
+                values[name], spelling[name] = os.environ[variable], variable
+    try:
+        return validate(kind, values, "option", spelling)
+    except RequestError as error:
+        raise LoadError(str(error)) from None

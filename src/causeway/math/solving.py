@@ -1,0 +1,158 @@
+"""Drawing solutions in waves until each problem's vote is settled."""
+
+import math
+import secrets
+from dataclasses import dataclass, field, replace
+
+from pydantic import Field
+
+from causeway.base.validation import Integer, Number, Value
+from causeway.math.answers import Reading, closing_brace, read_solution
+from causeway.math.voting import Vote
+from causeway.service.exchange import Exchange
+from causeway.service.parameters import Parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion
+from causeway.service.service import Service
+from causeway.text.detokenizer import spans
+
+_OPENED_BOX = "\n\nThe final answer is \\boxed{"
+_ANSWER_TOKENS = 32
+_MOST_SAMPLES = 256
+
+
+class Method(Value):
+    samples: Integer = Field(
+        default=1,
+        ge=1,
+        le=_MOST_SAMPLES,
+        title=f"a whole number from 1 to {_MOST_SAMPLES}",
+        description="Most solutions to draw and vote among.",
+    )
+    samples_per_wave: Integer = Field(
+        default=8,
+        ge=1,
+        title="a whole number, 1 or more",
+        description="Solutions drawn between looks at the vote. Default: 8.",
+    )
+    force_answer: bool = Field(
+        default=False,
+        title="true or false",
+        description="Continue a solution that has no answer with an opened box.",
+    )
+    min_confidence: Number | None = Field(
+        default=None, ge=0, le=1, title="from 0 to 1", description="Abstain below this confidence."
+    )
+
+
+@dataclass(frozen=True)
+class Solution:
+    completion: Completion
+    reading: Reading
+    probability: float | None  # of the answer's tokens
+
+
+@dataclass
+class Attempt:
+    """All the solutions of one problem."""
+
+    solutions: list[Solution] = field(default_factory=list)
+    vote: Vote = field(default_factory=Vote)
+
+    def add(self, solution: Solution) -> None:
+        self.solutions.append(solution)
+        self.vote.add(solution.reading.answer)
+
+    @property
+    def winners(self) -> list[Solution]:
+        return [self.solutions[sample] for sample in self.vote.winners] or self.solutions[:1]
+
+
+def solve(service: Service, request: Request, method: Method) -> Exchange[list[Attempt]]:
+    """An attempt for each reply. Waves go by sample index, so load changes nothing."""
+    seed = request.parameters.seed
+    request = request.overriding(
+        details=True, seed=secrets.randbits(53) if seed in (None, -1) else seed
+    )
+    attempts = [Attempt() for _ in range(len(request.prompts) * request.samples)]
+    if method.samples == 1:
+        for attempt, solution in zip(
+            attempts, (yield from _draw(service, request, method)), strict=True
+        ):
+            attempt.add(solution)
+        return attempts
+    unsettled = list(zip(request.prompts, attempts, strict=True))
+    while unsettled:
+        drawn = unsettled[0][1].vote.drawn
+        count = min(method.samples_per_wave, method.samples - drawn)
+        wave = replace(
+            request, prompts=tuple(prompt for prompt, _ in unsettled), first_sample=drawn
+        )
+        solutions = yield from _draw(service, wave.overriding(num_return_sequences=count), method)
+        for index, solution in enumerate(solutions):
+            unsettled[index // count][1].add(solution)
+        unsettled = [entry for entry in unsettled if not entry[1].vote.is_settled(method.samples)]
+    return attempts
+
+
+def _draw(service: Service, request: Request, method: Method) -> Exchange[list[Solution]]:
+    solutions = [_read(service, completion) for completion in (yield request)]
+    opening, prompts = service.vocabulary.encode(_OPENED_BOX, framed=False), {}
+    for index, solution in enumerate(solutions if method.force_answer else ()):
+        done = solution.completion
+        tokens = (
+            *done.prompt_ids,
+            *(token.id for token in done.tokens if not token.special),
+            *opening,
+        )
+        if (
+            solution.reading.answer is None
+            and not done.error
+            and len(tokens) < service.capacity.context
+        ):
+            prompts[index] = tokens
+    if prompts:
+        greedy = Parameters(
+            max_new_tokens=_ANSWER_TOKENS,
+            do_sample=False,
+            details=True,
+            stop_sequences=["\n", "}."],
+            adapter_id=request.parameters.adapter_id,
+        )
+        endings = yield Request(tuple(prompts.values()), greedy, keep_stop=True)
+        for index, ending in zip(prompts, endings, strict=True):
+            solutions[index] = _complete(service, solutions[index], ending)
+    return solutions
+
+
+def _read(service: Service, completion: Completion) -> Solution:
+    text = completion.text[completion.text_start :]
+    reading = read_solution(text)
+    found = (
+        None if reading.answer is None else _probability(service, completion, text, *reading.span)
+    )
+    return Solution(completion, reading, found)
+
+
+def _complete(service: Service, solution: Solution, ending: Completion) -> Solution:
+    done, end = solution.completion, closing_brace(ending.text, 0)
+    whole = replace(
+        done,
+        text=done.text + _OPENED_BOX + ending.text[: None if end is None else end + 1],
+        tokens=done.tokens + ending.tokens,
+        seconds=done.seconds + ending.seconds,
+    )
+    if end is None or not (answer := ending.text[:end].strip()):
+        return replace(solution, completion=whole)
+    reading = replace(solution.reading, answer=answer)
+    return Solution(whole, reading, _probability(service, ending, ending.text, 0, end))
+
+
+def _probability(
+    service: Service, completion: Completion, text: str, start: int, end: int
+) -> float:
+    places = spans(service.vocabulary, [token.id for token in completion.tokens], text)
+    inside = (
+        t for t, (a, b) in zip(completion.tokens, places, strict=True) if a < end and b > start
+    )
+    return math.exp(sum(token.logprob or 0.0 for token in inside))

@@ -1,0 +1,137 @@
+"""Llama, and the decoder that its relatives vary."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from causeway.base.errors import LoadError
+from causeway.checkpoint.config import FULL, SLIDING
+from causeway.models.program import (
+    AddNorm,
+    Attend,
+    Embed,
+    Linear,
+    Norm,
+    Operation,
+    Program,
+    Register,
+    Rope,
+    Shape,
+)
+from causeway.models.rope import make_rope
+from causeway.models.settings import Settings
+
+HIDDEN, QKV, ATTENDED, INNER, BRANCH = Register
+
+
+@dataclass
+class Decoder:
+    """Pre-norm layers of rotary attention and a gated MLP. A family sets what differs."""
+
+    shape: Shape
+    epsilon: float
+    activation: str
+    tied: bool
+    ropes: Sequence[Rope | None]  # by layer
+    windows: Sequence[int]  # by layer; 0 sees everything
+    attention_scale: float
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False  # on each query and key
+    branch_norms: bool = False  # on each branch's result too
+    norm_offset: float = 0.0
+    embedding_scale: float = 1.0
+    attention_cap: float = 0.0
+    logit_cap: float = 0.0
+
+    @classmethod
+    def read(cls, settings: Settings, activation_key: str = "hidden_act") -> "Decoder":
+        settings.assume(hidden_act="silu", rms_norm_eps=1e-6, rope_theta=10_000.0)
+        settings.assume(hidden_size=4096, num_hidden_layers=32, num_attention_heads=32)
+        settings.require("partial_rotary_factor", 1)
+        width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+        shape = Shape(
+            vocabulary=settings.size("vocab_size"),
+            context=settings.size("max_position_embeddings"),
+            layers=settings.size("num_hidden_layers"),
+            width=width,
+            inner=settings.size("intermediate_size"),
+            heads=heads,
+            key_heads=settings.size("num_key_value_heads", heads),
+            head_size=settings.size("head_dim", width // heads),
+        )
+        if heads % shape.key_heads:
+            raise LoadError("num_key_value_heads in config.json must divide num_attention_heads")
+        rope = make_rope(settings.number("rope_theta"), settings.get("rope_scaling"), shape)
+        return cls(
+            shape,
+            settings.number("rms_norm_eps"),
+            settings.activation(activation_key),
+            tied=bool(settings.get("tie_word_embeddings")),
+            ropes=[rope] * shape.layers,
+            windows=[0] * shape.layers,
+            attention_scale=shape.head_size**-0.5,
+        )
+
+    def slide(self, settings: Settings, window: int | None, sliding: Sequence[bool]) -> None:
+        """Give a window to the layers that `layer_types` names, or else to those in `sliding`."""
+        kinds = settings.get("layer_types") or [SLIDING if slides else FULL for slides in sliding]
+        if len(kinds) != self.shape.layers or not {FULL, SLIDING}.issuperset(kinds):
+            raise settings.unsupported("layer_types")
+        self.windows = [window or 0 if kind == SLIDING else 0 for kind in kinds]
+
+    def program(self) -> Program:
+        vocabulary = self.shape.vocabulary
+        operations: list[Operation] = [Embed("embed_tokens", vocabulary, self.embedding_scale)]
+        for layer in range(self.shape.layers):
+            operations += [*self._attention(layer), *self._mlp(layer)]
+        head = Linear(
+            HIDDEN, HIDDEN, {"lm_head": vocabulary}, self._norm("norm"), cap=self.logit_cap
+        )
+        return Program(self.shape, operations, head, self.tied)
+
+    def _attention(self, layer: int) -> Iterator[Operation]:
+        at, size = f"layers.{layer}.self_attn", self.shape.head_size
+        queries, keys = self.shape.heads * size, self.shape.key_heads * size
+        parts = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
+        yield Linear(
+            HIDDEN, QKV, parts, self._norm(f"layers.{layer}.input_layernorm"), self.qkv_bias
+        )
+        yield Attend(
+            layer,
+            self.attention_scale,
+            self.windows[layer],
+            self.attention_cap,
+            self.ropes[layer],
+            query_norm=self._norm(f"{at}.q_norm") if self.head_norms else None,
+            key_norm=self._norm(f"{at}.k_norm") if self.head_norms else None,
+        )
+        norm = f"layers.{layer}.post_attention_layernorm"
+        yield from self._rejoin(ATTENDED, f"{at}.o_proj", self.out_bias, norm)
+
+    def _mlp(self, layer: int) -> Iterator[Operation]:
+        at = f"layers.{layer}"
+        before = "pre_feedforward_layernorm" if self.branch_norms else "post_attention_layernorm"
+        parts = dict.fromkeys((f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"), self.shape.inner)
+        norm = self._norm(f"{at}.{before}")
+        yield Linear(HIDDEN, INNER, parts, norm, self.mlp_bias, self.activation, gated=True)
+        after = f"{at}.post_feedforward_layernorm"
+        yield from self._rejoin(INNER, f"{at}.mlp.down_proj", self.mlp_bias, after)
+
+    def _rejoin(self, source: Register, name: str, bias: bool, norm: str) -> Iterator[Operation]:
+        """Project a branch back onto the residual stream."""
+        target = BRANCH if self.branch_norms else HIDDEN
+        yield Linear(source, target, {name: self.shape.width}, bias=bias)
+        if self.branch_norms:
+            yield AddNorm(self._norm(norm))
+
+    def _norm(self, name: str) -> Norm:
+        return Norm(name, self.epsilon, offset=self.norm_offset)
+
+
+def llama(settings: Settings) -> Program:
+    settings.assume(vocab_size=32_000, intermediate_size=11_008, max_position_embeddings=2048)
+    decoder = Decoder.read(settings)
+    decoder.qkv_bias = decoder.out_bias = bool(settings.get("attention_bias"))
+    decoder.mlp_bias = bool(settings.get("mlp_bias"))
+    return decoder.program()

@@ -1,0 +1,71 @@
+"""LoRA adapters on the native runners. They stay beside the weights, so any mix shares a batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from causeway.base.errors import UnsupportedError, brief
+from causeway.checkpoint.adapter import Adapter
+from causeway.checkpoint.tensors import Tensor
+from causeway.models.program import Linear, Program
+from causeway.models.weights import short_name
+
+_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_VARIANTS = ("lora_bias", "layer_replication", "target_parameters", "trainable_token_indices")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base too
+
+
+def check_plain(config: Mapping[str, Any]) -> None:
+    """Refuse any adapter but one that adds a scaled product of two matrices."""
+    for key, value in config.items():
+        variant = key in _VARIANTS or key.startswith("use_") or key.endswith("_config")
+        if (
+            (key == "peft_type" and value != "LORA")
+            or (key == "init_lora_weights" and value not in _PLAIN_STARTS)
+            or (variant and value and key not in ("use_rslora", "eva_config"))
+        ):
+            raise UnsupportedError(f"its adapter sets {key} to {brief(value)}")
+
+
+class Lora:
+    def __init__(self, adapter: Adapter, alone: bool) -> None:
+        """An adapter that is `alone` may also replace tensors of the base model."""
+        self._adapter = adapter
+        tensors = adapter.tensors()
+        modules = [name.removesuffix(_DOWN) for name in tensors if name.endswith(_DOWN)]
+        self._factors = {
+            short_name(module): (module, tensors.pop(module + _DOWN), tensors.pop(module + _UP))
+            for module in modules
+            if module + _UP in tensors
+        }
+        self.replacements: dict[str, Tensor] = {short_name(k): v for k, v in tensors.items()}
+        for name in tensors:
+            if "lora_" in name or not alone:
+                raise UnsupportedError(f"the adapter {adapter.folder.name} holds {name}")
+
+    def check_fits(self, program: Program) -> None:
+        linears = [op for op in (*program.operations, program.head) if isinstance(op, Linear)]
+        shapes = {
+            name: (outputs, program.shape.width_of(op.source))
+            for op in linears
+            for name, outputs in op.parts.items()
+        }
+        for name, (module, down, up) in self._factors.items():
+            if shapes.get(name) != (up.shape[0], down.shape[-1]) or up.shape[1] != down.shape[0]:
+                raise self._adapter.misfit(module)
+
+    def factors(self, op: Linear) -> tuple[NDArray[np.float32], list[NDArray[np.float32]]] | None:
+        """For a fused matrix: the parts' A matrices stacked, and each part's scaled B for them."""
+        found = {name: self._factors[name] for name in op.parts if name in self._factors}
+        if not found:
+            return None
+        down = np.concatenate([part.floats() for _, part, _ in found.values()])
+        ups = {name: np.zeros((outputs, len(down)), "f") for name, outputs in op.parts.items()}
+        first = 0
+        for name, (module, _, up) in found.items():
+            rank = up.shape[1]
+            ups[name][:, first : first + rank] = up.floats() * self._adapter.scale(module, rank)
+            first += rank
+        return down, list(ups.values())

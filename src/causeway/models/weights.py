@@ -1,0 +1,74 @@
+"""A checkpoint's tensors under the names that a program uses."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from causeway.base.errors import LoadError, UnsupportedError
+from causeway.checkpoint.tensors import STORAGE, Tensor
+
+logger = logging.getLogger("causeway")
+
+# A bare model is saved without the prefix that it has under a language-model head.
+_PREFIX = re.compile(r"^(model|transformer)\.")
+_BUFFER = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")  # derived, not learned
+_COMPARED_ROWS = 1024
+
+
+def short_name(name: str) -> str:
+    return _PREFIX.sub("", name)
+
+
+class Weights:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.tensors = {short_name(k): v for k, v in tensors.items() if not _BUFFER.search(k)}
+        self._unused = set(self.tensors)
+
+    def tie(self, embedding: str, head: str) -> None:
+        """Make two names one tensor, whichever was stored, unless both were and they differ."""
+        stored = [self.tensors[name] for name in (embedding, head) if name in self.tensors]
+        if len(stored) == 2 and not _equal(*stored):
+            logger.warning("the config ties %s to %s, but they differ: using both", head, embedding)
+        elif stored:
+            self.tensors[embedding] = self.tensors[head] = stored[0]
+
+    def replace(self, tensors: Mapping[str, Tensor]) -> None:
+        if new := tensors.keys() - self.tensors.keys():
+            raise UnsupportedError(f"its adapter adds the tensor {min(new)}")
+        self.tensors |= tensors
+
+    def main_dtype(self) -> str | None:
+        largest = max(self.tensors.values(), key=lambda t: math.prod(t.shape), default=None)
+        return largest.dtype if largest else None
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise LoadError(
+                f"the checkpoint has no tensor {name}: check that config.json belongs to these "
+                "weights, and that they are of a causal language model"
+            )
+        if tensor.dtype not in STORAGE:
+            raise UnsupportedError(f"its weights are stored as {tensor.dtype}")
+        if tensor.shape != shape:
+            raise LoadError(
+                f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}: "
+                "save the config that belongs to these weights"
+            )
+        self._unused.discard(name)
+        return tensor
+
+    def warn_of_unused(self) -> None:
+        if self._unused:
+            count, example = len(self._unused), min(self._unused)
+            logger.warning("%d tensors are no part of this model, such as %r", count, example)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and all(
+        np.array_equal(a.read(row, row + _COMPARED_ROWS), b.read(row, row + _COMPARED_ROWS))
+        for row in range(0, a.shape[0], _COMPARED_ROWS)
+    )

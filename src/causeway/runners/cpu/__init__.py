@@ -1,0 +1,1 @@
+"""The native runner on a CPU: C++ executes a model's `Program`."""

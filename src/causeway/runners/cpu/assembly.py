@@ -1,0 +1,122 @@
+"""Binding a program to its weights, as the operations that C++ runs."""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from causeway.checkpoint.tensors import Tensor
+from causeway.models.lora import Lora
+from causeway.models.program import (
+    AddNorm,
+    Attend,
+    Embed,
+    Linear,
+    Norm,
+    Operation,
+    Program,
+    Register,
+    Rope,
+)
+from causeway.models.weights import Weights
+from causeway.runners.cpu.packing import Packer, fuse, pad_rows
+
+
+class Assembler:
+    def __init__(
+        self,
+        kernels: ModuleType,
+        program: Program,
+        weights: Weights,
+        loras: Mapping[int, Lora],
+        packer: Packer,
+    ) -> None:
+        self._loras = loras
+        self._kernels = kernels
+        self._program = program
+        self._shape = program.shape
+        self._weights = weights
+        self._packer = packer
+        self._matrices: dict[tuple[Tensor, ...], Any] = {}  # so that a tied head is packed once
+        self._ropes: dict[Rope, Any] = {}
+
+    def model(self, pool: object, cache: object) -> Any:
+        program, operations = self._program, []
+        for operation in program.operations:
+            operations.append(self._bind(operation))
+            if isinstance(operation, Attend) and operation.layer == self._shape.layers - 1:
+                operations.append(self._kernels.KeepOutputs([Register.HIDDEN, Register.ATTENDED]))
+        head = self._linear(program.head)
+        self._weights.warn_of_unused()
+        widths = [self._shape.width_of(register) for register in Register]
+        return self._kernels.Model(pool, cache, widths, operations, head)
+
+    def _bind(self, op: Operation) -> Any:
+        kernels, shape = self._kernels, self._shape
+        match op:
+            case Embed():
+                table = self._weights.take(f"{op.name}.weight", op.rows, shape.width)
+                return kernels.Embed(
+                    Register.HIDDEN, self._matrix([table], table=True), op.scale, op.by_position
+                )
+            case Linear():
+                return self._linear(op)
+            case Attend():
+                norms = (self._norm(norm, shape.head_size) for norm in (op.query_norm, op.key_norm))
+                layer = kernels.AttentionLayer(
+                    op.layer, shape.heads, op.scale, op.window, op.cap, self._rope(op.rope), *norms
+                )
+                return kernels.Attend(Register.QKV, Register.ATTENDED, layer)
+            case AddNorm():
+                norm = self._norm(op.norm, shape.width)
+                return kernels.AddNorm(Register.BRANCH, Register.HIDDEN, norm)
+
+    def _linear(self, op: Linear) -> Any:
+        is_head = op is self._program.head
+        inputs, take = self._shape.width_of(op.source), self._weights.take
+        parts = [
+            take(f"{name}.weight", *((inputs, outputs) if op.transposed else (outputs, inputs)))
+            for name, outputs in op.parts.items()
+        ]
+        biases = [take(f"{name}.bias", size).floats() for name, size in op.parts.items() if op.bias]
+        return self._kernels.Linear(
+            op.source,
+            op.target,
+            self._matrix(parts, gated=op.gated, transposed=op.transposed, table=is_head),
+            pad_rows(fuse(biases, op.gated)).tolist() if biases else [],
+            self._norm(op.norm, inputs),
+            self._kernels.Activation[op.activation],
+            op.gated,
+            op.cap,
+            op.target == Register.HIDDEN and not is_head,
+            self._low_ranks(op),
+        )
+
+    def _low_ranks(self, op: Linear) -> dict[int, tuple[Any, ...]]:
+        packed = {}
+        for number, lora in self._loras.items():
+            if factors := lora.factors(op):
+                down, ups = factors
+                packed[number] = tuple(
+                    self._packer.fill(len(matrix), matrix.shape[1], "F32", [matrix])
+                    for matrix in (down, fuse(ups, op.gated))
+                )
+        return packed
+
+    def _matrix(self, parts: list[Tensor], **how: bool) -> Any:
+        if (key := tuple(parts)) not in self._matrices:
+            self._matrices[key] = self._packer.pack(parts, **how)
+        return self._matrices[key]
+
+    def _norm(self, norm: Norm | None, width: int) -> Any:
+        if norm is None:
+            return None
+        weight = self._weights.take(f"{norm.name}.weight", width).floats() + norm.offset
+        bias = (
+            self._weights.take(f"{norm.name}.bias", width).floats().tolist() if norm.centred else []
+        )
+        return self._kernels.Norm(weight.tolist(), bias, norm.epsilon, norm.centred)
+
+    def _rope(self, rope: Rope | None) -> Any:
+        if rope and rope not in self._ropes:
+            self._ropes[rope] = self._kernels.Rope(rope.frequencies, rope.scale)
+        return self._ropes[rope] if rope else None

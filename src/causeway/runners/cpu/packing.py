@@ -1,0 +1,109 @@
+"""Fusing tensors and streaming them into the kernels' matrices, a few megabytes at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from causeway.base.options import Options
+from causeway.checkpoint.tensors import Tensor, convert
+
+PANEL = 32  # outputs; see csrc/panel.h
+_READ_WEIGHTS = 2**21
+
+_ROUNDED_TO = {"bfloat16": "BF16", "float16": "F16"}
+_MOST_EXCEPTIONS = 0.002  # of a compact matrix's weights; each costs a mispredicted branch
+
+Array = NDArray[Any]
+
+
+def compacts(kernels: ModuleType, options: Options) -> bool:
+    """The portable build has no byte shuffle, so there 12 bits would be slower than 16."""
+    return options.compact_weights and not kernels.__name__.endswith("portable")
+
+
+def bytes_per_weight(kernels: ModuleType, options: Options, stored: str) -> float:
+    if options.quantize:
+        return {"int8": 8.5, "int4": 4.5}[options.quantize] / 8
+    dtype = _ROUNDED_TO.get(options.dtype, stored)
+    return 4 if dtype == "F32" else 1.5 if dtype == "BF16" and compacts(kernels, options) else 2
+
+
+def pad_rows(rows: Array) -> Array:
+    """Add zeros up to a whole number of panels."""
+    missing = -len(rows) % PANEL
+    return np.pad(rows, [(0, missing)] + [(0, 0)] * (rows.ndim - 1)) if missing else rows
+
+
+def fuse(parts: Sequence[Array], gated: bool) -> Array:
+    """Parts one after another or, if gated, as half a panel of each in turn."""
+    if not gated:
+        return np.concatenate(parts)
+    rest = parts[0].shape[1:]
+    halves = [pad_rows(part).reshape(-1, PANEL // 2, *rest) for part in parts]
+    return np.stack(halves, axis=1).reshape(-1, *rest)
+
+
+def _pieces(parts: Sequence[Tensor], dtype: str, gated: bool, transposed: bool) -> Iterator[Array]:
+    """The rows of the fused matrix, in order."""
+    if transposed:
+        yield from (convert(part.read(), part.dtype, dtype).T for part in parts)
+        return
+    count = max(1, _READ_WEIGHTS // parts[0].shape[1] // PANEL) * PANEL
+    for group in [parts] if gated else [[part] for part in parts]:
+        for row in range(0, group[0].shape[0], count):
+            read = [convert(part.read(row, row + count), part.dtype, dtype) for part in group]
+            yield fuse(read, gated) if gated else read[0]
+
+
+class Packer:
+    def __init__(self, kernels: ModuleType, pool: object, options: Options) -> None:
+        self._kernels = kernels
+        self._pool = pool
+        self._rounded_to = _ROUNDED_TO.get(options.dtype)
+        self._quantize = options.quantize and options.quantize.upper()
+        self._compact = compacts(kernels, options)
+        self.formats: set[str] = set()
+
+    def pack(
+        self,
+        parts: Sequence[Tensor],
+        gated: bool = False,
+        transposed: bool = False,
+        table: bool = False,
+    ) -> Any:
+        """A `table` embeds or predicts tokens. At 4 bits those would cost the most accuracy."""
+        stored = {part.dtype for part in parts}
+        dtype = self._rounded_to or (stored.pop() if len(stored) == 1 else "F32")
+        shapes = [part.shape[::-1] if transposed else part.shape for part in parts]
+        outputs, inputs = (
+            sum(rows + (-rows % PANEL if gated else 0) for rows, _ in shapes),
+            shapes[0][1],
+        )
+
+        def packed(layout: str, read_as: str) -> Any:
+            return self.fill(outputs, inputs, layout, _pieces(parts, read_as, gated, transposed))
+
+        if self._quantize:
+            self.formats.add(self._quantize.lower())
+            return packed("INT8" if table else self._quantize, "F32")
+        if dtype == "BF16" and self._compact:
+            matrix = packed("COMPACT", dtype)
+            if matrix.exceptions <= _MOST_EXCEPTIONS * outputs * inputs:
+                self.formats.add("bf16 (12-bit)")
+                return matrix
+            del matrix
+        self.formats.add(dtype.lower())
+        return packed(dtype, dtype)
+
+    def fill(self, outputs: int, inputs: int, layout: str, pieces: Iterable[Array]) -> Any:
+        matrix = self._kernels.Matrix(outputs, inputs, self._kernels.Format[layout])
+        done, rest = 0, None
+        for piece in pieces:
+            rows = piece if rest is None else np.concatenate([rest, piece])
+            count = len(rows) if done + len(rows) == outputs else len(rows) // PANEL * PANEL
+            matrix.fill(self._pool, done, np.ascontiguousarray(rows[:count]))
+            done, rest = done + count, rows[count:] if count < len(rows) else None
+        return matrix

@@ -1,1 +1,0 @@
-"""The native runner: a family lists a model's operations, and C++ runs the list."""

@@ -1,0 +1,1 @@
+"""The torch runner: transformers' own modelling code, on any device, behind our engine."""

@@ -1,0 +1,126 @@
+"""Adapters on the torch runner, loaded by PEFT."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from causeway.base.errors import LoadError, install_hint
+from causeway.checkpoint.adapter import Adapter, base_name
+from causeway.runners.base import Chunk
+from causeway.runners.transformers.loading import explained
+
+try:
+    import peft
+except ImportError:
+    raise LoadError(f"this adapter needs PEFT: {install_hint('torch')}") from None
+
+
+class Adapters:
+    """PEFT runs one adapter at a time. Plain LoRA is applied here, by rows, so they can mix."""
+
+    _peft: Any = None
+
+    def __init__(self, model: Any, adapters: Mapping[int, Adapter]) -> None:
+        self._names = {number: f"adapter_{number}" for number in adapters}
+        alone = list(adapters) == [0]
+        for number, adapter in adapters.items():
+            adapter.fetch()
+            with explained(adapter.folder.name):
+                self._load(model, adapter, self._names[number], alone)
+        self._peft.eval()
+        kinds = (peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper)
+        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+        self.mix = not alone and all(_is_plain(name, layer) for name, layer in layers.items())
+        self._spans: list[tuple[str, slice]] = []
+        self._active: int | None = 0 if alone else None
+        if self.mix:
+            self._peft.base_model.disable_adapter_layers()
+            for layer in layers.values():
+                layer.register_forward_hook(self._add_low_ranks)
+
+    def select(self, chunks: Sequence[Chunk]) -> None:
+        """Prepare for a forward pass over these. Unless adapters `mix`, they all have the same."""
+        if self.mix:
+            self._spans, first = [], 0
+            for number, run in groupby(chunks, key=lambda chunk: chunk.adapter):
+                end = first + sum(len(chunk.tokens) for chunk in run)
+                self._spans.append((self._names.get(number, ""), slice(first, end)))
+                first = end
+            # To the last row: a sequence that runs alone may bring its history along.
+            self._spans[-1] = self._spans[-1][0], slice(self._spans[-1][1].start, None)
+        elif (number := chunks[0].adapter) != self._active:
+            with torch.inference_mode(False):
+                if number in self._names:
+                    self._peft.base_model.enable_adapter_layers()
+                    self._peft.set_adapter(self._names[number])
+                else:
+                    self._peft.base_model.disable_adapter_layers()
+            self._active = number
+
+    def _add_low_ranks(self, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        for name, rows in self._spans:
+            if name in layer.lora_A:
+                down, up = layer.lora_A[name], layer.lora_B[name]
+                change = up(down(inputs[0][..., rows, :].to(down.weight.dtype)))
+                output[..., rows, :] += change * layer.scaling[name]
+
+    def _load(self, model: Any, adapter: Adapter, name: str, alone: bool) -> None:
+        path = str(adapter.folder.path)
+        saved = peft.load_peft_weights(path, device="cpu")
+        if alone:
+            _resize_embeddings(model, saved)
+        else:
+            _check_leaves_base_alone(model, adapter, saved)
+        if self._peft is None:
+            self._peft = peft.PeftModel.from_pretrained(model, path, name)
+        else:
+            self._peft.load_adapter(path, name)
+        # PEFT passes over tensors that it has no place for.
+        known = peft.get_peft_model_state_dict(
+            self._peft, adapter_name=name, save_embedding_layers=False
+        )
+        if stray := [key for key in saved if "lora_" in key and key not in known]:
+            raise adapter.misfit(stray[0])
+
+
+def _is_plain(name: str, layer: Any) -> bool:
+    """True of a LoRA layer that sees every row of the batch, in order."""
+    varied = getattr(layer, "lora_variant", None) or any(getattr(layer, "use_dora", {}).values())
+    return (
+        type(layer) is peft.tuners.lora.Linear
+        and not varied
+        and any(part.isdigit() for part in name.split("."))  # the head sees only some rows
+        and not any(word in name for word in ("expert", "moe"))
+    )
+
+
+def _resize_embeddings(model: Any, saved: Mapping[str, torch.Tensor]) -> None:
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = {f"{name}.weight" for name, module in model.named_modules() if module in tables}
+    for key, tensor in saved.items():
+        if base_name(key) in names and len(tensor) != len(model.get_input_embeddings().weight):
+            model.resize_token_embeddings(len(tensor), mean_resizing=False)
+
+
+def _check_leaves_base_alone(
+    model: Any, adapter: Adapter, saved: Mapping[str, torch.Tensor]
+) -> None:
+    """PEFT loads some tensors straight into the base model, which the other adapters share."""
+    base = {
+        base_name(k).replace(".original_module.", "."): v for k, v in model.state_dict().items()
+    }
+    own = adapter.config.get("modules_to_save") or []
+    rewrites = str(adapter.config.get("init_lora_weights")).startswith(("pissa", "olora", "corda"))
+    for key, tensor in saved.items():
+        shared = base.get(base_name(key))
+        copied = shared is not None and any(f"{module}." in key for module in own)
+        if rewrites or (
+            shared is not None
+            and (shared.shape != tensor.shape or not (copied or shared.equal(tensor.to(shared))))
+        ):
+            raise LoadError(
+                f"the adapter {adapter.folder.name} changes the base model itself, at {key}, so it "
+                "cannot share it: load that adapter as the model, with no others"
+            )

@@ -1,0 +1,113 @@
+"""The two ways to run a transformers model: many sequences over the paged cache, or one alone."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from causeway.base.errors import UnsupportedError
+from causeway.runners.base import Chunk
+from causeway.runners.torch.transfer import Upload
+from causeway.runners.transformers.attention import IMPLEMENTATION, Layout, PagedAttention
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Solo:
+    """The part of a sequence that its own cache lacks: all of it, if it has none that fits."""
+
+    def __init__(self, chunk: Chunk, upload: Upload) -> None:
+        self.memo = chunk.memo if chunk.memo is not None else {}
+        # Taken out, since a step that fails leaves it half updated.
+        self.cache, self.start = self.memo.pop("cache", (None, 0))
+        if self.cache is None or self.start != chunk.start:
+            self.cache, self.start = None, 0
+        self.end = chunk.start + len(chunk.tokens)
+        self.tokens = upload.ints([[*chunk.history[self.start : chunk.start], *chunk.tokens]])
+        count = self.end - self.start
+        self.outputs = upload.ints(range(count - len(chunk.queries), count))
+
+
+class Forward:
+    """Both ways return logits [outputs, vocabulary], computed only for the rows that need them."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._parameters = inspect.signature(model.forward).parameters
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
+        self.attention: PagedAttention | None = None
+        configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}
+        self._configs = [c for c in configs.values() if hasattr(c, "_attn_implementation")]
+        # Dynamic RoPE remembers the longest text that it has seen, whoever's that was.
+        self._rope_state = [
+            (module, name, getattr(module, name))
+            for module in model.modules()
+            if "dynamic" in str(getattr(module, "rope_type", ""))
+            for name in (*vars(module), *module._buffers)
+            if name.endswith(("max_seq_len_cached", "inv_freq"))
+        ]
+
+    def use(self, attention: PagedAttention | None) -> None:
+        self.attention = attention
+        for module in self._model.modules():
+            module.paged_attention = attention
+
+    def paged(self, layout: Layout) -> torch.Tensor:
+        assert self.attention is not None
+        self.attention.begin(layout)
+        with self._paging():
+            logits, _ = self._call(
+                layout.outputs.tensor,
+                input_ids=layout.tokens.tensor,
+                position_ids=layout.positions.tensor,
+                use_cache=False,
+            )
+        if not self.attention.layers_run:
+            raise UnsupportedError("it has attention of its own")
+        return logits
+
+    def solo(self, solo: Solo) -> torch.Tensor:
+        tokens = solo.tokens.tensor
+        arguments = {"input_ids": tokens, "use_cache": self.cache_name is not None}
+        if self.cache_name and solo.cache is not None:
+            arguments[self.cache_name] = solo.cache
+        if "cache_position" in self._parameters:
+            # Older state-space models take it as a place in their convolution's window.
+            start = solo.start and solo.start + getattr(self._model.config, "conv_kernel", 0)
+            arguments["cache_position"] = (
+                torch.arange(tokens.shape[1], device=tokens.device) + start
+            )
+        logits, output = self._call(solo.outputs.tensor, **arguments)
+        if self.cache_name:
+            solo.memo["cache"] = getattr(output, self.cache_name, None), solo.end
+        return logits
+
+    def _call(self, rows: torch.Tensor, **arguments: Any) -> tuple[torch.Tensor, Any]:
+        selected = False
+
+        def select(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
+            nonlocal selected
+            selected = True
+            return (inputs[0][:, rows.to(inputs[0].device)],)
+
+        for module, name, value in self._rope_state:
+            setattr(module, name, value)
+        with contextlib.ExitStack() as stack:
+            if (head := self._model.get_output_embeddings()) is not None:
+                stack.enter_context(head.register_forward_pre_hook(select))
+            output = self._model(**arguments, return_dict=True)
+        logits = output.logits[0].to(rows.device)
+        return logits if selected else logits[rows], output
+
+    @contextlib.contextmanager
+    def _paging(self) -> Iterator[None]:
+        usual = [config._attn_implementation for config in self._configs]
+        try:
+            for config in self._configs:
+                config._attn_implementation_internal = IMPLEMENTATION
+            yield
+        finally:
+            for config, name in zip(self._configs, usual, strict=True):
+                config._attn_implementation_internal = name

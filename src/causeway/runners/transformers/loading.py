@@ -1,0 +1,134 @@
+"""Loading a checkpoint through transformers."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import accelerate
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError, brief, first_line
+from causeway.base.options import Options
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.checkpoint.config import context_length
+from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
+from causeway.checkpoint.tensors import read_tensors
+from causeway.runners.base import BLOCK
+from causeway.runners.budget import Needs
+from causeway.runners.torch.devices import choose_dtype
+
+_IS_V4 = transformers.__version__.startswith("4.")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_UNSTATED_CONTEXT = 8192  # of a model that has no limit, such as Mamba or BLOOM
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn whatever transformers or PEFT raise into one line."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        fix = (
+            "use a larger device"
+            if isinstance(error, torch.OutOfMemoryError)
+            else "check its files"
+        )
+        raise LoadError(f"cannot load {name} ({first_line(error)}): {fix}") from error
+
+
+def load_config(checkpoint: Checkpoint, options: Options) -> Any:
+    name, kind = checkpoint.folder.name, checkpoint.config.get("model_type")
+    trusted = options.trust_remote_code and checkpoint.has_own_code
+    if trusted:
+        checkpoint.base.fetch("*.py")
+    elif kind not in transformers.CONFIG_MAPPING:
+        if checkpoint.has_own_code:
+            raise LoadError(f"{name} needs code of its own to run: {REMOTE_CODE_HINT}")
+        raise LoadError(
+            f"the architecture of {name}, {brief(kind)}, is unknown to transformers "
+            f"{transformers.__version__}: check model_type in config.json, or upgrade transformers"
+        )
+    with explained(name):
+        config = AutoConfig.from_pretrained(checkpoint.base.path, trust_remote_code=trusted)
+        if _IS_V4:  # it would silently pass over transformers 5's spelling
+            if "rope_parameters" in checkpoint.config:
+                raise LoadError(f"the RoPE settings of {name} need transformers 5: upgrade it")
+            config = type(config).from_dict(dict(checkpoint.config))
+            config.name_or_path = checkpoint.base.path
+    return config
+
+
+def _arguments(
+    checkpoint: Checkpoint, config: Any, options: Options, device: str
+) -> dict[str, Any]:
+    dtype = choose_dtype(options.dtype, device, checkpoint.config.get("torch_dtype"))
+    arguments = {
+        "torch_dtype" if _IS_V4 else "dtype": dtype,
+        "trust_remote_code": options.trust_remote_code and checkpoint.has_own_code,
+    }
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        arguments["attn_implementation"] = "eager"  # the default one leaves the cap out
+    return arguments
+
+
+def survey(checkpoint: Checkpoint, options: Options, device: str) -> Needs:
+    """The memory that a model needs, from a copy of it that has no weights."""
+    config = load_config(checkpoint, options)
+    with explained(checkpoint.folder.name), accelerate.init_empty_weights():
+        arguments = _arguments(checkpoint, config, options, device)
+        model = AutoModelForCausalLM.from_config(config, **arguments)
+        model.tie_weights()
+    text, size = config.get_text_config(), model.dtype.itemsize
+    quantization = checkpoint.config.get("quantization_config")
+    weight_size = (quantization.get("bits") or 4) / 8 if quantization else size
+    heads = getattr(text, "num_attention_heads", None) or 1
+    head_size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 1024) // heads
+    keys = (getattr(text, "num_key_value_heads", None) or heads) * head_size
+    stated = next((getattr(text, key) for key in _CONTEXT_KEYS if getattr(text, key, 0)), 0)
+    return Needs(
+        int(model.num_parameters() * weight_size),
+        2 * getattr(text, "num_hidden_layers", 32) * keys * BLOCK * size,
+        context_length(checkpoint.config, stated)
+        if stated > 0
+        else options.max_context or _UNSTATED_CONTEXT,
+    )
+
+
+def _fetch_weights(folder: Folder) -> None:
+    try:
+        read_tensors(folder)  # which explains a damaged file better than transformers would
+    except UnsupportedError:
+        folder.fetch("pytorch_model*.bin")
+        files = list(folder.path.glob("pytorch_model*.bin"))
+        if not files:
+            raise LoadError(
+                f"{folder.name} has no model.safetensors or pytorch_model.bin: put its weights in"
+            ) from None
+        for path in files:
+            with path.open("rb") as file:
+                refuse_lfs_pointer(path, file.read(64))
+
+
+def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
+    name, config = checkpoint.folder.name, load_config(checkpoint, options)
+    _fetch_weights(checkpoint.base)
+    with explained(name):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.base.path,
+            config=config,
+            device_map="auto" if device == "cuda" else {"": device},
+            weights_only=True,
+            output_loading_info=True,
+            **_arguments(checkpoint, config, options, device),
+        )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):  # transformers has filled them with noise
+        raise LoadError(
+            f"{name} has no tensor {missing[0]} ({len(missing)} are missing): check that "
+            "config.json belongs to these weights, and that they are of a causal language model"
+        )
+    return model.eval()

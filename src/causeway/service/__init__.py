@@ -1,0 +1,1 @@
+"""One request: its parameters, their defaults, and its replies as they arrive."""

@@ -1,0 +1,55 @@
+"""A request under way, as its caller sees it."""
+
+import queue
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from causeway.engine.loop import Loop
+from causeway.engine.sequence import Sequence
+from causeway.service.reply import Reply
+from causeway.service.results import Completion, Delta
+
+
+class Generation:
+    """The replies to one request: prompt by prompt, and within a prompt sample by sample.
+
+    It does nothing until it is iterated or started. Leaving early cancels what remains.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._sink: Callable[[Delta], Any] = lambda delta: None
+        self._streaming = False
+        self.sequences: list[Sequence] = []
+        self.replies: list[Reply] = []
+
+    def deliver(self, delta: Delta) -> None:
+        """Called on the engine's thread. A caller that does not stream is not woken by tokens."""
+        if self._streaming or delta.completion:
+            self._sink(delta)
+
+    def start(self, sink: Callable[[Delta], Any], streaming: bool) -> None:
+        self._sink, self._streaming = sink, streaming
+        self._loop.submit(self.sequences)
+
+    def cancel(self) -> None:
+        self._loop.cancel(self.sequences)
+
+    def deltas(self, streaming: bool = True) -> Iterator[Delta]:
+        inbox: queue.SimpleQueue[Delta] = queue.SimpleQueue()
+        try:
+            self.start(inbox.put, streaming)
+            unfinished = len(self.sequences)
+            while unfinished:
+                delta = inbox.get()
+                unfinished -= delta.completion is not None
+                yield delta
+        finally:
+            self.cancel()
+
+    def completions(self) -> list[Completion]:
+        return in_order(list(self.deltas(streaming=False)))
+
+
+def in_order(deltas: list[Delta]) -> list[Completion]:
+    return [d.completion for d in sorted(deltas, key=lambda d: d.index) if d.completion]

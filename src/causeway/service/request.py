@@ -1,0 +1,32 @@
+"""The one value that every dialect's request is parsed into."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from causeway.service.parameters import Parameters
+from causeway.text.grammars import Grammar
+from causeway.text.prompts import Prompt
+from causeway.text.stops import Strip
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: tuple[Prompt, ...]
+    parameters: Parameters = field(default_factory=Parameters)
+    defaults: Parameters = field(default_factory=Parameters)  # the dialect's
+    trim: bool = False  # shorten a prompt that overflows the context, in place of refusing it
+    strip: Strip = "none"
+    keep_stop: bool = False  # leave in the text the stop string that ended it
+    score_from: tuple[int, ...] | None = None  # for each prompt, the first token to score
+    first_sample: int = 0  # the index of each prompt's first reply, which keys its randomness
+    grammar: Grammar | None = None  # in place of the parameters' own
+    markers: tuple[str, ...] = ()  # special tokens to leave in the text
+    keep_logits: bool = False  # of every position of the prompt
+
+    @property
+    def samples(self) -> int:
+        """Replies to each prompt."""
+        return self.parameters.num_return_sequences or 1
+
+    def overriding(self, **parameters: Any) -> "Request":
+        return replace(self, parameters=Parameters(**self.parameters.given() | parameters))

@@ -1,0 +1,121 @@
+"""A loaded model, which takes requests. The Python API and every dialect are thin layers on it."""
+
+import functools
+import hashlib
+import json
+import logging
+import os
+
+from causeway.base.errors import must_be
+from causeway.base.options import Options
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.engine.loop import Loop
+from causeway.engine.sequence import Sequence
+from causeway.runners.choice import load_runner
+from causeway.service.defaults import ModelDefaults, Resolved
+from causeway.service.exchange import Exchange, Finished, T, advance
+from causeway.service.generation import Generation
+from causeway.service.reply import Reply
+from causeway.service.request import Request
+from causeway.text.detokenizer import Detokenizer
+from causeway.text.grammars import Grammar
+from causeway.text.guides import Compiler, Guide
+from causeway.text.markup import THINK, THOUGHT, opens_thinking
+from causeway.text.prompts import Chat, Prompter
+from causeway.text.stops import Cutter
+from causeway.text.template import ChatTemplate
+from causeway.text.vocabulary import Vocabulary
+
+logger = logging.getLogger("causeway")
+
+
+class Service:
+    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+        self.options = options
+        self.checkpoint = checkpoint = Checkpoint.open(model, options)
+        folder = checkpoint.folder
+        self.name = folder.name
+        self.public_name = folder.name if folder.on_hub else folder.path.resolve().name  # no path
+        family = str(checkpoint.config.get("model_type"))
+        files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
+        template = ChatTemplate(files, options.chat_template)
+        self.vocabulary = Vocabulary(files)
+        generation = checkpoint.generation_config()
+        self.defaults = ModelDefaults(checkpoint.config, generation, self.vocabulary.eos)
+
+        self.runner = load_runner(checkpoint, options)
+        self.capacity = self.runner.capacity
+        self.prompter = Prompter(
+            self.vocabulary, template, self.capacity.vocabulary, self.capacity.context
+        )
+        self.loop = Loop(self.runner)
+        logger.info("%s: %s, context %d", self.name, self.runner.description, self.capacity.context)
+
+    def prepare(self, request: Request) -> Generation:
+        """Check and tokenise a request. Any fault in it is raised here, not in a batch."""
+        resolved = Resolved(request, self.defaults, self.capacity.vocabulary, self.capacity.context)
+        resolved.check_tokens(self.prompter)
+        adapter = self._adapter_number(request.parameters.adapter_id)
+        generation, parameters = Generation(self.loop), resolved.parameters
+        grammar = request.grammar or request.parameters.constraint()
+        markers = request.markers or ((THINK, THOUGHT) if grammar else ())
+        for index, prompt in enumerate(request.prompts):
+            encoded, is_chat = (
+                self.prompter.encode(prompt, resolved.fit()),
+                isinstance(prompt, Chat),
+            )
+            for sample in range(request.samples):
+                rules = resolved.rules(encoded, index, sample, adapter)
+                reply = Reply(
+                    len(generation.sequences),
+                    encoded,
+                    rules,
+                    bool(parameters.return_full_text),
+                    Cutter(parameters.stop_sequences or (), request.strip, request.keep_stop),
+                    self.vocabulary,
+                    Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
+                    generation.deliver,
+                )
+                guide = self._guide(grammar, is_chat, encoded.text) if grammar else None
+                generation.replies.append(reply)
+                generation.sequences.append(Sequence(encoded.tokens, rules, reply, guide))
+        return generation
+
+    def complete(self, exchange: Exchange[T]) -> T:
+        """Serve an exchange's requests one after another, and wait for its reply."""
+        step = advance(exchange, None)
+        while not isinstance(step, Finished):
+            step = advance(exchange, self.prepare(step).completions())
+        return step.reply
+
+    def fingerprint(self) -> str:
+        """The same for the same weights, tokenizer and precision, wherever their files lie."""
+        options, checkpoint = self.options, self.checkpoint
+        shaping = [
+            options.dtype,
+            options.quantize,
+            self.prompter.template.source,
+            list(options.adapters),
+        ]
+        folders = [checkpoint.base, *(adapter.folder for adapter in checkpoint.adapters.values())]
+        described = json.dumps([shaping, [folder.fingerprint() for folder in folders]])
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    @functools.cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(self.vocabulary, self.capacity.vocabulary, self.defaults.end_tokens)
+
+    def _guide(self, grammar: Grammar, is_chat: bool, prompt: str) -> Guide:
+        """A model that reasons is left free until it has done so."""
+        opened, closed = opens_thinking(prompt), prompt.rstrip().endswith(THOUGHT)
+        if opened or (is_chat and THOUGHT in self.prompter.template.source and not closed):
+            grammar = grammar.after_thinking(opened)
+        return self._compiler.guide(grammar)
+
+    def _adapter_number(self, name: str | None) -> int:
+        numbers = self.checkpoint.adapter_numbers
+        if name and name not in numbers:
+            allowed = f"one of {', '.join(numbers)}" if numbers else "unset, as none is loaded"
+            raise must_be("adapter_id", allowed, name)
+        return numbers[name] if name else 0

@@ -1,0 +1,81 @@
+"""The ways that clients describe a constraint, as llguidance's grammars."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from causeway.base.errors import RequestError, must_be
+
+LARGEST = 100_000  # characters
+_KINDS = "text, json_object, json_schema, json, regex, choice or lark"
+# Unbounded white space would let a model that has lost its way never finish.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A Lark grammar, which may refer to its parts as @name."""
+
+    lark: str
+    parts: tuple[tuple[str, str], ...] = ()  # each one's name and Lark
+    field: str = "grammar"  # what the client called it
+
+    def inside(self, lark: str, name: str, *others: tuple[str, str]) -> "Grammar":
+        return Grammar(lark, (*self.parts, (name, self.lark), *others), self.field)
+
+    def after_thinking(self, opened: bool) -> "Grammar":
+        """Free text up to </think> first: if the prompt `opened` a thought, or the model does."""
+        thinking = "thought /\\s{0,4}/" if opened else '("<think>" thought /\\s{0,4}/)?'
+        lark = f"start: {thinking} @answer\nthought[lazy]: /(.|\\n)*<\\/think>/"
+        return self.inside(lark, "answer")
+
+    def serialise(self) -> str:
+        parts = [{"name": name, "lark_grammar": lark} for name, lark in self.parts]
+        text = json.dumps({"grammars": [{"lark_grammar": self.lark}, *parts]})
+        if len(text) > LARGEST:
+            raise RequestError(
+                f"{self.field} has {len(text)} characters, and the most is {LARGEST}: simplify it",
+                self.field,
+            )
+        return text
+
+
+def json_lark(schema: Any, field: str) -> str:
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        return f"start: %json {json.dumps({**schema, 'x-guidance': _LAYOUT}, allow_nan=False)}"
+    except (ValueError, TypeError, RecursionError):
+        raise must_be(field, "a JSON schema", schema) from None
+
+
+def read_grammar(given: Any, field: str) -> Grammar | None:
+    """OpenAI's `response_format`, TGI's `grammar`, or a pydantic class. None constrains nothing."""
+    if hasattr(given, "model_json_schema"):
+        given = {"type": "json", "value": given.model_json_schema()}
+    kind = given.get("type") if isinstance(given, Mapping) else None
+    value = given.get("value", given.get("json_schema")) if kind else None
+    if kind == "text":
+        return None
+    if kind in ("json", "json_schema", "json_object"):
+        if kind == "json_schema" and isinstance(value, Mapping) and "schema" in value:
+            value = value["schema"]
+        lark = json_lark(
+            {"type": "object"} if value is None and kind == "json_object" else value, field
+        )
+    elif kind == "regex" and isinstance(value, str):
+        from llguidance import regex_to_lark
+
+        lark = f"start: /{regex_to_lark(value.encode(errors='replace').decode(), '')}/"
+    elif (
+        kind == "choice"
+        and isinstance(value, list)
+        and value
+        and all(isinstance(v, str) for v in value)
+    ):
+        lark = "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+    elif kind == "lark" and isinstance(value, str):
+        lark = value
+    else:
+        raise must_be(field, f"an object with a type ({_KINDS}) and its value", given)
+    return Grammar(lark, field=field)

@@ -1,0 +1,98 @@
+"""Compiling grammars for a vocabulary, and following one as a reply is made."""
+
+import functools
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import llguidance
+
+from causeway.base.errors import RequestError
+from causeway.text.grammars import Grammar
+from causeway.text.markup import THINK, THOUGHT
+from causeway.text.vocabulary import Vocabulary
+
+_CACHED = 64
+_ANCHOR = "\x02"  # put before a text, so that no tokenizer adds its opening space
+
+
+class _Tokens:
+    """A vocabulary as llguidance's TokenizerWrapper reads one."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_token: int) -> None:
+        self._vocabulary, self.eos_token_id = vocabulary, end_token
+        self.tokens = [vocabulary.bytes_of(token) for token in range(size)]
+        special = (token for token in {*vocabulary.special, end_token} if token < size)
+        self.special_token_ids = [
+            t for t in special if vocabulary.text_of(t) not in (THINK, THOUGHT)
+        ]
+        self._skipped = len(vocabulary.codec.encode(_ANCHOR))
+        self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, data: bytes) -> list[int]:
+        tokens = self._vocabulary.codec.encode(_ANCHOR + data.decode(errors="replace"))[
+            self._skipped :
+        ]
+        plain = all(t < len(self.tokens) and t not in self.special_token_ids for t in tokens)
+        if plain and b"".join(self.tokens[token] for token in tokens) == data:
+            return tokens
+        return [self._of_byte[byte] for byte in data if byte in self._of_byte]
+
+
+class Guide:
+    """One reply's place in a grammar."""
+
+    def __init__(self, matcher: Any, end_tokens: Collection[int]) -> None:
+        self._matcher, self._end_tokens = matcher, end_tokens
+
+    def allowed(self, forced: list[int]) -> list[bytes]:
+        masks = [(1 << token).to_bytes(token // 8 + 1, "little") for token in forced]
+        if forced:
+            self._matcher.consume_tokens(forced)
+        masks.append(self._matcher.compute_bitmask())
+        if forced:
+            self._matcher.rollback(len(forced))
+        return masks
+
+    def forced(self) -> list[int]:
+        return list(self._matcher.compute_ff_tokens())
+
+    def consume(self, token: int) -> bool:
+        ends = token in self._end_tokens and self._matcher.is_accepting()
+        if not ends and not self._matcher.consume_token(token):
+            raise RequestError(f"the grammar could not be followed: {_reason(self._matcher)}")
+        return ends
+
+
+class Compiler:
+    """Works on the caller's thread, so the engine never waits for a grammar."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int]) -> None:
+        self._end_tokens = ends = sorted(token for token in end_tokens if 0 <= token < size)
+        if not ends:
+            raise RequestError("a grammar needs an end token: give the checkpoint an eos_token_id")
+        wrapper = llguidance.TokenizerWrapper(_Tokens(vocabulary, size, ends[0]))
+        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=ends)
+        self._compile = functools.lru_cache(_CACHED)(self._compile_anew)
+        self._copying = threading.Lock()
+
+    def guide(self, grammar: Grammar) -> Guide:
+        matcher = self._compile(grammar)
+        with self._copying:
+            return Guide(matcher.deep_copy(), self._end_tokens)
+
+    def _compile_anew(self, grammar: Grammar) -> Any:
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar.serialise(), log_level=0)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # the first is the slowest, and may find a fault
+        if matcher.is_error():
+            raise RequestError(
+                f"{grammar.field} is invalid or unsupported: {_reason(matcher)}", grammar.field
+            )
+        return matcher
+
+
+def _reason(matcher: Any) -> str:
+    return str(matcher.get_error()).strip().partition("\n")[0][:300]

@@ -1,0 +1,71 @@
+"""The boundary between Python and C++."""
+
+import numpy as np
+import pytest
+
+from causeway import LLM, LoadError
+from causeway.runners.base import BLOCK, Chunk, Query
+from causeway.runners.cpu.kernels import load_kernels
+from causeway.runners.cpu.packing import PANEL
+
+
+def test_python_and_the_kernels_agree_on_sizes(isa):
+    name, kernels = load_kernels()
+    assert (name, kernels.BLOCK, kernels.PANEL) == (isa, BLOCK, PANEL)
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(tiny_folder, monkeypatch):
+    monkeypatch.setenv("CAUSEWAY_ISA", "mmx")
+    with pytest.raises(LoadError, match=r"CAUSEWAY_ISA must be .*portable.*'mmx'"):
+        LLM(tiny_folder)
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        Chunk([], 0, [0], []),
+        Chunk([10**6], 0, [0], []),
+        Chunk([-1], 0, [0], []),
+        Chunk([5], -1, [0], []),
+        Chunk([5], BLOCK, [0], []),
+        Chunk([5], 0, [10**6], []),
+        Chunk([5], 0, [0], [Query(None)] * 2),
+        Chunk([5], 0, [0], [Query(None, 10**6)]),
+    ],
+)
+def test_a_step_out_of_bounds_raises(tiny_folder, chunk):
+    with pytest.raises((ValueError, IndexError)):
+        LLM(tiny_folder)._service.runner.step([chunk])
+
+
+def test_every_f16_value_is_widened_exactly(isa):
+    kernels = load_kernels()[1]
+    weights = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, -1)
+    matrix = kernels.Matrix(*weights.shape, kernels.Format.F16)
+    matrix.fill(kernels.Pool(2), 0, weights)
+    rows = [np.frombuffer(matrix.row(row), np.float32) for row in range(64)]
+    np.testing.assert_array_equal(rows, weights.astype(np.float32))
+
+
+def test_every_bf16_pattern_survives_12_bits(isa):
+    kernels = load_kernels()[1]
+    patterns = np.random.default_rng(0).permutation(2**16).astype(np.uint16)
+    for weights in (patterns.reshape(64, -1), np.sort(patterns).reshape(-1, 128)):
+        matrix = kernels.Matrix(*weights.shape, kernels.Format.COMPACT)
+        matrix.fill(kernels.Pool(2), 0, weights)
+        rows = [np.frombuffer(matrix.row(row), np.uint32) for row in range(len(weights))]
+        np.testing.assert_array_equal(rows, weights.astype(np.uint32) << 16)
+    assert matrix.exceptions == 0  # sorted, a panel has just 16 high bytes
+
+
+@pytest.mark.parametrize(("layout", "most_error"), [("INT8", 0.005), ("INT4", 0.08)])
+def test_quantised_weights_are_near_their_originals(isa, layout, most_error):
+    kernels = load_kernels()[1]
+    weights = np.random.default_rng(0).normal(0, 0.02, (45, 150)).astype(np.float32)
+    weights[7], weights[9, 3] = 0, np.nan
+    matrix = kernels.Matrix(*weights.shape, kernels.Format[layout])
+    matrix.fill(kernels.Pool(2), 0, weights)
+    rows = np.array([np.frombuffer(matrix.row(row), np.float32) for row in range(45)])
+    assert not rows[7].any()
+    assert np.isnan(rows[9, 3])
+    assert (rows - weights)[10:].std() < most_error * 0.02
