@@ -63,11 +63,11 @@ def speculation_cost(model: Path, threads: int) -> float:
     """On sampled prose, which seldom repeats. One model serves both, so its memory is the same."""
     llm = LLM(model, threads=threads)
     scheduler = llm._service.loop.engine.scheduler
-    guess = scheduler._guess
+    proposers = scheduler.proposers
 
-    def story(guessing: bool) -> Callable[[int], float]:
+    def story(speculating: bool) -> Callable[[int], float]:
         def tell(seed: int) -> float:
-            scheduler._guess = guess if guessing else lambda sequence: []
+            scheduler.proposers = proposers if speculating else []
             return seconds(lambda: llm.chat(STORY, max_new_tokens=100, seed=seed, **SAMPLED))
 
         return tell

@@ -10,7 +10,7 @@ from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.models.families import describe
 from causeway.runners.base import BLOCK
-from causeway.runners.cpu.runner import survey
+from causeway.runners.cpu import plan
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Roofline:
 
     def limit(self, model: Path, row: Row) -> float:
         checkpoint = Checkpoint.open(model, Options())
-        program, needs = describe(checkpoint.config), survey(checkpoint, Options())
+        program, needs = describe(checkpoint.config), plan(checkpoint, Options()).needs
         shape, weights = program.shape, program.count_weights()
         table = shape.vocabulary * shape.width
         layers = weights - table * (1 if program.tied else 2)

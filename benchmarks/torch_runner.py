@@ -46,7 +46,7 @@ def main() -> None:
 
     folder = checkpoint(args.model)
     llm = LLM(folder, runner="torch")
-    dtype = llm._service.runner.model.dtype
+    dtype = llm._service.runner.dtype
 
     def ours(prompts: list) -> int:
         return sum(len(reply.tokens) for reply in llm.generate(prompts, **SAMPLING))

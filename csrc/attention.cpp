@@ -15,8 +15,8 @@ constexpr int kBundle = 24;  // queries that read a span together
 
 // Queries of one chunk that share a key head: consecutive in the order (token, head in the group).
 struct Bundle {
-  const Slot* slots;  // the chunk's
-  int first_row;      // the chunk's, in the batch
+  const Token* tokens;  // the chunk's
+  int first_row;        // the chunk's, in the batch
   int key_head;
   int first, count;
   int begin, end;  // the positions that any of them sees
@@ -96,7 +96,7 @@ class Reading {
 
   // A block past the last stands for the last: prefetching asks for those.
   int block_id(int block) const {
-    return bundle_.slots->chunk->blocks[std::min(block, (bundle_.end - 1) / kBlock)];
+    return bundle_.tokens->chunk->blocks[std::min(block, (bundle_.end - 1) / kBlock)];
   }
 
   auto* keys(int block) const {
@@ -131,7 +131,7 @@ class Reading {
 
   // weights = exp(scores - their peak), and exactly zero where the query may not look.
   void weigh(int query, const Partial& into) {
-    const int position = bundle_.slots[(bundle_.first + query) / group_].position;
+    const int position = bundle_.tokens[(bundle_.first + query) / group_].position;
     const int last = position - origin_, first = layer_.window ? last - layer_.window + 1 : 0;
     const int begin = first_block_ * kBlock - origin_, end = end_block_ * kBlock - origin_;
     float* scores = scores_[query];
@@ -186,17 +186,17 @@ class Reading {
 
 // Head by head, so that a thread's consecutive bundles find their keys in its cache.
 std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
-                                 std::span<const Slot> slots) {
+                                 std::span<const Token> tokens) {
   const int group = layer.heads / key_heads;
   std::vector<Bundle> bundles;
-  for (size_t row = 0; row < slots.size(); row += slots[row].chunk->tokens.size()) {
-    const Chunk& chunk = *slots[row].chunk;
+  for (size_t row = 0; row < tokens.size(); row += tokens[row].chunk->tokens.size()) {
+    const Chunk& chunk = *tokens[row].chunk;
     const int queries = chunk.tokens.size() * group;
     for (int head = 0; head < key_heads; ++head) {
       for (int first = 0; first < queries; first += kBundle) {
         int count = std::min(kBundle, queries - first);
         int oldest = layer.window ? chunk.start + first / group - layer.window + 1 : 0;
-        bundles.push_back({&slots[row], int(row), head, first, count, std::max(0, oldest),
+        bundles.push_back({&tokens[row], int(row), head, first, count, std::max(0, oldest),
                            chunk.start + (first + count - 1) / group + 1});
       }
     }
@@ -206,33 +206,33 @@ std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
 
 }  // namespace
 
-void Attender::run(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out) {
-  remember(layer, slots, qkv);
-  cache_.with_layout([&]<class Layout>() { attend<Layout>(layer, slots, qkv, out); });
+void Attender::run(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out) {
+  remember(layer, tokens, qkv);
+  cache_.with_layout([&]<class Layout>() { attend<Layout>(layer, tokens, qkv, out); });
 }
 
-void Attender::remember(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv) {
+void Attender::remember(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv) {
   const int size = cache_.head_size;
-  pool_.for_rows(slots.size(), [&](int row, int) {
+  pool_.for_rows(tokens.size(), [&](int row, int) {
     for (int head = 0; head < layer.heads + cache_.heads; ++head) {
       float* x = qkv[row] + head * size;
       const auto& norm = head < layer.heads ? layer.query_norm : layer.key_norm;
       if (norm) norm->apply(x, x);
       if (layer.rope) layer.rope->rotate(row, x);
     }
-    const Slot& slot = slots[row];
+    const Token& token = tokens[row];
     for (int head = 0; head < cache_.heads; ++head) {
       const float* key = qkv[row] + (layer.heads + head) * size;
-      cache_.put(layer.layer, slot.chunk->blocks[slot.position / kBlock], head,
-                 slot.position % kBlock, key, key + cache_.heads * size);
+      cache_.put(layer.layer, token.chunk->blocks[token.position / kBlock], head,
+                 token.position % kBlock, key, key + cache_.heads * size);
     }
   });
 }
 
 template <class Layout>
-void Attender::attend(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv,
+void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv,
                       Rows out) {
-  const std::vector<Bundle> bundles = make_bundles(layer, cache_.heads, slots);
+  const std::vector<Bundle> bundles = make_bundles(layer, cache_.heads, tokens);
   const int width = round_up(cache_.head_size, kPanel);
   const size_t stride = Partial::stride(width);
   float* space = nullptr;

@@ -26,15 +26,16 @@ class Attender {
  public:
   Attender(Pool& pool, Cache& cache) : pool_(pool), cache_(cache) {}
 
-  // qkv: [slots, queries then keys then values], changed in place. out: [slots, heads * head_size].
-  // Every key is stored before any is read, so a chunk may use blocks that another is filling.
-  void run(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out);
+  // qkv: [tokens, queries then keys then values], changed in place. out: [tokens, heads *
+  // head_size]. Every key is stored before any is read, so a chunk may use blocks that another is
+  // filling.
+  void run(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out);
 
  private:
-  void remember(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv);
+  void remember(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv);
 
   template <class Layout>
-  void attend(const AttentionLayer& layer, std::span<const Slot> slots, Rows qkv, Rows out);
+  void attend(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out);
 
   Pool& pool_;
   Cache& cache_;

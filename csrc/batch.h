@@ -15,9 +15,9 @@ struct Chunk {
 };
 
 // One token: one row of every activation.
-struct Slot {
+struct Token {
   const Chunk* chunk;
-  int token;
+  int id;
   int position;
 
   bool is_output() const {

@@ -29,36 +29,69 @@ void read(nb::handle object, const char* name, T& field) {
   field = nb::cast<T>(object.attr(name));
 }
 
-Chunk to_chunk(nb::handle object) {
+// From a `Rules`, and the tokens and blocks that the prefix cache supplied.
+void make_sequence(Sequence* place, nb::handle rules, std::vector<int> tokens,
+                   std::vector<int> blocks) {
+  Sequence sequence{};
+  sequence.tokens = std::move(tokens);
+  sequence.blocks = std::move(blocks);
+  read(rules, "prompt_length", sequence.prompt_length);
+  read(rules, "adapter", sequence.adapter);
+  sequence.alternatives = nb::cast<std::optional<int>>(rules.attr("alternatives")).value_or(-1);
+
+  Sampling& sampling = sequence.sampling;
+  nb::object from = rules.attr("sampling");
+  read(from, "repetition_penalty", sampling.repetition_penalty);
+  read(from, "presence_penalty", sampling.presence_penalty);
+  read(from, "frequency_penalty", sampling.frequency_penalty);
+  read(from, "min_new_tokens", sampling.min_new_tokens);
+  read(from, "temperature", sampling.temperature);
+  read(from, "top_k", sampling.top_k);
+  read(from, "top_p", sampling.top_p);
+  read(from, "min_p", sampling.min_p);
+  read(from, "typical_p", sampling.typical_p);
+  for (auto [token, bias] : nb::cast<nb::dict>(from.attr("biases")())) {
+    sampling.biases.emplace_back(nb::cast<int>(token), nb::cast<float>(bias));
+  }
+  for (nb::handle token : nb::object(rules.attr("end_tokens"))) {
+    sampling.end_tokens.push_back(nb::cast<int>(token));
+  }
+  new (place) Sequence(std::move(sequence));
+}
+
+void replace_tail(std::vector<int>& values, int from, const std::vector<int>& tail) {
+  if (from < 0 || from > std::ssize(values)) throw std::out_of_range("a chunk leaves a gap");
+  values.resize(from);
+  values.insert(values.end(), tail.begin(), tail.end());
+}
+
+// Writes a chunk into its sequence, too.
+Chunk to_chunk(Sequence& sequence, nb::handle object) {
   Chunk chunk;
+  std::vector<int> blocks;
   read(object, "tokens", chunk.tokens);
   read(object, "start", chunk.start);
-  read(object, "blocks", chunk.blocks);
-  read(object, "adapter", chunk.adapter);
+  read(object, "blocks", blocks);
+  replace_tail(sequence.tokens, chunk.start, chunk.tokens);
+  replace_tail(sequence.blocks, chunk.start / kBlock, blocks);
+  chunk.blocks = sequence.blocks;
+  chunk.adapter = sequence.adapter;
   chunk.outputs = nb::len(nb::object(object.attr("queries")));
   return chunk;
 }
 
-Query to_query(nb::handle object) {
+// From (sequence, length, uniform, query).
+Query to_query(nb::handle row) {
   Query query{};
+  query.sequence = &nb::cast<const Sequence&>(row[0]);
+  query.length = nb::cast<int>(row[1]);
+  query.uniform = nb::cast<double>(row[2]);
+  nb::object object = row[3];
   read(object, "token", query.token);
-  query.alternatives = nb::cast<std::optional<int>>(object.attr("alternatives")).value_or(-1);
-  nb::object from = object.attr("draw");
-  if (from.is_none()) return query;
-  Draw& draw = query.draw.emplace();
-  read(from, "repeated", draw.repeated);
-  read(from, "biases", draw.biases);
-  read(from, "uniform", draw.uniform);
-  auto allowed = nb::cast<nb::bytes>(from.attr("allowed"));
-  draw.allowed.resize(ceil_div(allowed.size(), sizeof(uint32_t)));
-  std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(draw.allowed.data()));
-  nb::object sampling = from.attr("sampling");
-  read(sampling, "repetition_penalty", draw.repetition_penalty);
-  read(sampling, "temperature", draw.temperature);
-  read(sampling, "top_k", draw.top_k);
-  read(sampling, "top_p", draw.top_p);
-  read(sampling, "min_p", draw.min_p);
-  read(sampling, "typical_p", draw.typical_p);
+  read(object, "banned", query.banned);
+  auto allowed = nb::cast<nb::bytes>(object.attr("allowed"));
+  query.allowed.resize(ceil_div(allowed.size(), sizeof(uint32_t)));
+  std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(query.allowed.data()));
   return query;
 }
 
@@ -74,9 +107,11 @@ void fill(Matrix& matrix, Pool& pool, int first, Source rows) {
   matrix.fill(pool, first, count, rows.data());
 }
 
-void forward(Model& model, nb::sequence objects) {
+void forward(Model& model, nb::sequence sequences, nb::sequence objects) {
   std::vector<Chunk> chunks;
-  for (nb::handle object : objects) chunks.push_back(to_chunk(object));
+  for (nb::handle object : objects) {
+    chunks.push_back(to_chunk(nb::cast<Sequence&>(sequences[chunks.size()]), object));
+  }
   nb::gil_scoped_release released;
   model.forward(std::move(chunks));
 }
@@ -179,6 +214,8 @@ CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
   m.def("instruction_sets", &instruction_sets);
   m.def("pick", &pick_rows, "pool"_a, "logits"_a.noconvert(), "queries"_a);
   nb::class_<Pool>(m, "Pool").def(nb::init<int>(), "threads"_a);
+  nb::class_<Sequence>(m, "Sequence")
+      .def("__init__", &make_sequence, "rules"_a, "tokens"_a, "blocks"_a);
   bind_weights(m);
   bind_operations(m);
   nb::class_<Cache>(m, "Cache")
@@ -190,6 +227,6 @@ CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
       .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<Cache>, std::vector<int>,
                     std::vector<Operation>, Linear>(),
            "pool"_a, "cache"_a, "widths"_a, "operations"_a, "head"_a)
-      .def("forward", &forward, "chunks"_a)
+      .def("forward", &forward, "sequences"_a, "chunks"_a)
       .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);
 }

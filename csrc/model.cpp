@@ -38,27 +38,27 @@ Model::Model(std::shared_ptr<Pool> pool, std::shared_ptr<Cache> cache, std::vect
 
 void Model::forward(std::vector<Chunk> chunks) {
   for (const Chunk& chunk : chunks) check(chunk);
-  slots_.clear();
+  tokens_.clear();
   chunks_ = std::move(chunks);
   for (const Chunk& chunk : chunks_) {
     int position = chunk.start;
-    for (int token : chunk.tokens) slots_.push_back({&chunk, token, position++});
+    for (int id : chunk.tokens) tokens_.push_back({&chunk, id, position++});
   }
   for (size_t i = 0; i < widths_.size(); ++i) {
-    registers_[i] = reserve_rows(register_space_[i], slots_.size(), widths_[i]);
+    registers_[i] = reserve_rows(register_space_[i], tokens_.size(), widths_[i]);
   }
-  for (Rope* rope : ropes_) rope->prepare(*pool_, slots_);
+  for (Rope* rope : ropes_) rope->prepare(*pool_, tokens_);
   for (const Operation& operation : operations_) {
     std::visit([&](const auto& op) { run(op); }, operation);
   }
 }
 
 Rows Model::logits(int first, int count) {
-  if (first < 0 || count < 1 || first + count > std::ssize(slots_)) {
+  if (first < 0 || count < 1 || first + count > std::ssize(tokens_)) {
     throw std::out_of_range("the last step has no such outputs");
   }
   Rows logits = reserve_rows(logits_, count, vocabulary());
-  project(head_, std::span(slots_).subspan(first, count), registers_[head_.source].from(first),
+  project(head_, std::span(tokens_).subspan(first, count), registers_[head_.source].from(first),
           logits);
   return logits;
 }
@@ -67,23 +67,23 @@ Rows Model::logits(int first, int count) {
 void Model::run(const Embed& op) {
   const int width = op.table->inputs();
   Rows lines = reserve_rows(lines_, pool_->threads(), width);
-  pool_->for_rows(slots_.size(), [&](int row, int thread) {
+  pool_->for_rows(tokens_.size(), [&](int row, int thread) {
     float *line = lines[thread], *to = registers_[op.target][row];
-    op.table->copy_row(op.by_position ? slots_[row].position : slots_[row].token, line);
+    op.table->copy_row(op.by_position ? tokens_[row].position : tokens_[row].id, line);
     for (int i = 0; i < width; ++i) to[i] = line[i] * op.scale + (op.by_position ? to[i] : 0);
   });
 }
 
 void Model::run(const Linear& op) {
-  project(op, slots_, registers_[op.source], registers_[op.target]);
+  project(op, tokens_, registers_[op.source], registers_[op.target]);
 }
 
 void Model::run(const Attend& op) {
-  attender_.run(op.layer, slots_, registers_[op.source], registers_[op.target]);
+  attender_.run(op.layer, tokens_, registers_[op.source], registers_[op.target]);
 }
 
 void Model::run(const AddNorm& op) {
-  pool_->for_rows(slots_.size(), [&](int row, int) {
+  pool_->for_rows(tokens_.size(), [&](int row, int) {
     float *from = registers_[op.source][row], *to = registers_[op.target][row];
     op.norm.apply(from, from);
     for (int i = 0; i < op.norm.width(); ++i) to[i] += from[i];
@@ -92,36 +92,37 @@ void Model::run(const AddNorm& op) {
 
 void Model::run(const KeepOutputs& op) {
   size_t kept = 0;
-  for (size_t row = 0; row < slots_.size(); ++row) {
-    if (!slots_[row].is_output()) continue;
+  for (size_t row = 0; row < tokens_.size(); ++row) {
+    if (!tokens_[row].is_output()) continue;
     for (Register index : op.registers) {
       Rows rows = registers_[index];
       if (kept != row) std::copy_n(rows[row], widths_[index], rows[kept]);
     }
-    slots_[kept++] = slots_[row];
+    tokens_[kept++] = tokens_[row];
   }
-  slots_.resize(kept);
+  tokens_.resize(kept);
 }
 
-void Model::project(const Linear& op, std::span<const Slot> slots, Rows x, Rows y) {
+void Model::project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y) {
   Finish finish{op.bias.empty() ? nullptr : op.bias.data(),
-                adapt(op, slots, x),
+                adapt(op, tokens, x),
                 op.activation,
                 op.gated,
                 op.cap,
                 op.accumulate};
-  multiplier_.run(x, slots.size(), op.norm ? &*op.norm : nullptr, *op.weight, finish, y);
+  multiplier_.run(x, tokens.size(), op.norm ? &*op.norm : nullptr, *op.weight, finish, y);
 }
 
 // What each row's adapter adds to a product: zero for a row without one, nothing if none has.
-Rows Model::adapt(const Linear& op, std::span<const Slot> slots, Rows x) {
-  auto adapted = [&](const Slot& slot) { return op.adapters.contains(slot.chunk->adapter); };
-  if (op.adapters.empty() || std::none_of(slots.begin(), slots.end(), adapted)) return {nullptr, 0};
-  Rows extra = reserve_rows(extra_, slots.size(), op.weight->outputs());
-  for (size_t first = 0, end = 0; first < slots.size(); first = end) {
-    const int adapter = slots[first].chunk->adapter;
-    while (end < slots.size() && slots[end].chunk->adapter == adapter) ++end;
-    if (!adapted(slots[first])) {
+Rows Model::adapt(const Linear& op, std::span<const Token> tokens, Rows x) {
+  auto adapted = [&](const Token& token) { return op.adapters.contains(token.chunk->adapter); };
+  if (op.adapters.empty() || std::none_of(tokens.begin(), tokens.end(), adapted))
+    return {nullptr, 0};
+  Rows extra = reserve_rows(extra_, tokens.size(), op.weight->outputs());
+  for (size_t first = 0, end = 0; first < tokens.size(); first = end) {
+    const int adapter = tokens[first].chunk->adapter;
+    while (end < tokens.size() && tokens[end].chunk->adapter == adapter) ++end;
+    if (!adapted(tokens[first])) {
       std::fill(extra[first], extra[end], 0.0f);
       continue;
     }

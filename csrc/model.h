@@ -77,8 +77,8 @@ class Model {
   void run(const Attend& op);
   void run(const AddNorm& op);
   void run(const KeepOutputs& op);
-  void project(const Linear& op, std::span<const Slot> slots, Rows x, Rows y);
-  Rows adapt(const Linear& op, std::span<const Slot> slots, Rows x);
+  void project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y);
+  Rows adapt(const Linear& op, std::span<const Token> tokens, Rows x);
 
   std::shared_ptr<Pool> pool_;
   std::shared_ptr<Cache> cache_;
@@ -90,7 +90,7 @@ class Model {
   Attender attender_;
 
   std::vector<Chunk> chunks_;
-  std::vector<Slot> slots_;
+  std::vector<Token> tokens_;
   std::vector<Rows> registers_;
   std::vector<Scratch> register_space_;
   Scratch lines_, logits_, ranks_, extra_;

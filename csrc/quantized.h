@@ -7,7 +7,7 @@
 //   4 bits:  | 32 scales, f16 | steps 0 and 1, in the low and high halves of each byte | ... |
 //
 // Inputs are rounded to 8 bits in the same groups, row by row. A group's sum is exact, and groups
-// are added in order, so here too a row's bits do not depend on its company.
+// are added in order, so these products are batch-invariant too.
 #pragma once
 
 #include <algorithm>

@@ -18,11 +18,11 @@ class Rope {
   int pairs() const { return frequencies_.size(); }
 
   // The angle is rounded to float before its sine is taken, as it was when the model was trained.
-  void prepare(Pool& pool, std::span<const Slot> slots) {
-    turns_ = {space_.reserve<float>(slots.size() * 2 * pairs()), size_t(2 * pairs())};
-    pool.for_rows(slots.size(), [&](int row, int) {
+  void prepare(Pool& pool, std::span<const Token> tokens) {
+    turns_ = {space_.reserve<float>(tokens.size() * 2 * pairs()), size_t(2 * pairs())};
+    pool.for_rows(tokens.size(), [&](int row, int) {
       for (int i = 0; i < pairs(); ++i) {
-        float angle = float(slots[row].position) * frequencies_[i];
+        float angle = float(tokens[row].position) * frequencies_[i];
         turns_[row][i] = std::cos(angle) * scale_;
         turns_[row][pairs() + i] = std::sin(angle) * scale_;
       }

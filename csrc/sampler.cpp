@@ -65,32 +65,32 @@ std::vector<Weighted> best(const float* x, int size, size_t count) {
   return kept;
 }
 
-// The tokens still in the running. The likeliest has surprise 0 and weight 1; a dropped one, weight
-// 0.
+// The tokens that the filters have kept so far. The likeliest has surprise 0 and weight 1; a
+// dropped one, weight 0.
 class Candidates {
  public:
-  void gather(const float* logits, int size, float peak, const Draw& draw) {
+  void gather(const float* logits, int size, float peak, const Sampling& sampling) {
     tokens_.clear();
     surprise_.clear();
     auto admit = [&](int token) {
       tokens_.push_back(token);
       surprise_.push_back(logits[token]);
     };
-    if (draw.top_k > 0 && draw.top_k < size) {
-      for (const Weighted& entry : best(logits, size, draw.top_k)) admit(entry.first);
-    } else if (draw.top_p < 1) {
+    if (sampling.top_k > 0 && sampling.top_k < size) {
+      for (const Weighted& entry : best(logits, size, sampling.top_k)) admit(entry.first);
+    } else if (sampling.top_p < 1) {
       // Tokens below this floor together hold less than 1 - top_p, so none is in the nucleus.
       float mass =
-          total(size, [&](int i) { return exp((load(logits + i) - peak) / draw.temperature); });
-      float floor = peak + draw.temperature * std::log((1 - draw.top_p) * mass / size);
+          total(size, [&](int i) { return exp((load(logits + i) - peak) / sampling.temperature); });
+      float floor = peak + sampling.temperature * std::log((1 - sampling.top_p) * mass / size);
       scan(logits, size, std::min(peak, floor), admit);
-      weigh(peak, draw.temperature);
+      weigh(peak, sampling.temperature);
       mass_ = mass;
       return;
     } else {
       surprise_.assign(logits, logits + size);
     }
-    weigh(peak, draw.temperature);
+    weigh(peak, sampling.temperature);
   }
 
   void keep_nucleus(float top_p) { keep_lowest(surprise_, top_p); }
@@ -171,32 +171,70 @@ class Candidates {
   float mass_ = 0;
 };
 
-int sample(const float* logits, int size, const Draw& draw) {
-  thread_local std::vector<float> edited;
-  thread_local Candidates candidates;
-  if (!draw.repeated.empty() || !draw.biases.empty() || !draw.allowed.empty()) {
-    edited.assign(logits, logits + size);
-    for (int token : draw.repeated) {
-      float logit = logits[token];
-      logit = logit < 0 ? logit * draw.repetition_penalty : logit / draw.repetition_penalty;
-      edited[token] = std::clamp(logit, -FLT_MAX, FLT_MAX);
+// OpenAI's penalties, which count the reply's tokens alone.
+void penalise_reply(std::span<const int> reply, const Sampling& sampling, float* logits, int size) {
+  thread_local std::vector<int> counts;  // all zero between calls
+  counts.resize(size);
+  for (int token : reply) ++counts[token];
+  for (int token : reply) {
+    if (int count = std::exchange(counts[token], 0)) {
+      float bias = -sampling.presence_penalty - count * sampling.frequency_penalty;
+      logits[token] = std::min(logits[token] + bias, FLT_MAX);
     }
-    for (auto [token, bias] : draw.biases) edited[token] = std::min(edited[token] + bias, FLT_MAX);
-    for (int first = 0; first < size && !draw.allowed.empty(); first += kLanes) {
-      uint32_t word = first / 32 < std::ssize(draw.allowed) ? draw.allowed[first / 32] : 0;
-      Words bits = splat(word >> first % 32) & (1 << iota<Words>());
-      store(&edited[first], bits != 0 ? load(&edited[first]) : splat(-kInfinity));
-    }
-    logits = edited.data();
   }
+}
+
+// The logits after penalties, biases and bans: a copy if any applies.
+const float* process(const float* logits, int size, const Query& query) {
+  const Sequence& sequence = *query.sequence;
+  const Sampling& sampling = sequence.sampling;
+  const std::span<const int> text(sequence.tokens.data(), query.length);
+  const std::span<const int> reply = text.subspan(std::min(sequence.prompt_length, query.length));
+
+  thread_local std::vector<float> copy;
+  float* edited = nullptr;
+  auto edit = [&] {
+    if (!edited) copy.assign(logits, logits + size);
+    return edited = copy.data();
+  };
+  if (const float penalty = sampling.repetition_penalty; penalty != 1) {
+    for (int token : text) {
+      float logit = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
+      edit()[token] = std::clamp(logit, -FLT_MAX, FLT_MAX);
+    }
+  }
+  for (auto [token, bias] : sampling.biases) {
+    float& logit = edit()[token];
+    logit = std::min(logit + bias, FLT_MAX);
+  }
+  if (sampling.presence_penalty != 0 || sampling.frequency_penalty != 0) {
+    penalise_reply(reply, sampling, edit(), size);
+  }
+  if (std::ssize(reply) < sampling.min_new_tokens) {
+    for (int token : sampling.end_tokens) edit()[token] = -kInfinity;
+  }
+  for (int token : query.banned) edit()[token] = -kInfinity;
+  for (int first = 0; first < size && !query.allowed.empty(); first += kLanes) {
+    uint32_t word = first / 32 < std::ssize(query.allowed) ? query.allowed[first / 32] : 0;
+    Words bits = splat(word >> first % 32) & (1 << iota<Words>());
+    float* lanes = edit() + first;
+    store(lanes, bits != 0 ? load(lanes) : splat(-kInfinity));
+  }
+  return edited ? edited : logits;
+}
+
+int sample(const float* logits, int size, const Query& query) {
+  thread_local Candidates candidates;
+  const Sampling& sampling = query.sequence->sampling;
+  logits = process(logits, size, query);
   const float peak = peak_of(logits, size);
   if (peak == -kInfinity) return kNoneAllowed;
-  if (draw.temperature == 0) return best(logits, size, 1).front().first;
-  candidates.gather(logits, size, peak, draw);
-  if (draw.top_p < 1) candidates.keep_nucleus(draw.top_p);
-  if (draw.min_p > 0) candidates.keep_above(draw.min_p);
-  if (draw.typical_p < 1) candidates.keep_typical(draw.typical_p);
-  return candidates.choose(draw.uniform);
+  if (sampling.temperature == 0) return best(logits, size, 1).front().first;
+  candidates.gather(logits, size, peak, sampling);
+  if (sampling.top_p < 1) candidates.keep_nucleus(sampling.top_p);
+  if (sampling.min_p > 0) candidates.keep_above(sampling.min_p);
+  if (sampling.typical_p < 1) candidates.keep_typical(sampling.typical_p);
+  return candidates.choose(query.uniform);
 }
 
 Pick answer(float* logits, int vocabulary, const Query& query) {
@@ -205,16 +243,17 @@ Pick answer(float* logits, int vocabulary, const Query& query) {
   if (total(size, [&](int i) { return load(logits + i) * 0.0f; }) != 0) return {kNotFinite};
   std::fill(logits + vocabulary, logits + size, -kInfinity);
 
-  Pick pick{query.draw ? sample(logits, size, *query.draw) : query.token};
-  if (pick.token < 0 || query.alternatives < 0) return pick;
+  const int alternatives = query.sequence->alternatives;
+  Pick pick{query.token ? *query.token : sample(logits, size, query)};
+  if (pick.token < 0 || (!query.token && alternatives < 0)) return pick;
   const float peak = peak_of(logits, size), logit = logits[pick.token];
   const float log_mass = std::log(total(size, [&](int i) { return exp(load(logits + i) - peak); }));
   pick.logprob = logit - peak - log_mass;
   pick.rank =
       1 + total(size, [&](int i) { return load(logits + i) > logit ? splat(1.0f) : Floats{}; });
-  if (query.alternatives > 0) {
-    pick.alternatives = best(logits, size, query.alternatives);
-    pick.alternatives.resize(std::min(query.alternatives, vocabulary));
+  if (alternatives > 0) {
+    pick.alternatives = best(logits, size, alternatives);
+    pick.alternatives.resize(std::min(alternatives, vocabulary));
     for (Weighted& entry : pick.alternatives) entry.second = entry.second - peak - log_mass;
   }
   return pick;
@@ -224,9 +263,15 @@ void check(const Query& query, int vocabulary) {
   auto check_token = [&](int token) {
     if (token < 0 || token >= vocabulary) throw std::out_of_range("no such token");
   };
-  if (!query.draw) return check_token(query.token);
-  for (int token : query.draw->repeated) check_token(token);
-  for (const Weighted& bias : query.draw->biases) check_token(bias.first);
+  if (query.token) return check_token(*query.token);
+  const Sequence& sequence = *query.sequence;
+  if (query.length < 0 || query.length > std::ssize(sequence.tokens)) {
+    throw std::out_of_range("the sequence is not that long");
+  }
+  for (const auto* tokens : {&sequence.tokens, &sequence.sampling.end_tokens, &query.banned}) {
+    std::for_each(tokens->begin(), tokens->end(), check_token);
+  }
+  for (const Weighted& bias : sequence.sampling.biases) check_token(bias.first);
 }
 
 }  // namespace

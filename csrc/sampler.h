@@ -1,32 +1,24 @@
 // From a row of logits to a token and its log-probability, without ever sorting the vocabulary.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "pool.h"
+#include "sequence.h"
 
 namespace causeway {
 
-using Weighted = std::pair<int, float>;  // a token, and a number about it
-
-// How to choose a token. The fields apply in this order, which is transformers'.
-struct Draw {
-  std::vector<int> repeated;
-  float repetition_penalty;
-  std::vector<Weighted> biases;   // added; minus infinity forbids a token
-  std::vector<uint32_t> allowed;  // if not empty, a bit for each token that may be drawn
-  float temperature;              // 0 is greedy
-  int top_k;                      // 0 is off
-  float top_p, min_p, typical_p;
-  double uniform;  // in [0, 1): all the randomness there is
-};
-
+// About the token that follows the first `length` of a sequence.
 struct Query {
-  std::optional<Draw> draw;  // without one, `token` is scored
-  int token;
-  int alternatives;  // how many of the likeliest tokens to report; negative for no scores at all
+  const Sequence* sequence;
+  int length;
+  double uniform;                 // in [0, 1): all the randomness there is
+  std::optional<int> token;       // to be scored; without one, a token is sampled
+  std::vector<int> banned;        // tokens that may not be sampled
+  std::vector<uint32_t> allowed;  // if not empty, a bit for each token that may be
 };
 
 // Tokens that stand for a failure.

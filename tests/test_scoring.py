@@ -5,7 +5,7 @@ import pytest
 
 from causeway import LLM, EndpointHandler, RequestError
 from causeway.cli.score import coloured
-from tests.support import command, tiny, tokenizers
+from tests.support import command, tiny, tokenizers, watch_steps
 
 TOKENS = np.random.default_rng(1).integers(4, 300, 150).tolist()
 
@@ -42,9 +42,8 @@ def test_a_trailing_space_in_the_context_changes_nothing(smollm2):
 
 def test_continuations_share_their_context_cold_or_warm(tiny_folder):
     llm, rows = LLM(tiny_folder), []
-    runner, context, texts = llm._service.runner, TOKENS[:129], [[5, 6], [7, 8], [9, 5], [6, 6]]
-    step = runner.step
-    runner.step = lambda chunks: (rows.extend(len(c.tokens) for c in chunks), step(chunks))[1]
+    context, texts = TOKENS[:129], [[5, 6], [7, 8], [9, 5], [6, 6]]
+    watch_steps(llm, lambda chunks: rows.extend(len(c.tokens) for c in chunks))
     cold = llm.score(texts, context=context)
     assert sum(rows) == 128 + 4 * 2
     assert llm.score(texts, context=context) == cold

@@ -7,7 +7,7 @@ from typing import Any
 
 from causeway.base.errors import LoadError, install_hint
 from causeway.llm import LLM
-from causeway.service.parameters import parse_parameters
+from causeway.service.parameters import NEW_TOKENS, parse_parameters
 from causeway.service.request import Request
 
 try:
@@ -100,7 +100,9 @@ class CausewayLM(TemplateLM):  # type: ignore[misc]
             greedy = {} if settings.get("temperature") else {"do_sample": False}
             prompts = tuple(requests[index].args[0] for index in indices)
             asked = Request(
-                prompts, parse_parameters({"max_new_tokens": 256} | greedy, settings), trim=True
+                prompts,
+                parse_parameters({"max_new_tokens": NEW_TOKENS} | greedy, settings),
+                trim=True,
             )
             for index, reply in zip(
                 indices, self._service.prepare(asked).completions(), strict=True

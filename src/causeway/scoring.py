@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from causeway.base.errors import RequestError, must_be
-from causeway.base.validation import Integer, Value
+from causeway.base.validation import Integer, Value, whole_number
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
-from causeway.service.parameters import MOST_ALTERNATIVES, Parameters
+from causeway.service.parameters import Parameters, alternatives_count
 from causeway.service.request import Request
 from causeway.service.results import Token
 from causeway.service.service import Service
@@ -49,18 +49,11 @@ class Score:
 
 class Scoring(Value):
     context: Any = Field(default=None, description="What precedes the texts: one, or one for each.")
-    stride: Integer | None = Field(
-        default=None,
-        ge=1,
-        title="a whole number, 1 or more",
-        description="Tokens scored in each later window of a long text. Default: half the context.",
+    stride: Integer | None = whole_number(
+        1, "Tokens scored in each later window of a long text. Default: half the context."
     )
-    top_n_tokens: Integer = Field(
-        default=0,
-        ge=0,
-        le=MOST_ALTERNATIVES,
-        title=f"a whole number from 0 to {MOST_ALTERNATIVES}",
-        description="Report this many of the likeliest tokens at each position.",
+    top_n_tokens: Integer = alternatives_count(
+        "Report this many of the likeliest tokens at each position.", default=0
     )
     adapter_id: str | None = Field(
         default=None, title="an adapter's name", description="Which LoRA adapter scores."

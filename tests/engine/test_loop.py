@@ -9,15 +9,9 @@ from pathlib import Path
 import pytest
 
 from causeway import LLM, CausewayError
-from tests.support import eventually, python
+from tests.support import eventually, python, watch_steps
 
 ENDLESS = {"max_new_tokens": 2000, "eos_token_id": []}
-
-
-def watch_steps(llm, before_step):
-    runner = llm._service.runner
-    step = runner.step
-    runner.step = lambda chunks: (before_step(chunks), step(chunks))[1]
 
 
 def test_calls_from_many_threads_share_batches(tiny_folder):
@@ -118,14 +112,14 @@ def test_ctrl_c_interrupts_a_call_and_cancels_it(tiny_folder):
 import os, signal, time, causeway
 llm = causeway.LLM({str(tiny_folder)!r})
 runner, steps = llm._service.runner, []
-step = runner.step
+launch = runner.launch
 def interrupted(chunks):
     steps.append(chunks)
     if len(steps) == 3:
         os.kill(os.getpid(), signal.SIGINT)
     time.sleep(0.01)
-    return step(chunks)
-runner.step = interrupted
+    return launch(chunks)
+runner.launch = interrupted
 try:
     llm.generate("Hi", **{ENDLESS})
 except KeyboardInterrupt:

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from causeway.engine.engine import Engine
-from causeway.engine.rules import Rules
 from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import BLOCK, Capacity, Pick
+from causeway.runners.base import BLOCK, Capacity, FinishedStep, Pick, Rules
 
 POISON = 99
 
@@ -18,26 +17,36 @@ def successor(tokens):
 class PagedRunner:
     """Stores tokens where keys would go, and predicts from what it reads back."""
 
-    def __init__(self, blocks=64, step_tokens=512, free_rows=0):
-        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, free_rows=free_rows)
+    def __init__(self, blocks=64, step_tokens=512, step_overhead_rows=0):
+        self.capacity = Capacity(
+            100, blocks * BLOCK, blocks, step_tokens, 6, step_overhead_rows=step_overhead_rows
+        )
         self.memory = {}
+        self.tables = {}
         self.steps = []
 
-    def step(self, chunks):
+    def open(self, slot, rules, tokens, blocks):
+        assert slot not in self.tables
+        self.tables[slot] = list(blocks)
+
+    def close(self, slot):
+        self.tables.pop(slot, None)
+
+    def launch(self, chunks):
         if any(POISON in chunk.tokens for chunk in chunks):
             raise RuntimeError("poisoned")
         self.steps.append([len(chunk.tokens) for chunk in chunks])
         for chunk in chunks:
+            table = self.tables[chunk.slot]
+            table[chunk.start // BLOCK :] = chunk.blocks
             for at, token in enumerate(chunk.tokens, chunk.start):
-                self.memory[chunk.blocks[at // BLOCK], at % BLOCK] = token
-        picks = []
-        for chunk in chunks:
-            end = chunk.start + len(chunk.tokens)
-            seen = [self.memory[chunk.blocks[at // BLOCK], at % BLOCK] for at in range(end)]
-            picks += [
-                Pick(successor(seen[: at + 1])) for at in range(end - len(chunk.queries), end)
-            ]
-        return picks
+                self.memory[table[at // BLOCK], at % BLOCK] = token
+        return FinishedStep(
+            [Pick(successor(self._read(c.slot, n))) for c in chunks for n, _ in c.asked()]
+        )
+
+    def _read(self, slot, length):
+        return [self.memory[self.tables[slot][at // BLOCK], at % BLOCK] for at in range(length)]
 
 
 class Quiet:
@@ -51,7 +60,7 @@ class Quiet:
 
 
 def add(engine, prompt, new_tokens, **rules):
-    sequence = Sequence(prompt, Rules(new_tokens, **rules), Quiet())
+    sequence = Sequence(prompt, Rules(len(prompt), new_tokens, **rules), Quiet())
     engine.add(sequence)
     return sequence
 
@@ -60,10 +69,11 @@ def drain(engine):
     while engine.busy:
         engine.step()
     assert engine.scheduler.blocks.free == engine.scheduler.blocks.size
+    assert not engine.runner.tables
 
 
 def assert_right(sequence):
-    tokens = sequence.tokens[: sequence.prompt_length]
+    tokens = sequence.tokens[: sequence.rules.prompt_length]
     for _ in range(sequence.rules.max_new_tokens):
         tokens.append(successor(tokens))
     assert sequence.tokens == tokens
@@ -79,8 +89,8 @@ requests = st.tuples(st.integers(0, 80), st.integers(1, 20), st.integers(1, 28),
     st.integers(1, 100),
     st.sampled_from([0, 1000]),
 )
-def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens, free_rows):
-    engine, sequences = Engine(PagedRunner(blocks, step_tokens, free_rows)), []
+def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens, step_overhead_rows):
+    engine, sequences = Engine(PagedRunner(blocks, step_tokens, step_overhead_rows)), []
     for shared, own, new_tokens, pause in load:
         sequences.append(add(engine, [1] * shared + [own] * own, new_tokens))
         for _ in range(pause):
@@ -88,7 +98,19 @@ def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens, f
     drain(engine)
     for sequence in sequences:
         assert_right(sequence)
-    assert free_rows or all(sum(step) <= step_tokens for step in engine.runner.steps)
+    assert all(sum(step) <= step_tokens for step in engine.runner.steps)
+
+
+def test_draft_tokens_count_against_the_token_budget():
+    engine = Engine(PagedRunner(step_tokens=20, step_overhead_rows=1000))
+    repeating = add(engine, [0, 1, 2, 0, 0, 1, 1, 2, 2, 1, 0, 2, 0], 60)
+    for _ in range(10):
+        engine.step()
+    assert max(step[0] for step in engine.runner.steps[1:]) > 1  # it does speculate
+    add(engine, [2] * 100, 1)
+    drain(engine)
+    assert max(map(sum, engine.runner.steps)) == 20
+    assert_right(repeating)
 
 
 def test_a_long_prompt_does_not_stall_a_decode():

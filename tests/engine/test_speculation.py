@@ -1,20 +1,19 @@
-"""Guessing ahead saves steps and changes nothing."""
+"""Speculative decoding saves steps and changes nothing."""
 
 import numpy as np
 import pytest
 
 from causeway import LLM
-from causeway.engine.speculation import Lookup
-from tests.support import SMOLLM2
+from causeway.engine.proposers.lookup import NgramIndex
+from tests.support import SMOLLM2, watch_steps
 
 TEXT = "The ferry leaves the north pier at seven, and returns before the tide turns at noon."
 COPY = [{"role": "user", "content": f"Repeat this exactly, twice:\n{TEXT}"}]
 
 
 def count_rows(llm):
-    runner, rows = llm._service.runner, []
-    step = runner.step
-    runner.step = lambda chunks: (rows.append(sum(len(c.tokens) for c in chunks)), step(chunks))[1]
+    rows = []
+    watch_steps(llm, lambda chunks: rows.append(sum(len(c.tokens) for c in chunks)))
     return rows
 
 
@@ -53,9 +52,8 @@ def test_guesses_stop_at_the_limit_and_at_an_end_token(scripted):
 
 def test_it_backs_off_where_matches_mislead():
     text = np.random.default_rng(0).integers(0, 30, 3000).tolist()  # every pair recurs, by chance
-    lookup, guessed = Lookup(tokens := text[:2000]), 0
+    lookup, guessed = NgramIndex(tokens := text[:2000]), 0
     for token in text[2000:]:
-        guessed += len(lookup.guess(15, least_chance=0.15))
+        guessed += len(lookup.propose(min_chance=0.15).tokens)
         tokens.append(token)
-        lookup.observe()
     assert guessed < 50

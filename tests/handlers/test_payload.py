@@ -15,8 +15,8 @@ from causeway import (
     PlainHandler,
     RequestError,
 )
+from causeway.base.sampling import Sampling
 from causeway.handlers import HANDLERS
-from causeway.runners.base import Sampling
 from causeway.service.parameters import KNOWN
 from tests.support import tiny
 
@@ -51,12 +51,15 @@ def test_where_the_length_comes_from(tiny_folder, rules_of, payload, new_tokens)
     [
         ({"temperature": "0.5"}, Sampling(temperature=0.5, top_k=50)),
         ({"do_sample": "true"}, Sampling(top_k=50)),
-        ({"top_k": -1, "top_p": 1}, Sampling()),
-        ({"top_k": 0, "min_p": 0.1, "typical_p": 0.5}, Sampling(min_p=0.1, typical_p=0.5)),
-        ({"top_p": 0.5, "do_sample": "false"}, Sampling(temperature=0)),
-        ({"temperature": 0, "do_sample": True}, Sampling(temperature=0)),
-        ({"temperature": 1e-30}, Sampling(temperature=0)),
-        ({"repetition_penalty": 1.2, "seed": 1}, Sampling(1.2, temperature=0)),
+        ({"top_k": -1, "top_p": 1}, Sampling(top_k=0)),
+        ({"top_k": 0, "min_p": 0.1, "typical_p": 0.5}, Sampling(top_k=0, min_p=0.1, typical_p=0.5)),
+        ({"top_p": 0.5, "do_sample": "false"}, Sampling(temperature=0, top_k=0)),
+        ({"temperature": 0, "do_sample": True}, Sampling(temperature=0, top_k=0)),
+        ({"temperature": 1e-30}, Sampling(temperature=0, top_k=0)),
+        (
+            {"repetition_penalty": 1.2, "seed": 1},
+            Sampling(repetition_penalty=1.2, temperature=0, top_k=0),
+        ),
     ],
 )
 def test_when_a_request_samples(standard, rules_of, parameters, sampling):
@@ -68,9 +71,15 @@ def test_request_then_handler_then_checkpoint(tmp_path, rules_of, caplog):
     own = {"do_sample": True, "temperature": 0.3, "top_k": 7, "top_p": 0.5, "max_new_tokens": 11}
     tiny.edit_json(folder / "generation_config.json", **own, num_beams=4)
     _, rules = rules_of(EndpointHandler(folder), {"inputs": "x"})
-    assert (rules.max_new_tokens, rules.sampling) == (11, Sampling(1.0, 0.3, 7, 0.5))
+    assert (rules.max_new_tokens, rules.sampling) == (
+        11,
+        Sampling(temperature=0.3, top_k=7, top_p=0.5),
+    )
     _, rules = rules_of(ChatHandler(folder), {"inputs": "x", "top_p": 0.6})
-    assert (rules.max_new_tokens, rules.sampling) == (256, Sampling(1.0, 0.7, 7, 0.6))
+    assert (rules.max_new_tokens, rules.sampling) == (
+        256,
+        Sampling(temperature=0.7, top_k=7, top_p=0.6),
+    )
     assert "num_beams" in caplog.text
 
 
@@ -81,9 +90,13 @@ def test_each_parameter_reaches_the_engine(standard, rules_of):
     _, rules = rules_of(
         standard, {"inputs": "x", **parameters, **lists, "bad_words_ids": [[6], [7]]}
     )
-    assert {name: getattr(rules, name) for name in parameters} == parameters
-    assert rules.biases == ((8, 1.0), (9, -math.inf))
-    assert (rules.end_tokens, rules.bad_words) == ({6}, ([7],))
+    assert {
+        **rules.sampling.model_dump(),
+        "max_time": rules.max_time,
+        "seed": rules.seed,
+    }.items() >= parameters.items()
+    assert rules.sampling.biases() == {8: 1.0, 9: -math.inf, 7: -math.inf}
+    assert (rules.end_tokens, rules.sampling.bad_words_ids) == ({6}, [[7]])
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from causeway import (
     PlainHandler,
     RequestError,
 )
+from causeway.base.sampling import Sampling
 from causeway.handlers import HANDLERS
-from causeway.runners.base import Sampling
 from tests.support import python, tiny
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -29,11 +29,15 @@ SYSTEM = (
 @pytest.mark.parametrize(
     ("handler", "new_tokens", "sampling"),
     [
-        (EndpointHandler, 256, Sampling(temperature=0)),
-        (ChatHandler, 256, Sampling(1.0, 0.7, 50, 0.9)),
-        (CompletionHandler, 256, Sampling(1.05, 0.7, 50, 0.9)),
-        (PlainHandler, 512, Sampling(1.0, 0.7, 50, 0.9)),
-        (MathHandler, 1024, Sampling(1.0, 1.0, 50, 0.9)),
+        (EndpointHandler, 256, Sampling(temperature=0, top_k=0)),
+        (ChatHandler, 256, Sampling(temperature=0.7, top_k=50, top_p=0.9)),
+        (
+            CompletionHandler,
+            256,
+            Sampling(repetition_penalty=1.05, temperature=0.7, top_k=50, top_p=0.9),
+        ),
+        (PlainHandler, 512, Sampling(temperature=0.7, top_k=50, top_p=0.9)),
+        (MathHandler, 1024, Sampling(temperature=1.0, top_k=50, top_p=0.9)),
     ],
 )
 def test_defaults(tiny_folder, rules_of, handler, new_tokens, sampling):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from causeway import LLM, EndpointHandler, LoadError, RequestError
-from tests.support import command, eventually, ids, oracle, tiny, tokenizers
+from tests.support import command, eventually, ids, oracle, tiny, tokenizers, watch_steps
 
 peft = pytest.importorskip("peft")
 torch = oracle.torch
@@ -74,10 +74,8 @@ def test_several_adapters_share_a_batch_and_no_prefix(base, tmp_path, options, s
     }
     llm = LLM(base, adapters={name: tmp_path / name for name in models if name}, **options)
     service, mixes = llm._service, []
-    step = service.runner.step
-    service.runner.step = lambda chunks: (mixes.append({c.adapter for c in chunks}), step(chunks))[
-        1
-    ]
+    running = service.loop.engine.scheduler.running
+    watch_steps(llm, lambda chunks: mixes.append({s.rules.adapter for s in running[: len(chunks)]}))
     payload = {"inputs": PROMPTS, "max_new_tokens": 5, "eos_token_id": []}
     requests = [
         EndpointHandler(llm)._parse(payload | {"adapter_id": name}).request for name in models

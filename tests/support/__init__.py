@@ -37,3 +37,15 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def watch_steps(llm, before_step):
+    """Calls before_step(chunks) on the engine's thread, before the runner is given them."""
+    runner = llm._service.runner
+    launch = runner.launch
+
+    def watched(chunks):
+        before_step(chunks)
+        return launch(chunks)
+
+    runner.launch = watched

@@ -10,6 +10,7 @@ import uvicorn
 from causeway.server.app import create_app
 from causeway.server.listening import bind
 from causeway.server.settings import Settings
+from tests.support import watch_steps
 
 
 @contextmanager
@@ -46,16 +47,12 @@ class Gate:
 
     def __init__(self, handler):
         self.passes, self.reached, self.steps = threading.Semaphore(0), threading.Event(), 0
-        runner = handler._service.runner
-        step = runner.step
+        watch_steps(handler.llm, self._wait)
 
-        def gated(chunks):
-            self.reached.set()
-            self.passes.acquire(timeout=60)
-            self.steps += 1
-            return step(chunks)
-
-        runner.step = gated
+    def _wait(self, chunks):
+        self.reached.set()
+        self.passes.acquire(timeout=60)
+        self.steps += 1
 
     def open(self):
         self.passes.release(10**6)

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from causeway import LLM, ChatHandler, RequestError
-from tests.support import ids, tiny, tokenizers
+from tests.support import ids, tiny, tokenizers, watch_steps
 
 
 def record(**properties):
@@ -132,8 +132,7 @@ def test_forced_tokens_share_a_step_and_neighbours_do_not_notice(tiny_folder):
         ._parse({"inputs": "Hi", "temperature": 0, "max_tokens": 200, "eos_token_id": []})
         .request
     )
-    step = llm._service.runner.step
-    llm._service.runner.step = lambda chunks: (steps.append(chunks), step(chunks))[1]
+    watch_steps(llm, steps.append)
     reply = llm.generate("Go", grammar={"type": "choice", "value": [text]})
     assert (reply.text, len(steps) <= 3, len(reply.tokens) > 15) == (text, True, True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from causeway.base.errors import RequestError, must_be, unknown
 
@@ -16,6 +16,15 @@ def _no_boolean(value: object) -> object:
 
 Integer = Annotated[int, BeforeValidator(_no_boolean)]
 Number = Annotated[float, BeforeValidator(_no_boolean)]
+
+
+def whole_number(least: int, description: str | None = None, default: int | None = None) -> Any:
+    title = f"a whole number, {least} or more"
+    return Field(default=default, ge=least, title=title, description=description)
+
+
+def switch(description: str | None = None, default: bool | None = None) -> Any:
+    return Field(default=default, title="true or false", description=description)
 
 
 class Value(BaseModel):

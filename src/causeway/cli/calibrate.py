@@ -82,7 +82,7 @@ def calibrate(
 
     settings = handler._settings(handler._parse({"inputs": "?", **shared}))
     fit, right = (
-        Calibration.fit(fitting, taught, service.fingerprint(), settings),
+        Calibration.fit(fitting, taught, service.fingerprint, settings),
         np.array(judged_on, float),
     )
     judged = report.judge(fit, float(np.mean(taught)), held_out, right)

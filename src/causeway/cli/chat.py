@@ -11,12 +11,12 @@ from causeway.base.errors import CausewayError
 from causeway.base.options import read_options
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
-from causeway.service.parameters import Parameters, parse_parameters
+from causeway.service.parameters import CHAT_SAMPLING, Parameters, parse_parameters
 from causeway.service.request import Request
 from causeway.service.service import Service
 from causeway.text.prompts import Chat
 
-_DEFAULTS = Parameters(max_new_tokens=1024, do_sample=True, temperature=0.7, top_p=0.9)
+_DEFAULTS = Parameters(max_new_tokens=1024, **CHAT_SAMPLING)
 
 
 @engine_flags

@@ -37,7 +37,7 @@ def _load(
     """A fault is returned. If it were raised, Ray would retry it, and bury it in a traceback."""
     try:
         task = build(model, shares.within_share(options))
-        if fingerprint and task.service.fingerprint() != fingerprint:
+        if fingerprint and task.service.fingerprint != fingerprint:
             raise LoadError("the model differs from another node's: give them all the same files")
     except CausewayError as error:
         return LoadError(f"on the node {socket.gethostname()}: {error}")

@@ -15,7 +15,6 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from causeway.base.errors import RequestError, must_be
 from causeway.compat import settings
-from causeway.engine.rules import uniform
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import Pick
 from causeway.service.request import Request
@@ -56,13 +55,15 @@ class _Chooser:
     """Draws one row's tokens through transformers' processors, on the engine's thread."""
 
     def __init__(self, sequence: Sequence, prompt: torch.Tensor, chain: Any, keeps: bool) -> None:
-        self._rules, self._length = sequence.rules, sequence.prompt_length
+        self._rules = sequence.rules
         self._prompt, self._chain, self._keeps = prompt, chain, keeps
         self.scores: list[torch.Tensor] = []
         self.logits: list[torch.Tensor] = []
 
     def __call__(self, tokens: list[int], pick: Pick) -> Pick:
-        rules, made, logits = self._rules, tokens[self._length :], torch.from_numpy(pick.logits)
+        rules = self._rules
+        made = tokens[rules.prompt_length :]
+        logits = torch.from_numpy(pick.logits)
         so_far = torch.cat([self._prompt, torch.tensor(made, dtype=torch.long)])
         scores = self._chain(so_far[None], logits[None].clone())[0]
         if self._keeps:
@@ -73,7 +74,7 @@ class _Chooser:
         if rules.sampling.temperature == 0:
             return Pick(int(scores.argmax()))
         held = scores.double().softmax(0).cumsum(0)
-        return Pick(int((held <= uniform(rules.seed, rules.sample, len(made)) * held[-1]).sum()))
+        return Pick(int((held <= rules.uniform(len(tokens)) * held[-1]).sum()))
 
 
 def generate(

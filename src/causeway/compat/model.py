@@ -45,9 +45,8 @@ class Model:
         )
         self.device: torch.device = getattr(service.runner, "device", torch.device("cpu"))
         named = checkpoint.config.get("torch_dtype") if options.dtype == "auto" else options.dtype
-        self.dtype: torch.dtype = getattr(
-            getattr(service.runner, "model", None), "dtype", None
-        ) or getattr(torch, named or "float32")
+        stored_dtype = getattr(torch, named or "float32")
+        self.dtype: torch.dtype = getattr(service.runner, "dtype", stored_dtype)
 
     def eval(self) -> "Model":
         return self

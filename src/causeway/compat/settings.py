@@ -5,17 +5,11 @@ from typing import Any
 import transformers
 
 from causeway.base.errors import RequestError
+from causeway.base.sampling import FILTERS, Sampling
 from causeway.service.parameters import KNOWN, Parameters, parse_parameters
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
-_USUAL = {
-    "temperature": 1.0,
-    "top_k": 50,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "typical_p": 1.0,
-    "repetition_penalty": 1.0,
-}
+# A checkpoint's own defaults come in through its generation config, so the rest are transformers'.
+_USUAL = {name: Sampling.model_fields[name].default for name in (*FILTERS, "repetition_penalty")}
 _UNASKED_TOKENS = 20
 OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "pad_token_id")
 
@@ -48,7 +42,7 @@ def to_parameters(settings: dict[str, Any], width: int, seed: int) -> Parameters
     for beams_only in ("early_stopping", "length_penalty"):
         values.pop(beams_only, None)
     if not values.setdefault("do_sample", False):
-        values = {name: value for name, value in values.items() if name not in _SAMPLING}
+        values = {name: value for name, value in values.items() if name not in FILTERS}
     ends = values.get("eos_token_id", [])
     return parse_parameters(
         values | {"eos_token_id": ends.tolist() if hasattr(ends, "tolist") else ends, "seed": seed}
@@ -59,8 +53,8 @@ def processors(p: Parameters, width: int, custom: list[Any]) -> Any:
     """transformers' own chain for these parameters, with the caller's in its usual place."""
     t, ends = transformers, p.eos_token_id
     chain: list[Any] = []
-    if p.repetition_penalty not in (None, 1):
-        chain.append(t.RepetitionPenaltyLogitsProcessor(float(p.repetition_penalty or 1)))
+    if p.repetition_penalty != 1:
+        chain.append(t.RepetitionPenaltyLogitsProcessor(float(p.repetition_penalty)))
     if p.no_repeat_ngram_size:
         chain.append(t.NoRepeatNGramLogitsProcessor(p.no_repeat_ngram_size))
     if p.bad_words_ids:
@@ -81,7 +75,7 @@ def processors(p: Parameters, width: int, custom: list[Any]) -> Any:
         t.MinPLogitsWarper,
         t.TypicalLogitsWarper,
     )
-    for name, warper in zip(_SAMPLING, warpers, strict=True):
+    for name, warper in zip(FILTERS, warpers if p.do_sample else (), strict=False):
         if (value := getattr(p, name)) and value > 0 and (value != 1 or name in ("top_k", "min_p")):
             chain.append(warper(value))
     return t.LogitsProcessorList(chain)

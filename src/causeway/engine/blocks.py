@@ -1,24 +1,20 @@
-"""Who holds which block of the KV cache, and finding a block again by the tokens that led to it."""
+"""The blocks of the KV cache, and the prefix cache, which finds a block by the tokens up to it."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 
 from causeway.engine.sequence import Sequence
-from causeway.runners.base import BLOCK
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
+from causeway.runners.base import BLOCK, blocks_for
 
 
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
+        self._ref_counts = [0] * size
         # Taken from the end and given back there, so memory is touched only as far as it is needed.
         self._empty = list(reversed(range(size)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, stalest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
@@ -39,11 +35,11 @@ class BlockPool:
             if block is None:
                 break
             found.append(block)
-        shared = sum(self._holders[block] > 0 for block in found)
+        shared = sum(self._ref_counts[block] > 0 for block in found)
         if blocks_for(sequence.needed) - shared > self.free:
             return False
         for block in found:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
             self._idle.pop(block, None)
         sequence.blocks, sequence.computed = found, len(found) * BLOCK
         sequence.published = len(found)
@@ -55,7 +51,7 @@ class BlockPool:
             return False
         for _ in range(missing):
             block = self._empty.pop() if self._empty else self._evict()
-            self._holders[block] = 1
+            self._ref_counts[block] = 1
             sequence.blocks.append(block)
         return True
 
@@ -69,14 +65,15 @@ class BlockPool:
                 self._digest_of[sequence.blocks[index]] = digest
 
     def release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.blocks):  # a prefix outlasts what follows it
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
+        for block in reversed(sequence.blocks):  # so that a prefix is evicted last
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
                 if block in self._digest_of:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
-        sequence.blocks, sequence.computed, sequence.memo = [], 0, None
+        sequence.blocks = []
+        sequence.computed = 0
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)

@@ -25,7 +25,7 @@ class Loop:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._closed = False
-        self.observers: list[Callable[[], None]] = []  # called once listeners have heard some news
+        self.observers: list[Callable[[], None]] = []  # called after listeners may have been
         self._reset()
         _loops.add(self)
 
@@ -72,7 +72,7 @@ class Loop:
         return None
 
     def _run(self) -> None:
-        while self._take_orders():
+        while self._take_requests():
             self._step_began = time.monotonic()
             try:
                 self.engine.step()
@@ -87,7 +87,7 @@ class Loop:
         for observer in self.observers:
             observer()
 
-    def _take_orders(self) -> bool:
+    def _take_requests(self) -> bool:
         """Wait until there is a step to run. False ends the thread."""
         while True:
             with self._changed:

@@ -2,11 +2,12 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterable
 
 from causeway.engine.blocks import BlockPool
+from causeway.engine.proposers.base import Proposer, min_chance
 from causeway.engine.sequence import Sequence
-from causeway.engine.speculation import least_chance
-from causeway.runners.base import Capacity, Chunk
+from causeway.runners.base import BLOCK, Capacity, Chunk
 
 Batch = dict[Sequence, Chunk]
 
@@ -14,84 +15,107 @@ Batch = dict[Sequence, Chunk]
 class Scheduler:
     """First come, first served. The oldest sequence can always run, so every one finishes."""
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(
+        self, capacity: Capacity, proposers: Iterable[Proposer], close_slot: Callable[[int], None]
+    ) -> None:
         self._capacity = capacity
+        self.proposers = list(proposers)
+        self._close_slot = close_slot
+        self._free_slots = list(reversed(range(capacity.sequences)))
         self.blocks = BlockPool(capacity.blocks)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: list[Sequence] = []  # oldest first, so a prompt under way is last
+        self.running: list[Sequence] = []  # oldest first, so a prefill under way is last
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
+        if sequence.slot >= 0:
             self.running.remove(sequence)
-            self.blocks.release(sequence)
+            self._release(sequence)
         self.waiting.pop(sequence, None)
 
     def next_batch(self) -> Batch:
-        batch: Batch = {}
-        budget = self._capacity.step_tokens
-        while budget > 0 and (len(batch) < len(self.running) or self._admit()):
-            sequence = self.running[len(batch)]
-            if not self._make_room(sequence):
+        counts: dict[Sequence, int] = {}
+        budget, running = self._capacity.step_tokens, self.running
+        while budget > 0 and (len(counts) < len(running) or self._admit()):
+            sequence = running[len(counts)]
+            if sequence.needed > len(sequence.blocks) * BLOCK and not self._make_room(sequence):
                 break
             count = sequence.needed - sequence.computed
-            if self._is_paged(sequence):
-                count = min(count, budget)
+            if count > budget and self._is_paged(sequence):
+                count = budget
+            end = sequence.computed + count
+            if end // BLOCK > sequence.published and self._is_paged(sequence):
                 # Published before they are filled, so that samples of a prompt share them at once.
-                self.blocks.publish(sequence, sequence.computed + count)
-            elif sequence.memo is None:
-                sequence.memo = {}  # its blocks now only stand for the memory that this takes
-            batch[sequence] = sequence.chunk(count, self._guess(sequence))
+                self.blocks.publish(sequence, end)
+            counts[sequence] = count
             budget -= count
-        return batch
+        drafts = self._propose(list(counts), budget)
+        return {s: s.chunk(count, drafts.get(s, ())) for s, count in counts.items()}
 
     def start_over(self) -> None:
         """Forget the cache, which a step that failed has left half written."""
         while self.running:
-            self._set_aside_youngest()
+            self._preempt_youngest()
         self.blocks = BlockPool(self.blocks.size)
 
-    def _guess(self, sequence: Sequence) -> list[int]:
-        """Guesses take only blocks that are spare, and nobody's share of the step."""
-        free_rows, others = self._capacity.free_rows, len(self.running)
-        guesses = sequence.guess(
-            self._capacity.step_tokens // others - 1, least_chance(others, free_rows)
-        )
-        return (
-            guesses
-            if guesses and self.blocks.grow(sequence, sequence.needed + len(guesses))
-            else []
-        )
+    def _propose(self, sequences: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
+        """Draft tokens use only free blocks, and at most an equal share of the token budget."""
+        drafts: dict[Sequence, list[int]] = {}
+        share = budget // max(1, len(sequences))
+        threshold = min_chance(self._capacity, len(sequences))
+
+        def reserve(sequence: Sequence, count: int) -> int:
+            count = min(count, share, sequence.draft_room)
+            if self._capacity.paged_length is not None:
+                count = min(count, self._capacity.paged_length - sequence.needed)
+            return count if count > 0 and self.blocks.grow(sequence, sequence.needed + count) else 0
+
+        for proposer in self.proposers if share > 0 else ():
+            undrafted = [s for s in sequences if s not in drafts] if drafts else sequences
+            for sequence, proposal in proposer.propose(undrafted, threshold, reserve):
+                if count := reserve(sequence, sum(c >= threshold for c in proposal.chances)):
+                    drafts[sequence] = proposal.tokens[:count]
+        return drafts
 
     def _is_paged(self, sequence: Sequence) -> bool:
         limit = self._capacity.paged_length
-        return limit is None or len(sequence.tokens) <= limit
+        return limit is None or sequence.needed <= limit
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._capacity.sequences:
+        if not self.waiting or not self._free_slots:
             return False
         sequence = next(iter(self.waiting))
         if not self.blocks.admit(sequence, reuse=self._is_paged(sequence)):
             return False
         del self.waiting[sequence]
         self.running.append(sequence)
+        sequence.slot = self._free_slots.pop()
         if sequence.started is None:
-            sequence.started, sequence.cached = time.perf_counter(), sequence.computed
+            sequence.started = time.perf_counter()
+            sequence.cached = sequence.computed
         return True
 
     def _make_room(self, sequence: Sequence) -> bool:
         while not self.blocks.grow(sequence, sequence.needed):
             self.preemptions += 1
-            if self._set_aside_youngest() is sequence:
+            if self._preempt_youngest() is sequence:
                 return False
         return True
 
-    def _set_aside_youngest(self) -> Sequence:
+    def _preempt_youngest(self) -> Sequence:
+        """It goes to the head of the queue, and its keys and values are computed again later."""
         sequence = self.running.pop()
-        self.blocks.release(sequence)
+        self._release(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
         return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        self.blocks.release(sequence)
+        self._close_slot(sequence.slot)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = -1
+        sequence.is_open = False

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Callable
+from collections.abc import Sequence as Tokens
 from enum import Enum
-from typing import Any, Protocol, cast
+from typing import Protocol
 
-from causeway.engine.rules import Rules
-from causeway.engine.speculation import Lookup
-from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Chunk, Draw, Pick, Query
+from causeway.engine.bans import BadWords, RepeatedNgrams
+from causeway.runners.base import BLOCK, NONE_ALLOWED, NOT_FINITE, Chunk, Pick, Query, Rules
 
 NO_TOKEN_ALLOWED = "the request's constraints leave no token allowed: loosen them"
 _FAILURES = {
     NOT_FINITE: "the model's logits are not finite: check its weights, or try dtype='float32'",
     NONE_ALLOWED: NO_TOKEN_ALLOWED,
 }
+_SAMPLE_ONE = (Query(),)
 
 
 class Ending(Enum):
@@ -25,13 +26,13 @@ class Ending(Enum):
 
 
 class Listener(Protocol):
-    """Hears of a sequence on the engine's thread, so it must be quick."""
+    """Called on the engine's thread, so it must be quick."""
 
     def scored(self, pick: Pick) -> None:
-        """The model's view of the prompt's next token."""
+        """Called with the score of each token of the prompt that was asked for."""
 
     def generated(self, pick: Pick, last: bool) -> bool:
-        """A new token, perhaps known to be the `last`. True makes it so."""
+        """Called for each new token. Return True to stop the sequence."""
 
     def ended(self, sequence: "Sequence") -> None:
         """Called once, last."""
@@ -52,92 +53,101 @@ class Guide(Protocol):
 
 class Sequence:
     def __init__(
-        self, prompt: list[int], rules: Rules, listener: Listener, guide: Guide | None = None
+        self,
+        prompt: list[int],
+        rules: Rules,
+        listener: Listener,
+        guide: Guide | None = None,
+        bad_words: BadWords | None = None,
     ) -> None:
-        self.guide = guide
         self.tokens = list(prompt)
-        self.prompt_length = len(prompt)
         self.rules = rules
         self.listener = listener
+        self.guide = guide
+        self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules the sampler
+        self._bans: list[BadWords | RepeatedNgrams] = [bad_words] if bad_words else []
+        if rules.sampling.no_repeat_ngram_size:
+            self._bans.append(RepeatedNgrams(rules.sampling.no_repeat_ngram_size))
+        # Whether every position of its reply is sampled by the same query.
+        self._is_plain = bool(rules.max_new_tokens) and not guide and not self._bans
+        self._longest = len(prompt) + rules.max_new_tokens
+
         self.ending: Ending | None = None
         self.error: str | None = None
         self.submitted = time.perf_counter()
         self.started: float | None = None
         self.cached = 0  # tokens of the prompt that the prefix cache supplied
+
+        # How many tokens must go through the model. A text that is only scored saves its last.
+        self.needed = len(prompt) - (not rules.max_new_tokens and not rules.keep_logits)
         self.computed = 0  # tokens whose keys and values are in `blocks`
-        self.blocks: list[int] = []
-        self.published = 0  # blocks that others have been offered
-        self.digests: list[bytes] = []  # of each full block's prefix
-        self.memo: dict[str, Any] | None = None  # once it has outgrown the paged cache
         # The first position whose logits are still wanted. They predict the token after it.
         self.unanswered = (rules.score_from or len(prompt)) - 1
-        self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules each draw
-        self._lookup: Lookup | None = None
-        self._idle_tail = 0 if rules.max_new_tokens or rules.keep_logits else 1
+        self.slot = -1  # in the runner, while it is running
+        self.is_open = False  # whether the runner has been told of that slot
+        self.blocks: list[int] = []
+        self.published = 0  # blocks that have been offered to the prefix cache
+        self.digests: list[bytes] = []  # of each full block's prefix
 
     @property
-    def needed(self) -> int:
-        """How many tokens must go through the model. A text that is only scored saves its last."""
-        return len(self.tokens) - self._idle_tail
+    def generated(self) -> int:
+        return len(self.tokens) - self.rules.prompt_length
 
-    def guess(self, most: int, least_chance: float) -> list[int]:
-        """What probably follows the newest token. A reply's last token is never worth a row."""
-        made = len(self.tokens) - self.prompt_length
-        most = min(most, self.rules.max_new_tokens - made - 1)
-        if most < 1 or self.computed + 1 < len(self.tokens) or self.memo is not None:
-            return []
-        if self.guide:
-            return self.guide.forced()[:most]
-        if not made or least_chance > 1:
-            return []
-        self._lookup = self._lookup or Lookup(self.tokens)
-        return self._lookup.guess(most, least_chance)
+    @property
+    def draft_room(self) -> int:
+        """How many draft tokens could follow the newest. The reply's last needs no row."""
+        return self._longest - len(self.tokens) - 1 if self.computed + 1 == len(self.tokens) else 0
 
-    def chunk(self, count: int, guesses: list[int]) -> Chunk:
-        start, end, tokens = self.computed, self.computed + count, self.tokens
-        queries = [self._query(at, tokens) for at in range(max(start, self.unanswered), end)]
-        queries += [self._query(end + n, tokens + guesses[: n + 1]) for n in range(len(guesses))]
-        if self.guide and queries and queries[-1].draw:
-            for n, mask in enumerate(self.guide.allowed(guesses), -len(guesses) - 1):
-                queries[n] = queries[n]._replace(
-                    draw=cast(Draw, queries[n].draw)._replace(allowed=mask)
-                )
-        fed, adapter = tokens[start:end] + guesses, self.rules.adapter
-        return Chunk(fed, start, self.blocks, queries, adapter, tokens, self.memo)
+    def chunk(self, count: int, drafts: Tokens[int] = ()) -> Chunk:
+        """The next `count` of its tokens, and then the draft tokens."""
+        start, tokens = self.computed, self.tokens
+        blocks = tuple(self.blocks[start // BLOCK :])
+        if start + 1 == len(tokens) and self._is_plain and not drafts:
+            return Chunk(self.slot, start, (tokens[start],), blocks, _SAMPLE_ONE)
+        end = start + count
+        samples = end == len(tokens) and self.rules.max_new_tokens > 0
+        scored = range(max(start, self.unanswered), end - samples)
+        # Where logits are kept, the last position has a query too, though no token follows it.
+        queries = [Query(tokens[min(position + 1, len(tokens) - 1)]) for position in scored]
+        if samples:
+            masks = self.guide.allowed(list(drafts)) if self.guide else [b""] * (len(drafts) + 1)
+            queries += [Query(None, self._banned(drafts[:n]), mask) for n, mask in enumerate(masks)]
+        return Chunk(self.slot, start, (*tokens[start:end], *drafts), blocks, tuple(queries))
 
-    def _query(self, position: int, tokens: list[int]) -> Query:
-        rules = self.rules
-        if position + 1 < len(tokens) or not rules.max_new_tokens:
-            token = tokens[min(position + 1, len(tokens) - 1)]
-            return Query(None, token, rules.alternatives or 0, rules.keep_logits)
-        return Query(
-            rules.draw(tokens, self.prompt_length), 0, rules.alternatives, rules.keep_logits
-        )
+    def _banned(self, drafts: Tokens[int]) -> tuple[int, ...]:
+        return tuple(token for ban in self._bans for token in ban.after(self.tokens, drafts))
 
     def advance(self, chunk: Chunk, picks: list[Pick]) -> None:
+        """Take in a chunk's answers, as far as its draft tokens were right."""
+        if chunk.queries is _SAMPLE_ONE:
+            self.computed = self.unanswered = chunk.start + 1
+            return self._append(picks[0])
         unasked = len(chunk.tokens) - len(picks)
-        self.computed += unasked
+        self.computed = chunk.start + unasked
         for fed, query, pick in zip(chunk.tokens[unasked:], chunk.queries, picks, strict=True):
             if self.ending is not None or fed != self.tokens[self.computed]:
-                return  # what is left rests on a wrong guess
+                return
             self.computed = self.unanswered = self.computed + 1
-            if pick.token < 0:
-                return self.fail(_FAILURES[pick.token])
-            if query.draw is None:
-                self.listener.scored(pick)
+            if query.token is None:
+                self._append(pick)
+            elif pick.token < 0:
+                self.fail(_FAILURES[pick.token])
             else:
-                self._append(self.choose(self.tokens, pick) if self.choose else pick)
+                self.listener.scored(pick)
         if self.ending is None and self.unanswered >= self.needed:
             self.ending = Ending.LENGTH
 
     def _append(self, pick: Pick) -> None:
-        rules = self.rules
-        self.tokens.append(pick.token)
-        if self._lookup:
-            self._lookup.observe()
-        if (self.guide and self.guide.consume(pick.token)) or pick.token in rules.end_tokens:
+        if pick.token < 0:
+            return self.fail(_FAILURES[pick.token])
+        if self.choose:
+            pick = self.choose(self.tokens, pick)
+        rules, token = self.rules, pick.token
+        self.tokens.append(token)
+        self.needed += 1
+        if (self.guide and self.guide.consume(token)) or token in rules.end_tokens:
             self.ending = Ending.END_TOKEN
-        elif len(self.tokens) - self.prompt_length >= rules.max_new_tokens or (
+        elif self.needed >= self._longest or (
             rules.max_time is not None and time.perf_counter() - self.submitted > rules.max_time
         ):
             self.ending = Ending.LENGTH
@@ -145,4 +155,5 @@ class Sequence:
             self.ending = Ending.STOPPED
 
     def fail(self, error: str) -> None:
-        self.ending, self.error = Ending.ERROR, error
+        self.ending = Ending.ERROR
+        self.error = error

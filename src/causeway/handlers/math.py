@@ -73,7 +73,7 @@ class MathHandler(GeneratingHandler):
                 os.environ.get("CAUSEWAY_CALIBRATION") or (beside.exists() and beside) or False
             )
         self._calibration = Calibration.read(Path(calibration)) if calibration else None
-        if self._calibration and self._calibration.model != self._service.fingerprint():
+        if self._calibration and self._calibration.model != self._service.fingerprint:
             logger.warning("not using %s: it was made for another model or precision", calibration)
             self._calibration = None
 

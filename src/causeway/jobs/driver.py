@@ -56,7 +56,7 @@ class Driver:
     def outline(self) -> Outline:
         service, task = self._service, self._task
         return Outline(
-            service.fingerprint(), task.columns, task.error_column, service.capacity.sequences
+            service.fingerprint, task.columns, task.error_column, service.capacity.sequences
         )
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:

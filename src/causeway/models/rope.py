@@ -60,8 +60,8 @@ def _yarn(
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times), theta)
 
-    def loudness(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+    def attention_factor(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
     fast = pair_that_turns(unread.pop("beta_fast", 32))
     slow = pair_that_turns(unread.pop("beta_slow", 1))
@@ -70,5 +70,9 @@ def _yarn(
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
     kept = 1 - (np.arange(pairs, dtype=np.float32) - fast) / (slow - fast or 0.001)
     above, below = unread.pop("mscale", 0), unread.pop("mscale_all_dim", 0)
-    scale = loudness(above) / loudness(below) if above and below else loudness(1)
+    scale = (
+        attention_factor(above) / attention_factor(below)
+        if above and below
+        else attention_factor(1)
+    )
     return _blend(frequencies, factor, kept), unread.pop("attention_factor", scale)

@@ -40,9 +40,9 @@ class Weights:
             raise UnsupportedError(f"its adapter adds the tensor {min(new)}")
         self.tensors |= tensors
 
-    def main_dtype(self) -> str | None:
+    def main_dtype(self) -> str:
         largest = max(self.tensors.values(), key=lambda t: math.prod(t.shape), default=None)
-        return largest.dtype if largest else None
+        return largest.dtype if largest else "F32"
 
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensors.get(name)

@@ -1,11 +1,16 @@
-"""What the engine asks of a runner, and what it gets back."""
+"""What the engine asks of a runner, and what it gets back.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+A sequence is given a slot once, with its rules. After that a step carries only what is new.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from causeway.base.sampling import Sampling, uniform
 
 BLOCK = 32  # tokens in a block of the KV cache
 
@@ -13,35 +18,53 @@ BLOCK = 32  # tokens in a block of the KV cache
 NOT_FINITE, NONE_ALLOWED = -1, -2
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
+
+
 @dataclass(frozen=True, slots=True)
-class Sampling:
-    """transformers' options of the same names. The defaults change nothing."""
+class Rules:
+    """All that is fixed about a sequence: how its tokens are drawn, and when it ends."""
 
-    repetition_penalty: float = 1.0
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
+    prompt_length: int
+    max_new_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    sample: int = 0  # which of a prompt's samples this is
+    end_tokens: frozenset[int] = frozenset()
+    max_time: float | None = None
+    alternatives: int | None = None  # likeliest tokens to report; None computes no scores
+    score_from: int | None = None  # the first token of the prompt that is scored; at least 1
+    keep_logits: bool = False
+    adapter: int = 0
 
-
-class Draw(NamedTuple):
-    """All that the choice of one token depends on, beside the logits."""
-
-    sampling: Sampling
-    uniform: float  # in [0, 1)
-    repeated: Sequence[int] = ()  # the tokens that repetition_penalty applies to
-    biases: Sequence[tuple[int, float]] = ()  # added after that; minus infinity forbids
-    allowed: bytes = b""  # if not empty, a bit for each token that may be drawn, lowest first
+    def uniform(self, length: int) -> float:
+        """The random number that draws the token after the sequence's first `length`."""
+        if self.sampling.temperature == 0 or length < self.prompt_length:
+            return 0.0
+        return uniform(self.seed, self.sample, length - self.prompt_length)
 
 
 class Query(NamedTuple):
-    """What is wanted of one position's logits: a token drawn, or a given `token` scored."""
+    """What is wanted of one position's logits: a token sampled, or a given `token` scored."""
 
-    draw: Draw | None
-    token: int = 0
-    alternatives: int | None = None  # how many of the likeliest to report; None for no scores
-    keep_logits: bool = False
+    token: int | None = None
+    banned: tuple[int, ...] = ()  # tokens that may not be sampled here
+    allowed: bytes = b""  # if not empty, a bit for each token that may be, lowest first
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. They replace whatever its slot had from `start` on."""
+
+    slot: int
+    start: int  # the position of the first
+    tokens: tuple[int, ...]
+    blocks: tuple[int, ...]  # the sequence's KV blocks, from the one that holds `start`
+    queries: tuple[Query, ...]  # one for each of the last len(queries) tokens
+
+    def asked(self) -> Iterator[tuple[int, Query]]:
+        """Each query, after the length of the text whose next token it is about."""
+        return enumerate(self.queries, self.start + len(self.tokens) - len(self.queries) + 1)
 
 
 class Pick(NamedTuple):
@@ -54,36 +77,48 @@ class Pick(NamedTuple):
     logits: NDArray[np.float32] | None = None
 
 
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    tokens: list[int]
-    start: int  # the position of the first
-    blocks: list[int]  # where the sequence's keys and values live, from position 0
-    queries: list[Query]  # one for each of the last len(queries) tokens
-    adapter: int = 0
-    history: Sequence[int] = ()  # the sequence's tokens, from position 0
-    memo: dict[str, Any] | None = None  # past `paged_length`: the runner's own cache for it
-
-
 @dataclass(frozen=True)
 class Capacity:
     vocabulary: int  # rows of the embedding table, which the tokenizer need not fill
     context: int
     blocks: int
-    step_tokens: int = 512
-    sequences: int = 64
-    free_rows: float = 0  # rows that cost as much as a step's overhead; 0 turns speculation off
+    step_tokens: int = 512  # the token budget of a step
+    sequences: int = 64  # slots
+    # Rows that take as long to compute as a step's fixed cost. 0 turns speculation off.
+    step_overhead_rows: float = 0
+    speculating_sequences: int = 32  # with more running, draft tokens do not pay
     # A longer sequence cannot use the paged cache: its prompt comes whole, and it shares no prefix.
     paged_length: int | None = None
+
+
+class Step(Protocol):
+    def collect(self) -> list[Pick]:
+        """Wait for the answers to the step's queries, in order."""
+
+
+@dataclass(frozen=True)
+class FinishedStep:
+    """A step of a runner that works on the caller's thread."""
+
+    picks: list[Pick]
+
+    def collect(self) -> list[Pick]:
+        return self.picks
 
 
 class Runner(Protocol):
     capacity: Capacity
     description: str
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
-        """Run the chunks, store their keys and values, and answer their queries in order.
+    def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
+        """Give a slot to a sequence whose first `tokens` are in `blocks` already."""
 
-        A chunk may read blocks that an earlier chunk of the same step fills.
+    def close(self, slot: int) -> None:
+        """Free whatever a slot holds."""
+
+    def launch(self, chunks: Sequence[Chunk]) -> Step:
+        """Start to run the chunks and to store their keys and values.
+
+        A chunk may read blocks that an earlier chunk of the same step fills. Launching a chunk
+        again has the same effect as launching it once.
         """

@@ -1,70 +1,69 @@
-"""Which runner serves a checkpoint, and why."""
+"""Which runner serves a checkpoint, and why. `inspect` and loading both follow this."""
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError, install_hint
+from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.runners import discovery
+from causeway.runners import cpu, discovery, transformers
 from causeway.runners.base import Runner
-from causeway.runners.cpu.runner import NativeRunner
+from causeway.runners.plan import Plan
 
 logger = logging.getLogger("causeway")
 
 T = TypeVar("T")
 
 
-def choose(
-    checkpoint: Checkpoint,
-    options: Options,
-    native: Callable[[], T],
-    torch: Callable[[str, str], T],
-) -> T:
-    """Call `native()`, unless it is ruled out or declines; then call `torch(device, reason)`."""
+class Backend(Protocol):
+    """A runner's package. It imports nothing slow until it is asked for a plan."""
+
+    def plan(self, checkpoint: Checkpoint, options: Options, device: str, /) -> Plan:
+        """Raises UnsupportedError with the reason why it cannot serve the checkpoint."""
+
+    def load(self, plan: Plan, /) -> Runner:
+        """May raise that too, if the weights turn out otherwise than the config says."""
+
+
+NATIVE: dict[str, Backend] = {"cpu": cpu}  # by the kind of device
+
+
+def plan_runner(checkpoint: Checkpoint, options: Options) -> Plan:
+    return _follow(checkpoint, options, lambda _, plan: plan)
+
+
+def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
+    return _follow(checkpoint, options, lambda backend, plan: backend.load(plan))
+
+
+def _follow(checkpoint: Checkpoint, options: Options, use: Callable[[Backend, Plan], T]) -> T:
+    """Use the native runner's plan or, if that runner declines, the torch runner's."""
     name, device = checkpoint.folder.name, options.device
     if options.quantize and options.dtype != "auto":
         raise LoadError("quantize and dtype both set the precision: leave one of them out")
     if device == "auto":
         device = "cpu" if options.runner == "native" else discovery.find_gpu() or "cpu"
-    runs_own_code = checkpoint.has_own_code and options.trust_remote_code
-    if options.runner == "torch":
-        reason = "the runner option asks for torch"
-    elif device != "cpu":
-        reason = f"its device is {device}"
-    elif runs_own_code:
-        reason = "it has code of its own"
+    try:
+        native = _native_backend(checkpoint, options, device)
+        result = use(native, native.plan(checkpoint, options, device))
+    except UnsupportedError as refusal:
+        reason = str(refusal)
     else:
-        try:
-            result = native()
-        except UnsupportedError as refusal:
-            reason = str(refusal)
-        else:
-            if checkpoint.has_own_code:
-                logger.warning(
-                    "%s has code of its own, which is not run: %s", name, REMOTE_CODE_HINT
-                )
-            return result
+        if checkpoint.has_own_code:
+            logger.warning("%s has code of its own, which is not run: %s", name, REMOTE_CODE_HINT)
+        return result
     if options.runner == "native":
         raise LoadError(f"the native runner cannot serve {name}, as {reason}: use runner='auto'")
-    if options.quantize:
-        raise LoadError(
-            f"quantize is for the native runner, and {name} needs the torch one, as {reason}: "
-            "leave it out, or use a checkpoint that was saved quantised"
-        )
-    if not discovery.has_torch():
-        raise LoadError(f"{name} needs the torch runner, as {reason}: {install_hint('torch')}")
-    return torch(device, reason)
+    return use(transformers, transformers.plan(checkpoint, options, device, reason))
 
 
-def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
-    def torch(device: str, reason: str) -> Runner:
-        from causeway.runners.transformers.runner import TorchRunner
-
-        runner = TorchRunner(checkpoint, options, device)
-        if device == "cpu" and options.runner == "auto":
-            runner.description += f" (not native, as {reason})"
-        return runner
-
-    return choose(checkpoint, options, lambda: NativeRunner(checkpoint, options), torch)
+def _native_backend(checkpoint: Checkpoint, options: Options, device: str) -> Backend:
+    kind = device.partition(":")[0]
+    if options.runner == "torch":
+        raise UnsupportedError("the runner option asks for torch")
+    if kind not in NATIVE:
+        raise UnsupportedError(f"its device is {device}")
+    if checkpoint.has_own_code and options.trust_remote_code:
+        raise UnsupportedError("it has code of its own")
+    return NATIVE[kind]

@@ -84,7 +84,7 @@ class Envelope:
         state, status = scope["state"], scope["state"]["status"] or 499
         self._backend.metrics.count_request(getattr(scope.get("route"), "path", "other"), status)
         sequences = state.pop("sequences")
-        prompt = sum(sequence.prompt_length for sequence in sequences)
+        prompt = sum(sequence.rules.prompt_length for sequence in sequences)
         logger.log(
             logging.DEBUG if self._is_open(scope) and status == 200 else logging.INFO,
             "%s %s %s %d %.0f ms, %d + %d tokens",
@@ -94,5 +94,5 @@ class Envelope:
             status,
             seconds * 1000,
             prompt,
-            sum(len(sequence.tokens) for sequence in sequences) - prompt,
+            sum(sequence.generated for sequence in sequences),
         )

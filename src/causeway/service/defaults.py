@@ -1,23 +1,26 @@
 """Filling in what a request leaves unset, down to the rules that the engine draws by."""
 
 import logging
-import math
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from causeway.base.errors import RequestError, brief
-from causeway.engine.rules import Rules
-from causeway.runners.base import Sampling
-from causeway.service.parameters import ALIASES, NEUTRAL, Parameters, is_neutral, parse_parameters
+from causeway.base.sampling import FILTERS, Sampling
+from causeway.runners.base import Rules
+from causeway.service.parameters import (
+    ALIASES,
+    NEUTRAL,
+    NEW_TOKENS,
+    Parameters,
+    is_neutral,
+    parse_parameters,
+)
 from causeway.service.request import Request
 from causeway.text.prompts import Encoded, Fit, Prompter
 
 logger = logging.getLogger("causeway")
 
-_NEW_TOKENS = 256
-_TOP_K = 50  # transformers' default
-_SAMPLING_OPTIONS = frozenset({"temperature", "top_k", "top_p", "min_p", "typical_p"})
 _COLDEST = 1e-6  # any colder is greedy in all but name, and overflows
 
 
@@ -54,28 +57,26 @@ class ModelDefaults:
 class Resolved:
     """A request with every parameter settled: its own, else its dialect's, else the model's."""
 
-    def __init__(
-        self, request: Request, model: ModelDefaults, table_size: int, context: int
-    ) -> None:
+    def __init__(self, request: Request, model: ModelDefaults, prompter: Prompter) -> None:
         self._request = request
         self._layers = (request.parameters, request.defaults, model.parameters)
-        self._table_size, self._context = table_size, context
+        self._table_size = prompter.table_size
+        self._context = prompter.context
         merged = model.parameters.given() | request.defaults.given() | request.parameters.given()
         self.parameters = p = Parameters.model_construct(**merged)
-        self.seed = secrets.randbits(53) if p.seed in (None, -1) else p.seed or 0
-        ends = model.end_tokens if p.eos_token_id is None else p.eos_token_id
-        self.end_tokens = frozenset(token for token in ends if 0 <= token < table_size)
-
-    def check_tokens(self, prompter: Prompter) -> None:
-        p = self.parameters
-        prompter.check_tokens("logit_bias", list(p.logit_bias or ()))
-        prompter.check_tokens("suppress_tokens", p.suppress_tokens or ())
+        prompter.check_tokens("logit_bias", list(p.logit_bias))
+        prompter.check_tokens("suppress_tokens", p.suppress_tokens)
         prompter.check_tokens("eos_token_id", p.eos_token_id or ())
-        prompter.check_tokens("bad_words_ids", [t for word in p.bad_words_ids or () for t in word])
+        prompter.check_tokens("bad_words_ids", [t for word in p.bad_words_ids for t in word])
+
+        self._seed = secrets.randbits(53) if p.seed in (None, -1) else p.seed or 0
+        ends = model.end_tokens if p.eos_token_id is None else p.eos_token_id
+        self._end_tokens = frozenset(token for token in ends if 0 <= token < self._table_size)
+        self.sampling = self._sampling()
 
     def fit(self) -> Fit:
         p = self.parameters
-        wanted = _NEW_TOKENS if p.max_new_tokens is None else p.max_new_tokens
+        wanted = NEW_TOKENS if p.max_new_tokens is None else p.max_new_tokens
         trim_to = self._context - min(wanted, self._context // 2)
         return Fit(
             longest=self._context - (wanted > 0),
@@ -87,23 +88,14 @@ class Resolved:
     def rules(self, prompt: Encoded, index: int, sample: int, adapter: int) -> Rules:
         p = self.parameters
         starts = self._request.score_from
-        suppressed = [(token, -math.inf) for token in p.suppress_tokens or ()]
         return Rules(
+            prompt_length=len(prompt.tokens),
             max_new_tokens=self._new_tokens(len(prompt.tokens)),
-            sampling=self._sampling(),
-            seed=self.seed % 2**64,
+            sampling=self.sampling,
+            seed=self._seed % 2**64,
             sample=self._request.first_sample + sample,
-            end_tokens=self.end_tokens,
-            min_new_tokens=p.min_new_tokens or 0,
+            end_tokens=self._end_tokens,
             max_time=p.max_time,
-            presence_penalty=p.presence_penalty or 0.0,
-            frequency_penalty=p.frequency_penalty or 0.0,
-            no_repeat_ngram_size=min(p.no_repeat_ngram_size or 0, self._context),
-            biases=(*(p.logit_bias or {}).items(), *suppressed),
-            # As in transformers, an end token alone is no bad word.
-            bad_words=tuple(
-                word for word in p.bad_words_ids or () if word[1:] or word[0] not in self.end_tokens
-            ),
             alternatives=p.top_n_tokens or 0 if p.wants_details else None,
             score_from=starts[index] if starts else 1 if p.decoder_input_details else None,
             keep_logits=self._request.keep_logits,
@@ -123,23 +115,24 @@ class Resolved:
                     f"{layer.max_length}: raise it, or use max_new_tokens",
                     "max_length",
                 )
-        return min(_NEW_TOKENS, room)
+        return min(NEW_TOKENS, room)
 
     def _sampling(self) -> Sampling:
+        """As runners take it: greedy is a temperature of 0, and a top_k of 0 keeps all."""
         p, asked = self.parameters, self._request.parameters
+        values = {name: getattr(p, name) for name in Sampling.model_fields}
         samples = asked.do_sample
         if samples is None:
-            samples = bool(_SAMPLING_OPTIONS & asked.model_fields_set or p.do_sample)
-        temperature = 1.0 if p.temperature is None else p.temperature
-        penalty = p.repetition_penalty or 1.0
-        if not samples or temperature < _COLDEST:
-            return Sampling(penalty, temperature=0.0)
-        top_k = _TOP_K if p.top_k is None else p.top_k
-        return Sampling(
-            penalty,
-            temperature,
-            top_k if 0 < top_k < self._table_size else 0,
-            p.top_p or 1.0,
-            p.min_p or 0.0,
-            p.typical_p or 1.0,
-        )
+            samples = bool(asked.model_fields_set.intersection(FILTERS) or p.do_sample)
+        if not samples or p.temperature < _COLDEST:
+            values = {name: values[name] for name in values.keys() - FILTERS}
+            values |= {"temperature": 0.0, "top_k": 0}
+        elif not 0 < p.top_k < self._table_size:
+            values["top_k"] = 0
+        for name in ("min_new_tokens", "no_repeat_ngram_size"):
+            values[name] = min(values[name], self._context)
+        # As in transformers, an end token alone is no bad word.
+        values["bad_words_ids"] = [
+            word for word in p.bad_words_ids if word[1:] or word[0] not in self._end_tokens
+        ]
+        return Sampling.model_construct(**values)

@@ -18,18 +18,14 @@ class Generation:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._sink: Callable[[Delta], Any] = lambda delta: None
-        self._streaming = False
         self.sequences: list[Sequence] = []
         self.replies: list[Reply] = []
 
-    def deliver(self, delta: Delta) -> None:
-        """Called on the engine's thread. A caller that does not stream is not woken by tokens."""
-        if self._streaming or delta.completion:
-            self._sink(delta)
-
     def start(self, sink: Callable[[Delta], Any], streaming: bool) -> None:
-        self._sink, self._streaming = sink, streaming
+        """`sink` is called on the engine's thread: for each token if streaming, or at the end."""
+        for reply in self.replies:
+            reply.sink = sink
+            reply.streaming = streaming
         self._loop.submit(self.sequences)
 
     def cancel(self) -> None:

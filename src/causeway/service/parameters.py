@@ -6,79 +6,35 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from causeway.base.errors import RequestError, brief, unknown
-from causeway.base.validation import Integer, Number, Value, validate
+from causeway.base.sampling import Sampling
+from causeway.base.validation import Integer, Number, switch, validate, whole_number
 from causeway.text.grammars import Grammar, read_grammar
 
 MOST_ALTERNATIVES = 100
+NEW_TOKENS = 256  # where nothing names a length
+CHAT_SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
 
-def _count(least: int, description: str) -> Any:
-    title = f"a whole number, {least} or more"
-    return Field(default=None, ge=least, title=title, description=description)
+def alternatives_count(description: str, default: int | None = None) -> Any:
+    title = f"a whole number from 0 to {MOST_ALTERNATIVES}"
+    return Field(default=default, ge=0, le=MOST_ALTERNATIVES, title=title, description=description)
 
 
-def _share(description: str) -> Any:
-    return Field(default=None, gt=0, le=1, title="above 0 and at most 1", description=description)
+class Parameters(Sampling):
+    """`given()` tells which were set. The rest come from a handler's or a checkpoint's defaults."""
 
-
-def _penalty(description: str) -> Any:
-    return Field(default=None, ge=-2, le=2, title="from -2 to 2", description=description)
-
-
-def _switch(description: str) -> Any:
-    return Field(default=None, title="true or false", description=description)
-
-
-class Parameters(Value):
-    """None means unset."""
-
-    max_new_tokens: Integer | None = _count(0, "Most tokens to generate.")
-    max_length: Integer | None = _count(1, "Most tokens in the prompt and the reply together.")
-    min_new_tokens: Integer | None = _count(0, "End tokens are forbidden until this many are made.")
+    max_new_tokens: Integer | None = whole_number(0, "Most tokens to generate.")
+    max_length: Integer | None = whole_number(
+        1, "Most tokens in the prompt and the reply together."
+    )
     max_time: Number | None = Field(
         default=None, gt=0, title="a number of seconds above 0", description="Most seconds to take."
     )
-    do_sample: bool | None = _switch("False is greedy.")
-    temperature: Number | None = Field(
-        default=None, ge=0, le=1e6, title="from 0 to 1000000", description="0 is greedy."
-    )
-    top_k: Integer | None = _count(-1, "Keep this many of the likeliest tokens. 0 and -1 keep all.")
-    top_p: Number | None = _share("Keep the likeliest tokens that hold this much probability.")
-    min_p: Number | None = Field(
-        default=None,
-        ge=0,
-        le=1,
-        title="from 0 to 1",
-        description="Least probability, against the best's.",
-    )
-    typical_p: Number | None = _share("Keep the most typical tokens that hold this much.")
-    repetition_penalty: Number | None = Field(
-        default=None,
-        ge=1e-6,
-        le=1e6,
-        title="from 0.000001 to 1000000",
-        description="Above 1 discourages tokens of the prompt and the reply.",
-    )
-    presence_penalty: Number | None = _penalty("Taken from the logit of each token of the reply.")
-    frequency_penalty: Number | None = _penalty("The same, for each time that it occurs.")
-    no_repeat_ngram_size: Integer | None = _count(0, "No run of this many tokens occurs twice.")
-    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] | None = Field(
-        default=None,
-        title="a map from token ids to numbers from -100 to 100",
-        description="Added to logits.",
-    )
-    bad_words_ids: list[Annotated[list[Integer], Field(min_length=1)]] | None = Field(
-        default=None,
-        title="a list of non-empty lists of token ids",
-        description="Forbidden runs of tokens.",
-    )
-    suppress_tokens: list[Integer] | None = Field(
-        default=None, title="a list of token ids", description="Forbidden tokens."
-    )
+    do_sample: bool | None = switch("False is greedy.")
     eos_token_id: Annotated[list[Integer], BeforeValidator(_listed)] | None = Field(
         default=None,
         title="a token id or a list of them",
@@ -91,7 +47,7 @@ class Parameters(Value):
         title="a non-empty string or a list of them",
         description="The reply ends before the first of these.",
     )
-    num_return_sequences: Integer | None = _count(1, "Replies to each prompt.")
+    num_return_sequences: Integer | None = whole_number(1, "Replies to each prompt.")
     seed: Integer | None = Field(
         default=None,
         ge=-(2**63),
@@ -99,16 +55,12 @@ class Parameters(Value):
         title="a whole number of at most 64 bits",
         description="Makes sampling repeatable. -1 takes a fresh one.",
     )
-    truncate: Integer | None = _count(1, "Keep only this many of the prompt's last tokens.")
-    return_full_text: bool | None = _switch("Put the prompt before the reply.")
-    details: bool | None = _switch("Report each new token's log-probability.")
-    decoder_input_details: bool | None = _switch("Report those of the prompt's tokens too.")
-    top_n_tokens: Integer | None = Field(
-        default=None,
-        ge=0,
-        le=MOST_ALTERNATIVES,
-        title=f"a whole number from 0 to {MOST_ALTERNATIVES}",
-        description="Report this many of the likeliest tokens at each position.",
+    truncate: Integer | None = whole_number(1, "Keep only this many of the prompt's last tokens.")
+    return_full_text: bool | None = switch("Put the prompt before the reply.")
+    details: bool | None = switch("Report each new token's log-probability.")
+    decoder_input_details: bool | None = switch("Report those of the prompt's tokens too.")
+    top_n_tokens: Integer | None = alternatives_count(
+        "Report this many of the likeliest tokens at each position."
     )
     response_format: Any = Field(
         default=None, description="A constraint on the reply, in OpenAI's form or TGI's."

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.engine.rules import Rules
 from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import Pick
+from causeway.runners.base import Pick, Rules
 from causeway.service.results import Completion, Delta, FinishReason, Token
 from causeway.text.detokenizer import Detokenizer
 from causeway.text.prompts import Encoded
@@ -24,6 +24,30 @@ _REASONS: dict[Ending | None, FinishReason] = {
 }
 
 
+def _discard(delta: Delta) -> None:
+    pass
+
+
+class TokenTable(dict[int, Token]):
+    """Each id's unscored `Token`, made once."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def __missing__(self, token: int) -> Token:
+        special = token in self._vocabulary.special
+        self[token] = Token(token, self._vocabulary.text_of(token), special=special)
+        return self[token]
+
+    def scored(self, pick: Pick) -> Token:
+        alternatives = tuple(
+            Token(other, self[other].text, logprob, rank, special=self[other].special)
+            for rank, (other, logprob) in enumerate(pick.alternatives, 1)
+        )
+        plain = self[pick.token]
+        return Token(plain.id, plain.text, pick.logprob, pick.rank, alternatives, plain.special)
+
+
 class Reply:
     """A sequence's listener. Stop strings are found here, so the engine makes no token past one."""
 
@@ -34,16 +58,16 @@ class Reply:
         rules: Rules,
         full_text: bool,
         cutter: Cutter,
-        vocabulary: Vocabulary,
+        table: TokenTable,
         detokenizer: Detokenizer,
-        deliver: Callable[[Delta], None],
     ) -> None:
         self._index = index
         self.prompt = prompt
         self._rules = rules
         self._full_text = full_text
-        self._vocabulary = vocabulary
-        self._deliver = deliver
+        self._table = table
+        self.sink: Callable[[Delta], Any] = _discard
+        self.streaming = False
         self._detokenizer = detokenizer
         self._cutter = cutter
         self._pieces: list[str] = []
@@ -52,7 +76,7 @@ class Reply:
         self._first_token_time: float | None = None
         self._logits: NDArray[np.float32] | None = None
         self._scored = 0
-        self.prompt_tokens = [self._token(prompt.tokens[0])] if rules.score_from == 1 else []
+        self.prompt_tokens = [table[prompt.tokens[0]]] if rules.score_from == 1 else []
 
     def scored(self, pick: Pick) -> None:
         length = len(self.prompt.tokens)
@@ -62,22 +86,24 @@ class Reply:
             self._logits[self._scored] = pick.logits
         self._scored += 1
         if (self._rules.score_from or 0) + self._scored <= length:  # the last row predicts nothing
-            self.prompt_tokens.append(self._token(pick.token, pick))
+            self.prompt_tokens.append(self._table.scored(pick))
 
     def generated(self, pick: Pick, last: bool) -> bool:
-        self._first_token_time = self._first_token_time or time.perf_counter()
-        token = self._token(pick.token, None if self._rules.alternatives is None else pick)
+        rules, cutter = self._rules, self._cutter
+        if self._first_token_time is None:
+            self._first_token_time = time.perf_counter()
+        token = self._table[pick.token] if rules.alternatives is None else self._table.scored(pick)
         self._tokens.append(token)
-        if token.special and token.text in self._cutter.stops:
-            self._cutter.stop = token.text
-        if token.id in self._rules.end_tokens or self._cutter.stop:
+        if token.special and token.text in cutter.stops:
+            cutter.stop = token.text
+        if token.id in rules.end_tokens or cutter.stop:
             self._pieces.append("")
-            return self._cutter.stop is not None
-        self._pieces.append(self._cutter.add(self._detokenizer.add(token.id)))
-        if self._cutter.stop is None and not last:
-            self._deliver(Delta(self._index, self._pieces[-1], token))
+            return cutter.stop is not None
+        self._pieces.append(cutter.add(self._detokenizer.add(token.id)))
+        if self.streaming and cutter.stop is None and not last:
+            self.sink(Delta(self._index, self._pieces[-1], token))
             self._delivered = len(self._tokens)
-        return self._cutter.stop is not None
+        return cutter.stop is not None
 
     def ended(self, sequence: Sequence) -> None:
         now, cutter = time.perf_counter(), self._cutter
@@ -88,7 +114,7 @@ class Reply:
             text=opening + "".join(self._pieces),
             finish_reason=_REASONS[sequence.ending],
             tokens=self._tokens,
-            prompt_length=sequence.prompt_length,
+            prompt_length=self._rules.prompt_length,
             seed=self._rules.seed,
             seconds=now - sequence.submitted,
             error=sequence.error,
@@ -102,17 +128,6 @@ class Reply:
             logits=self._logits,
         )
         last = self._tokens[-1] if self._delivered < len(self._tokens) else None
-        self._deliver(
-            Delta(self._index, "".join(self._pieces[self._delivered :]), last, completion)
-        )
-        del self._deliver  # closes a cycle, which would keep the logits until the next collection
-
-    def _token(self, token: int, pick: Pick | None = None) -> Token:
-        text_of, special = self._vocabulary.text_of, self._vocabulary.special
-        if pick is None:
-            return Token(token, text_of(token), special=token in special)
-        alternatives = tuple(
-            Token(other, text_of(other), logprob, rank, special=other in special)
-            for rank, (other, logprob) in enumerate(pick.alternatives, 1)
-        )
-        return Token(token, text_of(token), pick.logprob, pick.rank, alternatives, token in special)
+        text = "".join(self._pieces[self._delivered :])
+        self.sink(Delta(self._index, text, last, completion))
+        self.sink = _discard  # breaks a cycle, which would keep the logits until a collection

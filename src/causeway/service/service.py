@@ -10,13 +10,14 @@ from causeway.base.errors import must_be
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.engine.bans import BadWords
 from causeway.engine.loop import Loop
 from causeway.engine.sequence import Sequence
 from causeway.runners.choice import load_runner
 from causeway.service.defaults import ModelDefaults, Resolved
 from causeway.service.exchange import Exchange, Finished, T, advance
 from causeway.service.generation import Generation
-from causeway.service.reply import Reply
+from causeway.service.reply import Reply, TokenTable
 from causeway.service.request import Request
 from causeway.text.detokenizer import Detokenizer
 from causeway.text.grammars import Grammar
@@ -41,6 +42,7 @@ class Service:
         files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
         template = ChatTemplate(files, options.chat_template)
         self.vocabulary = Vocabulary(files)
+        self._tokens = TokenTable(self.vocabulary)
         generation = checkpoint.generation_config()
         self.defaults = ModelDefaults(checkpoint.config, generation, self.vocabulary.eos)
 
@@ -54,17 +56,16 @@ class Service:
 
     def prepare(self, request: Request) -> Generation:
         """Check and tokenise a request. Any fault in it is raised here, not in a batch."""
-        resolved = Resolved(request, self.defaults, self.capacity.vocabulary, self.capacity.context)
-        resolved.check_tokens(self.prompter)
+        resolved = Resolved(request, self.defaults, self.prompter)
+        parameters = resolved.parameters
         adapter = self._adapter_number(request.parameters.adapter_id)
-        generation, parameters = Generation(self.loop), resolved.parameters
+        bad_words = BadWords(resolved.sampling)
         grammar = request.grammar or request.parameters.constraint()
         markers = request.markers or ((THINK, THOUGHT) if grammar else ())
+        generation = Generation(self.loop)
         for index, prompt in enumerate(request.prompts):
-            encoded, is_chat = (
-                self.prompter.encode(prompt, resolved.fit()),
-                isinstance(prompt, Chat),
-            )
+            encoded = self.prompter.encode(prompt, resolved.fit())
+            is_chat = isinstance(prompt, Chat)
             for sample in range(request.samples):
                 rules = resolved.rules(encoded, index, sample, adapter)
                 reply = Reply(
@@ -73,13 +74,13 @@ class Service:
                     rules,
                     bool(parameters.return_full_text),
                     Cutter(parameters.stop_sequences or (), request.strip, request.keep_stop),
-                    self.vocabulary,
+                    self._tokens,
                     Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
-                    generation.deliver,
                 )
                 guide = self._guide(grammar, is_chat, encoded.text) if grammar else None
+                sequence = Sequence(encoded.tokens, rules, reply, guide, bad_words)
                 generation.replies.append(reply)
-                generation.sequences.append(Sequence(encoded.tokens, rules, reply, guide))
+                generation.sequences.append(sequence)
         return generation
 
     def complete(self, exchange: Exchange[T]) -> T:
@@ -89,6 +90,7 @@ class Service:
             step = advance(exchange, self.prepare(step).completions())
         return step.reply
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """The same for the same weights, tokenizer and precision, wherever their files lie."""
         options, checkpoint = self.options, self.checkpoint

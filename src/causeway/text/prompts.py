@@ -76,8 +76,8 @@ class Prompter:
     ) -> None:
         self.vocabulary = vocabulary
         self.template = template
-        self._table_size = table_size
-        self._context = context
+        self.table_size = table_size  # rows of the embedding table
+        self.context = context
 
     def encode(self, prompt: Prompt, fit: Fit) -> Encoded:
         text, tokens = self.spell(prompt, fit.variables)
@@ -106,15 +106,15 @@ class Prompter:
 
     def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._table_size:
-                allowed = f"made of token ids from 0 to {self._table_size - 1}"
+            if not 0 <= token < self.table_size:
+                allowed = f"made of token ids from 0 to {self.table_size - 1}"
                 raise must_be(name, allowed, token)
 
     def _shorten(self, prompt: Prompt, tokens: list[int], fit: Fit) -> list[int]:
         if fit.trim_to is None:
             raise PromptTooLongError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room in the context of "
-                f"{self._context}: shorten it, or set truncate to keep only its last tokens",
+                f"{self.context}: shorten it, or set truncate to keep only its last tokens",
                 "prompt",
             )
         before = len(tokens)

@@ -1,4 +1,4 @@
-"""A request's result does not depend on its company, to the last bit."""
+"""Batch invariance: a request's result is the same bits in any batch."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ import pytest
 
 from causeway import LLM
 from causeway.engine.loop import Loop
-from tests.support import SMOLLM2, tiny
+from tests.support import SMOLLM2, tiny, watch_steps
 
 SEEDED = {"seed": 7, "temperature": 0.9, "top_p": 0.95, "top_n_tokens": 2, "eos_token_id": []}
 
@@ -66,10 +66,14 @@ def test_smollm2():
 
 
 def test_scores_are_the_same_cold_and_warm(tiny_folder):
-    llm, (tokens,) = LLM(tiny_folder), prompts(200)
+    llm, (tokens,), rows = LLM(tiny_folder), prompts(200), []
+    watch_steps(llm, lambda chunks: rows.append(sum(len(chunk.tokens) for chunk in chunks)))
     cold = llm.score(tokens)
-    assert len(cold.logprobs) == 199
-    assert llm.score(tokens) == cold
+    after_context = llm.score(tokens[130:], context=tokens[:130])
+    assert rows == [199, 199 - 128]  # the prefix cache supplied four blocks
+    assert after_context.logprobs.tolist() == cold.logprobs[129:].tolist()
+    assert llm.score(tokens) == cold  # logits are not cached, so this takes no block
+    assert rows[2:] == [199]
 
 
 def test_a_reply_scores_as_it_was_generated(isa, tiny_folder):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from causeway import LLM, LoadError
-from causeway.runners.base import BLOCK, Chunk, Query
+from causeway.runners.base import BLOCK, Chunk, Query, Rules
 from causeway.runners.cpu.kernels import load_kernels
 from causeway.runners.cpu.packing import PANEL
 
@@ -23,19 +23,23 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tiny_folder, monkeypat
 @pytest.mark.parametrize(
     "chunk",
     [
-        Chunk([], 0, [0], []),
-        Chunk([10**6], 0, [0], []),
-        Chunk([-1], 0, [0], []),
-        Chunk([5], -1, [0], []),
-        Chunk([5], BLOCK, [0], []),
-        Chunk([5], 0, [10**6], []),
-        Chunk([5], 0, [0], [Query(None)] * 2),
-        Chunk([5], 0, [0], [Query(None, 10**6)]),
+        Chunk(0, 0, (), (0,), ()),
+        Chunk(0, 0, (10**6,), (0,), ()),
+        Chunk(0, 0, (-1,), (0,), ()),
+        Chunk(0, -1, (5,), (0,), ()),
+        Chunk(0, 1, (5,), (0,), ()),
+        Chunk(0, 0, (5,) * (BLOCK + 1), (0,), ()),
+        Chunk(0, 0, (5,), (10**6,), ()),
+        Chunk(0, 0, (5,), (0,), (Query(),) * 2),
+        Chunk(0, 0, (5,), (0,), (Query(10**6),)),
+        Chunk(0, 0, (5,), (0,), (Query(banned=(10**6,)),)),
     ],
 )
 def test_a_step_out_of_bounds_raises(tiny_folder, chunk):
+    runner = LLM(tiny_folder)._service.runner
+    runner.open(0, Rules(1, 1), (), ())
     with pytest.raises((ValueError, IndexError)):
-        LLM(tiny_folder)._service.runner.step([chunk])
+        runner.launch([chunk])
 
 
 def test_every_f16_value_is_widened_exactly(isa):

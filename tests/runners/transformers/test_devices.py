@@ -46,6 +46,7 @@ class Traffic(TorchDispatchMode):
 @pytest.mark.skipif(oracle.IS_V4, reason="its rotary embedding cannot run on the meta device")
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
 def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(name, tmp_path):
+    from causeway.runners.torch.slots import Slots
     from causeway.runners.transformers.attention import PagedAttention
 
     llm, steps = LLM(architectures.build(tmp_path, name), runner="torch"), []
@@ -53,15 +54,16 @@ def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(name, tm
     runner.model.to("meta")
     runner.device = torch.device("meta")
     runner._forward.use(PagedAttention(16))
-    step = runner.step
+    runner._slots = Slots(runner.capacity.sequences, runner.device)
+    launch = runner.launch
 
     def watched(chunks):
         with Traffic() as traffic:
-            picks = step(chunks)
+            picks = launch(chunks)
         steps.append(traffic)
         return picks
 
-    runner.step = watched
+    runner.launch = watched
     busy = {"top_p": 0.9, "typical_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {5: 1}}
     for parameters in ({}, busy | {"top_n_tokens": 2}, busy | {"top_k": 0}):
         for reply in llm.generate(PROMPTS, max_new_tokens=3, **parameters):

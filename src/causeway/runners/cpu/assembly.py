@@ -1,11 +1,10 @@
 """Binding a program to its weights, as the operations that C++ runs."""
 
-from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 from causeway.checkpoint.tensors import Tensor
-from causeway.models.lora import Lora
+from causeway.models.model import Model
 from causeway.models.program import (
     AddNorm,
     Attend,
@@ -13,34 +12,26 @@ from causeway.models.program import (
     Linear,
     Norm,
     Operation,
-    Program,
     Register,
     Rope,
 )
-from causeway.models.weights import Weights
 from causeway.runners.cpu.packing import Packer, fuse, pad_rows
 
 
 class Assembler:
-    def __init__(
-        self,
-        kernels: ModuleType,
-        program: Program,
-        weights: Weights,
-        loras: Mapping[int, Lora],
-        packer: Packer,
-    ) -> None:
-        self._loras = loras
+    def __init__(self, kernels: ModuleType, model: Model, packer: Packer) -> None:
         self._kernels = kernels
-        self._program = program
-        self._shape = program.shape
-        self._weights = weights
+        self._program = model.program
+        self._shape = model.program.shape
+        self._weights = model.weights
+        self._loras = model.loras
         self._packer = packer
         self._matrices: dict[tuple[Tensor, ...], Any] = {}  # so that a tied head is packed once
         self._ropes: dict[Rope, Any] = {}
 
-    def model(self, pool: object, cache: object) -> Any:
-        program, operations = self._program, []
+    def assemble(self, pool: object, cache: object) -> Any:
+        program = self._program
+        operations = []
         for operation in program.operations:
             operations.append(self._bind(operation))
             if isinstance(operation, Attend) and operation.layer == self._shape.layers - 1:

@@ -7,71 +7,51 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Draw, Pick, Query
-from causeway.runners.torch.transfer import Upload
+from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Pick
+from causeway.runners.torch.processors import Processors, Row
+from causeway.runners.torch.slots import Slots
+from causeway.runners.torch.transfer import Download, Upload
 
+LOGIT_ROWS = 128  # widened to float32 at a time
+_RESULTS = 6  # tensors that `Answers.compute` returns
 _TIES = 32  # candidates beyond top_k, for those that tie with the last of it
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def _kind(draw: Draw) -> tuple[bool, bool]:
-    return draw.sampling.temperature == 0, draw.sampling.top_k == 0
+def _kind(row: Row) -> tuple[bool, bool]:
+    return row.rules.sampling.temperature == 0, row.rules.sampling.top_k == 0
 
 
 class _Draws:
-    """Draws of one kind: greedy, from the top k, or from the whole vocabulary."""
+    """Rows that are sampled in one way: greedily, from the top k, or from the whole vocabulary."""
 
-    def __init__(self, draws: dict[int, Draw], upload: Upload) -> None:
-        self.rows = upload.ints(list(draws))
-        listed = list(draws.values())
-        options = self._options = [draw.sampling for draw in listed]
+    def __init__(self, slots: Slots, rows: dict[int, Row], upload: Upload) -> None:
+        self.rows = upload.ints(list(rows))
+        listed = list(rows.values())
+        options = self._options = [row.rules.sampling for row in listed]
         self._greedy, self._whole = _kind(listed[0])
-        repeated = [(row, token) for row, d in enumerate(listed) for token in set(d.repeated)]
-        biased = [(row, token) for row, d in enumerate(listed) for token, _ in d.biases]
-        self._repeated = upload.ints(np.reshape(repeated, (-1, 2)).T)
-        self._biased = upload.ints(np.reshape(biased, (-1, 2)).T)
-        self._biases = upload.floats([bias for draw in listed for _, bias in draw.biases])
-        masks = {row: draw.allowed for row, draw in enumerate(listed) if draw.allowed}
-        words = -(-max(map(len, masks.values()), default=0) // 4)
-        self._masked = upload.ints(list(masks))
-        self._masks = upload.ints(
-            [np.frombuffer(mask.ljust(4 * words, b"\0"), "<i4") for mask in masks.values()]
-        )
+        self._processors = Processors(slots, listed, upload)
         self._top_k = upload.ints([[option.top_k] for option in options])
-        self._numbers = upload.floats(
+        self._filters = upload.floats(
             [
-                (o.repetition_penalty, o.temperature, o.top_p, o.min_p, o.typical_p, draw.uniform)
-                for o, draw in zip(options, listed, strict=True)
+                (o.temperature, o.top_p, o.min_p, o.typical_p, row.rules.uniform(row.length))
+                for o, row in zip(options, listed, strict=True)
             ]
         )
 
     def choose(self, all_logits: torch.Tensor) -> torch.Tensor:
         logits = all_logits[self.rows.tensor]
-        penalty, *filters = self._numbers.tensor.split(1, dim=1)
-        if self._repeated.array.size:
-            rows, tokens = self._repeated.tensor
-            seen, factor = logits[rows, tokens], penalty[rows, 0]
-            logits[rows, tokens] = torch.where(seen < 0, seen * factor, seen / factor)
-        if self._biased.array.size:
-            logits.index_put_(tuple(self._biased.tensor), self._biases.tensor, accumulate=True)
-        if self._masked.array.size:
-            bits = (
-                self._masks.tensor[..., None] >> torch.arange(32, device=logits.device) & 1
-            ).flatten(1)
-            bits = torch.nn.functional.pad(bits, (0, logits.shape[1] - bits.shape[1]))
-            rows = self._masked.tensor
-            logits[rows] = logits[rows].masked_fill(bits == 0, -math.inf)
+        self._processors.apply(logits)
         peak, chosen = logits.max(-1)
         if not self._greedy:
-            chosen = self._sample(logits, *filters)
+            chosen = self._sample(logits)
         return chosen.masked_fill(peak == -math.inf, NONE_ALLOWED)
 
-    def _sample(self, logits: torch.Tensor, *filters: torch.Tensor) -> torch.Tensor:
-        temperature, top_p, min_p, typical_p, uniform = filters
+    def _sample(self, logits: torch.Tensor) -> torch.Tensor:
+        temperature, top_p, min_p, typical_p, uniform = self._filters.tensor.split(1, dim=1)
         size = logits.shape[1]
         width = size if self._whole else min(size, max(o.top_k for o in self._options) + _TIES)
         best, tokens = logits.topk(width)  # [rows, width], likeliest first
@@ -106,20 +86,22 @@ def _lowest_holding(
 class Answers:
     """Some queries: packed for the upload, answered on the device, and read from the download."""
 
-    def __init__(self, queries: Sequence[Query], upload: Upload) -> None:
-        self._queries = queries
-        self._given = upload.ints([query.token for query in queries])
-        kinds: dict[tuple[bool, bool], dict[int, Draw]] = {}
-        for row, query in enumerate(queries):
-            if query.draw:
-                kinds.setdefault(_kind(query.draw), {})[row] = query.draw
-        self._draws = [_Draws(draws, upload) for draws in kinds.values()]
-        wanted = [query.alternatives for query in queries if query.alternatives is not None]
-        self._alternatives = max(wanted, default=None)
-        self._kept = upload.ints([row for row, query in enumerate(queries) if query.keep_logits])
+    def __init__(self, slots: Slots, rows: Sequence[Row], upload: Upload) -> None:
+        self._rows = rows
+        self._given = upload.ints([row.query.token or 0 for row in rows])
+        kinds: dict[tuple[bool, bool], dict[int, Row]] = {}
+        for index, row in enumerate(rows):
+            if row.query.token is None:
+                kinds.setdefault(_kind(row), {})[index] = row
+        self._draws = [_Draws(slots, members, upload) for members in kinds.values()]
+        scored = (r for r in rows if r.query.token is not None or r.rules.alternatives is not None)
+        self._alternatives = max((row.rules.alternatives or 0 for row in scored), default=None)
+        self._kept = upload.ints([n for n, row in enumerate(rows) if row.rules.keep_logits])
 
-    def __len__(self) -> int:
-        return len(self._queries)
+    @classmethod
+    def in_tiles(cls, slots: Slots, rows: Sequence[Row], upload: Upload) -> list["Answers"]:
+        starts = range(0, len(rows), LOGIT_ROWS)
+        return [cls(slots, rows[start : start + LOGIT_ROWS], upload) for start in starts]
 
     def compute(self, logits: torch.Tensor) -> list[torch.Tensor]:
         """Six tensors: tokens, their logprobs and ranks, alternatives and theirs, kept logits."""
@@ -137,10 +119,33 @@ class Answers:
         return [tokens, chosen, (logprobs > chosen).sum(1, keepdim=True) + 1, others, best, kept]
 
     def read(self, arrays: Sequence[NDArray[Any]]) -> list[Pick]:
-        kept, picks = iter(arrays[-1]), []
-        rows = zip(self._queries, *(array.tolist() for array in arrays[:-1]), strict=True)
-        for query, token, (logprob,), (rank,), others, best in rows:
-            alternatives = list(zip(others, best, strict=True))[: query.alternatives or 0]
-            logits = next(kept) if query.keep_logits else None
+        kept = iter(arrays[-1])
+        picks = []
+        columns = zip(self._rows, *(array.tolist() for array in arrays[:-1]), strict=True)
+        for row, token, (logprob,), (rank,), others, best in columns:
+            alternatives = list(zip(others, best, strict=True))[: row.rules.alternatives or 0]
+            logits = next(kept) if row.rules.keep_logits else None
             picks.append(Pick(token, logprob, rank, alternatives, logits))
         return picks
+
+
+class DeviceStep:
+    """A step's results, on their way back from the device."""
+
+    def __init__(
+        self,
+        tiles: Sequence[Answers],
+        results: Sequence[list[torch.Tensor]],
+        order: Sequence[int] | None = None,
+    ) -> None:
+        """`order` has each query's row, if the rows were not computed in the queries' order."""
+        self._tiles = tiles
+        self._download = Download([tensor for tensors in results for tensor in tensors])
+        self._order = order
+
+    def collect(self) -> list[Pick]:
+        arrays = self._download.wait()
+        picks = []
+        for index, tile in enumerate(self._tiles):
+            picks += tile.read(arrays[index * _RESULTS : (index + 1) * _RESULTS])
+        return picks if self._order is None else [picks[row] for row in self._order]

@@ -8,7 +8,6 @@ import torch
 
 from causeway.base.errors import LoadError, install_hint
 from causeway.checkpoint.adapter import Adapter, base_name
-from causeway.runners.base import Chunk
 from causeway.runners.transformers.loading import explained
 
 try:
@@ -40,17 +39,17 @@ class Adapters:
             for layer in layers.values():
                 layer.register_forward_hook(self._add_low_ranks)
 
-    def select(self, chunks: Sequence[Chunk]) -> None:
-        """Prepare for a forward pass over these. Unless adapters `mix`, they all have the same."""
+    def select(self, chunks: Sequence[tuple[int, int]]) -> None:
+        """Takes each chunk's adapter and length. Unless adapters `mix`, all have the same one."""
         if self.mix:
             self._spans, first = [], 0
-            for number, run in groupby(chunks, key=lambda chunk: chunk.adapter):
-                end = first + sum(len(chunk.tokens) for chunk in run)
+            for number, run in groupby(chunks, key=lambda chunk: chunk[0]):
+                end = first + sum(length for _, length in run)
                 self._spans.append((self._names.get(number, ""), slice(first, end)))
                 first = end
-            # To the last row: a sequence that runs alone may bring its history along.
+            # To the last row: an unpaged sequence may have its earlier tokens run again.
             self._spans[-1] = self._spans[-1][0], slice(self._spans[-1][1].start, None)
-        elif (number := chunks[0].adapter) != self._active:
+        elif (number := chunks[0][0]) != self._active:
             with torch.inference_mode(False):
                 if number in self._names:
                     self._peft.base_model.enable_adapter_layers()

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.config import SLIDING
 from causeway.runners.base import BLOCK, Chunk
+from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Upload
 
 IMPLEMENTATION = "causeway"
@@ -22,7 +23,7 @@ _BOOKKEEPING = {"position_ids", "cache_position"}  # tensors that attention is h
 class _Group:
     """Chunks of one length, which attend in one call: all the decodes, or a piece of a prompt."""
 
-    def __init__(self, chunks: dict[int, Chunk], upload: Upload) -> None:
+    def __init__(self, slots: Slots, chunks: dict[int, Chunk], upload: Upload) -> None:
         """`chunks` are keyed by their first row in the batch."""
         listed = list(chunks.values())
         self.count, self.length = len(listed), len(listed[0].tokens)
@@ -31,7 +32,7 @@ class _Group:
         width = -(-self._reach // BLOCK)
         self._rows = upload.ints(np.add.outer(list(chunks), range(self.length)).ravel())
         self._starts = upload.ints([[chunk.start] for chunk in listed])
-        self._tables = upload.ints([(chunk.blocks + [0] * width)[:width] for chunk in listed])
+        self._tables = upload.ints([(slots[c.slot].blocks + [0] * width)[:width] for c in listed])
         self._views: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def view(self, like: torch.Tensor, window: int | None, group: int) -> tuple[Any, ...]:
@@ -59,18 +60,20 @@ class _Group:
 class Layout:
     """Where a batch's tokens come from and go to."""
 
-    def __init__(self, chunks: Sequence[Chunk], upload: Upload) -> None:
+    def __init__(self, slots: Slots, chunks: Sequence[Chunk], upload: Upload) -> None:
         ends = list(accumulate(len(chunk.tokens) for chunk in chunks))
         placed = {end - len(c.tokens): c for c, end in zip(chunks, ends, strict=True)}
         places = [(c, at) for c in chunks for at in range(c.start, c.start + len(c.tokens))]
         self.tokens = upload.ints([[token for chunk in chunks for token in chunk.tokens]])
         self.positions = upload.ints([[at for _, at in places]])
-        self.slots = upload.ints([c.blocks[at // BLOCK] * BLOCK + at % BLOCK for c, at in places])
+        self.slots = upload.ints(
+            [slots[c.slot].blocks[at // BLOCK] * BLOCK + at % BLOCK for c, at in places]
+        )
         asked = (range(end - len(c.queries), end) for c, end in zip(chunks, ends, strict=True))
         self.outputs = upload.ints([row for rows in asked for row in rows])
         decodes = {row: chunk for row, chunk in placed.items() if len(chunk.tokens) == 1}
         prompts = [{row: chunk} for row, chunk in placed.items() if len(chunk.tokens) > 1]
-        self.groups = [_Group(members, upload) for members in (decodes, *prompts) if members]
+        self.groups = [_Group(slots, members, upload) for members in (decodes, *prompts) if members]
 
 
 class PagedAttention:

@@ -9,23 +9,25 @@ import torch
 
 from causeway.base.errors import UnsupportedError
 from causeway.runners.base import Chunk
+from causeway.runners.torch.slots import Slot
 from causeway.runners.torch.transfer import Upload
 from causeway.runners.transformers.attention import IMPLEMENTATION, Layout, PagedAttention
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-class Solo:
-    """The part of a sequence that its own cache lacks: all of it, if it has none that fits."""
+class Unpaged:
+    """The part of a sequence that its private cache lacks: all of it, if it has none that fits."""
 
-    def __init__(self, chunk: Chunk, upload: Upload) -> None:
-        self.memo = chunk.memo if chunk.memo is not None else {}
-        # Taken out, since a step that fails leaves it half updated.
-        self.cache, self.start = self.memo.pop("cache", (None, 0))
+    def __init__(self, slot: Slot, chunk: Chunk, upload: Upload) -> None:
+        self.slot = slot
+        self.cache, self.start = slot.private_cache
+        slot.private_cache = (None, 0)  # until the step succeeds: a failure leaves it half updated
         if self.cache is None or self.start != chunk.start:
-            self.cache, self.start = None, 0
+            self.cache = None
+            self.start = 0
         self.end = chunk.start + len(chunk.tokens)
-        self.tokens = upload.ints([[*chunk.history[self.start : chunk.start], *chunk.tokens]])
+        self.tokens = upload.ints([slot.tokens[self.start : self.end]])
         count = self.end - self.start
         self.outputs = upload.ints(range(count - len(chunk.queries), count))
 
@@ -68,20 +70,20 @@ class Forward:
             raise UnsupportedError("it has attention of its own")
         return logits
 
-    def solo(self, solo: Solo) -> torch.Tensor:
-        tokens = solo.tokens.tensor
+    def unpaged(self, inputs: Unpaged) -> torch.Tensor:
+        tokens = inputs.tokens.tensor
         arguments = {"input_ids": tokens, "use_cache": self.cache_name is not None}
-        if self.cache_name and solo.cache is not None:
-            arguments[self.cache_name] = solo.cache
+        if self.cache_name and inputs.cache is not None:
+            arguments[self.cache_name] = inputs.cache
         if "cache_position" in self._parameters:
             # Older state-space models take it as a place in their convolution's window.
-            start = solo.start and solo.start + getattr(self._model.config, "conv_kernel", 0)
+            start = inputs.start and inputs.start + getattr(self._model.config, "conv_kernel", 0)
             arguments["cache_position"] = (
                 torch.arange(tokens.shape[1], device=tokens.device) + start
             )
-        logits, output = self._call(solo.outputs.tensor, **arguments)
+        logits, output = self._call(inputs.outputs.tensor, **arguments)
         if self.cache_name:
-            solo.memo["cache"] = getattr(output, self.cache_name, None), solo.end
+            inputs.slot.private_cache = getattr(output, self.cache_name, None), inputs.end
         return logits
 
     def _call(self, rows: torch.Tensor, **arguments: Any) -> tuple[torch.Tensor, Any]:

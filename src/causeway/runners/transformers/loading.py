@@ -16,7 +16,7 @@ from causeway.checkpoint.config import context_length
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
 from causeway.checkpoint.tensors import read_tensors
 from causeway.runners.base import BLOCK
-from causeway.runners.budget import Needs
+from causeway.runners.plan import Needs
 from causeway.runners.torch.devices import choose_dtype
 
 _IS_V4 = transformers.__version__.startswith("4.")
@@ -75,7 +75,7 @@ def _arguments(
     return arguments
 
 
-def survey(checkpoint: Checkpoint, options: Options, device: str) -> Needs:
+def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Needs:
     """The memory that a model needs, from a copy of it that has no weights."""
     config = load_config(checkpoint, options)
     with explained(checkpoint.folder.name), accelerate.init_empty_weights():

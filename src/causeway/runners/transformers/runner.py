@@ -3,46 +3,45 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from causeway.base import machine
-from causeway.base.options import Options
-from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import steady_rope_length
-from causeway.runners.base import Capacity, Chunk, Pick
-from causeway.runners.budget import GPU_SHARE, Needs, plan_cache, require_room
-from causeway.runners.torch.devices import check_device, free_memory
-from causeway.runners.torch.sampler import Answers
-from causeway.runners.torch.transfer import Upload, download
+from causeway.runners.base import Capacity, Chunk, Rules
+from causeway.runners.plan import Plan
+from causeway.runners.torch.devices import free_memory
+from causeway.runners.torch.processors import rows_of
+from causeway.runners.torch.sampler import LOGIT_ROWS, Answers, DeviceStep
+from causeway.runners.torch.slots import NewTokens, Slots
+from causeway.runners.torch.transfer import Upload
 from causeway.runners.transformers.attention import Layout, PagedAttention
-from causeway.runners.transformers.forward import Forward, Solo
-from causeway.runners.transformers.loading import explained, load_model, survey
+from causeway.runners.transformers.forward import Forward, Unpaged
+from causeway.runners.transformers.loading import explained, load_model
 from causeway.runners.transformers.selfcheck import SelfCheck, paging_obstacle
 
 logger = logging.getLogger("causeway")
-
-_LOGIT_ROWS = 128  # widened to float32 at a time
 
 
 @dataclass
 class _Pass:
     """One call of the model, and the answers to its chunks' queries."""
 
-    indices: list[int]  # of its chunks in the step
-    inputs: Layout | Solo
+    chunks: list[Chunk]
+    inputs: Layout | Unpaged
     answers: list[Answers]
 
 
-class TorchRunner:
-    def __init__(self, checkpoint: Checkpoint, options: Options, device: str) -> None:
-        check_device(device)
-        needs = survey(checkpoint, options, device)
-        require_room(needs.weight_bytes, free_memory(device))
+class TransformersRunner:
+    def __init__(self, plan: Plan) -> None:
+        checkpoint, options, device = plan.checkpoint, plan.options, plan.device
+        plan.spare()  # refuses a model that cannot fit, before its weights are fetched
         threads = options.threads or machine.usable_cores()
         torch.set_num_threads(threads)
         model = self.model = load_model(checkpoint, options, device)
+        self.dtype: torch.dtype = model.dtype
         self._adapters = None
         if checkpoint.adapters:
             from causeway.runners.transformers.adapters import Adapters
@@ -57,8 +56,8 @@ class TorchRunner:
             check = SelfCheck(model, self._forward, self.device, len(table))
             obstacle = paging_obstacle(model) or check.try_paging()
             if obstacle or steady:
-                check.try_own_cache()
-        context, blocks = self._plan(options, needs)
+                check.try_private_cache()
+        context, blocks = self._size_cache(plan)
         if not obstacle:
             self._forward.use(PagedAttention(blocks))
         self.capacity = Capacity(
@@ -69,62 +68,78 @@ class TorchRunner:
             sequences=16 if obstacle else 64 if device == "cpu" else 256,
             paged_length=0 if obstacle else steady,
         )
+        self._slots = Slots(self.capacity.sequences, self.device)
         self.description = (
             f"torch runner, {_places(model, device)}, {threads} thread{'s' * (threads > 1)}, "
             f"{str(model.dtype).removeprefix('torch.')}, "
             + (f"one sequence at a time (as {obstacle})" if obstacle else "paged")
         )
+        if device == "cpu" and options.runner == "auto":
+            self.description += f" (not native, as {plan.reason})"
 
-    def _plan(self, options: Options, needs: Needs) -> tuple[int, int]:
-        """Size the cache by the device that has room for the fewest blocks."""
+    def _size_cache(self, plan: Plan) -> tuple[int, int]:
+        """By the device that has room for the fewest blocks."""
         attention = self._forward.attention
-        sizes = attention.block_bytes() if attention else {self.device: needs.block_bytes}
-        needs = replace(needs, block_bytes=sum(sizes.values()))
-        spare = (
-            min(free_memory(device) // size for device, size in sizes.items()) * needs.block_bytes
-        )
-        return plan_cache(options, needs, spare, None if self.device.type == "cpu" else GPU_SHARE)
+        sizes = attention.block_bytes() if attention else {self.device: plan.needs.block_bytes}
+        needs = replace(plan.needs, block_bytes=sum(sizes.values()))
+        fitting = min(free_memory(device) // size for device, size in sizes.items())
+        return replace(plan, needs=needs).cache(spare=fitting * needs.block_bytes)
 
     @torch.inference_mode()
-    def step(self, chunks: Sequence[Chunk]) -> list[Pick]:
-        upload = Upload()
-        passes = [self._prepare(chunks, indices, upload) for indices in self._split(chunks)]
-        upload.send(self.device)
-        results = [tensors for one in passes for tensors in self._run(chunks, one)]
-        arrays = iter(
-            download([tensor for tensors in results for tensor in tensors]) if results else ()
-        )
-        found: dict[int, list[Pick]] = {}
-        for one in passes:
-            picks = (p for a in one.answers for p in a.read([next(arrays) for _ in results[0]]))
-            for index in one.indices:
-                found[index] = [next(picks) for _ in chunks[index].queries]
-        return [pick for index in range(len(chunks)) for pick in found[index]]
+    def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
+        self._slots.open(slot, rules, tokens, blocks)
 
-    def _split(self, chunks: Sequence[Chunk]) -> Iterator[list[int]]:
+    def close(self, slot: int) -> None:
+        self._slots.pop(slot, None)
+
+    @torch.inference_mode()
+    def launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
+        upload = Upload()
+        new_tokens = NewTokens(self._slots, chunks, upload)
+        passes = [self._prepare(members, upload) for members in self._split(chunks)]
+        upload.send(self.device)
+        new_tokens.record()
+        results = [tensors for one in passes for tensors in self._run(one)]
+
+        ran = [chunk for one in passes for chunk in one.chunks]
+        starts = accumulate((len(chunk.queries) for chunk in ran), initial=0)
+        first_row = {chunk.slot: start for chunk, start in zip(ran, starts, strict=False)}
+        order = [first_row[chunk.slot] + n for chunk in chunks for n in range(len(chunk.queries))]
+        return DeviceStep([tile for one in passes for tile in one.answers], results, order)
+
+    def _is_paged(self, chunk: Chunk) -> bool:
+        limit = self.capacity.paged_length
+        return limit is None or chunk.start + len(chunk.tokens) <= limit
+
+    def _adapter_of(self, chunk: Chunk) -> int:
+        return self._slots[chunk.slot].rules.adapter
+
+    def _split(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         """The chunks that can share each call of the model."""
         mix = not self._adapters or self._adapters.mix
-        shared: dict[int, list[int]] = {}
-        for index in sorted(range(len(chunks)), key=lambda index: chunks[index].adapter):
-            if chunks[index].memo is None:
-                shared.setdefault(0 if mix else chunks[index].adapter, []).append(index)
+        shared: dict[int, list[Chunk]] = {}
+        for chunk in sorted(chunks, key=self._adapter_of):
+            if self._is_paged(chunk):
+                shared.setdefault(0 if mix else self._adapter_of(chunk), []).append(chunk)
             else:
-                yield [index]
+                yield [chunk]
         yield from shared.values()
 
-    def _prepare(self, chunks: Sequence[Chunk], indices: list[int], upload: Upload) -> _Pass:
-        members = [chunks[index] for index in indices]
-        queries = [query for chunk in members for query in chunk.queries]
-        tiles = (queries[row : row + _LOGIT_ROWS] for row in range(0, len(queries), _LOGIT_ROWS))
-        inputs = Layout(members, upload) if members[0].memo is None else Solo(members[0], upload)
-        return _Pass(indices, inputs, [Answers(tile, upload) for tile in tiles])
+    def _prepare(self, chunks: list[Chunk], upload: Upload) -> _Pass:
+        slots = self._slots
+        inputs: Layout | Unpaged
+        if self._is_paged(chunks[0]):
+            inputs = Layout(slots, chunks, upload)
+        else:
+            inputs = Unpaged(slots[chunks[0].slot], chunks[0], upload)
+        return _Pass(chunks, inputs, Answers.in_tiles(slots, rows_of(slots, chunks), upload))
 
-    def _run(self, chunks: Sequence[Chunk], one: _Pass) -> list[list[torch.Tensor]]:
+    def _run(self, one: _Pass) -> list[list[torch.Tensor]]:
         if self._adapters:
-            self._adapters.select([chunks[index] for index in one.indices])
+            self._adapters.select([(self._adapter_of(c), len(c.tokens)) for c in one.chunks])
         forward, inputs = self._forward, one.inputs
-        logits = forward.paged(inputs) if isinstance(inputs, Layout) else forward.solo(inputs)
-        tiles = logits[:, : self.capacity.vocabulary].split(_LOGIT_ROWS)
+        logits = forward.paged(inputs) if isinstance(inputs, Layout) else forward.unpaged(inputs)
+        tiles = logits[:, : self.capacity.vocabulary].split(LOGIT_ROWS)
         return [answers.compute(tile) for answers, tile in zip(one.answers, tiles, strict=False)]
 
 

@@ -8,10 +8,11 @@ import torch
 
 from causeway.base.errors import UnsupportedError, first_line
 from causeway.checkpoint.config import FULL, SLIDING
-from causeway.runners.base import Chunk, Query
+from causeway.runners.base import Chunk, Query, Rules
+from causeway.runners.torch.slots import NewTokens, Slots
 from causeway.runners.torch.transfer import Upload
 from causeway.runners.transformers.attention import Layout, PagedAttention
-from causeway.runners.transformers.forward import Forward, Solo
+from causeway.runners.transformers.forward import Forward, Unpaged
 
 logger = logging.getLogger("causeway")
 
@@ -52,25 +53,28 @@ class SelfCheck:
             self._forward.use(None)
         return obstacle
 
-    def try_own_cache(self) -> None:
-        if problem := self._problem(self._solo) if self._forward.cache_name else "it has none":
+    def try_private_cache(self) -> None:
+        if problem := self._problem(self._unpaged) if self._forward.cache_name else "it has none":
             logger.warning(
                 "this model's cache is unusable, so each token rereads the text: %s", problem
             )
             self._forward.cache_name = None
 
-    def _problem(self, run: Callable[[list[Chunk]], torch.Tensor]) -> str | None:
-        memos: list[dict[str, Any]] = [{}, {}]
+    def _problem(self, run: Callable[[Slots, list[Chunk], Upload], torch.Tensor]) -> str | None:
+        slots = Slots(len(self._texts), self._device)
+        for slot, text in enumerate(self._texts):
+            slots.open(slot, Rules(len(text), 0), (), ())
         try:
             for row, (start, end) in enumerate([(0, -1), (-1, None)]):
                 chunks = [
-                    Chunk(text[start:end], start % len(text), [i], [Query(None)], 0, text, memos[i])
-                    for i, text in enumerate(self._texts)
+                    Chunk(slot, start % len(text), tuple(text[start:end]), (slot,), (Query(),))
+                    for slot, text in enumerate(self._texts)
                 ]
+                NewTokens(slots, chunks, upload := Upload())
                 expected = torch.stack([logits[row] for logits in self._expected]).nan_to_num(
                     0, 0, 0
                 )
-                error = (run(chunks).float().nan_to_num(0, 0, 0) - expected).std()
+                error = (run(slots, chunks, upload).float().nan_to_num(0, 0, 0) - expected).std()
                 if not error <= self._tolerance * expected.std():
                     logger.warning(
                         "a way of running this model fails its self-check, and is not used"
@@ -82,13 +86,12 @@ class SelfCheck:
             return f"it raises {type(error).__name__}: {first_line(error)}"
         return None
 
-    def _paged(self, chunks: list[Chunk]) -> torch.Tensor:
-        layout = Layout(chunks, upload := Upload())
+    def _paged(self, slots: Slots, chunks: list[Chunk], upload: Upload) -> torch.Tensor:
+        layout = Layout(slots, chunks, upload)
         upload.send(self._device)
         return self._forward.paged(layout)
 
-    def _solo(self, chunks: list[Chunk]) -> torch.Tensor:
-        upload = Upload()
-        solos = [Solo(chunk, upload) for chunk in chunks]
+    def _unpaged(self, slots: Slots, chunks: list[Chunk], upload: Upload) -> torch.Tensor:
+        inputs = [Unpaged(slots[chunk.slot], chunk, upload) for chunk in chunks]
         upload.send(self._device)
-        return torch.cat([self._forward.solo(solo) for solo in solos])
+        return torch.cat([self._forward.unpaged(one) for one in inputs])

@@ -88,7 +88,7 @@ class Call(ABC):
             raise Refusal(404, f"there is no model {brief(model)}: use one of {known}", "model")
         chosen = {"adapter_id": model} if model in adapters else {}
         parameters = parse_parameters(rest, self._reports() | chosen)
-        top_k = service.defaults.parameters.top_k or 0
+        top_k = service.defaults.parameters.given().get("top_k", 0)
         defaults = Parameters(do_sample=True, top_k=top_k, max_new_tokens=self._new_tokens)
         self.request = Request(prompts, parameters, defaults)
 

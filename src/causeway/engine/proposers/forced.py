@@ -1,0 +1,15 @@
+"""The tokens that a grammar leaves no choice about."""
+
+from collections.abc import Iterator
+
+from causeway.engine.proposers.base import Proposal, Reserve
+from causeway.engine.sequence import Sequence
+
+
+class ForcedTokens:
+    def propose(
+        self, sequences: list[Sequence], min_chance: float, reserve: Reserve
+    ) -> Iterator[tuple[Sequence, Proposal]]:
+        for sequence in sequences:
+            if sequence.guide and sequence.draft_room > 0 and (tokens := sequence.guide.forced()):
+                yield sequence, Proposal(tokens, [1.0] * len(tokens))

@@ -1,0 +1,85 @@
+"""A runner's plan for a checkpoint, and how it divides memory between weights and KV cache."""
+
+import logging
+from dataclasses import dataclass
+
+from causeway.base.errors import LoadError
+from causeway.base.machine import format_bytes
+from causeway.base.options import Options
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.runners.base import BLOCK, blocks_for
+
+logger = logging.getLogger("causeway")
+
+_WORKING_MEMORY = 256 * 2**20  # activations, logits and the interpreter
+_USUAL_TOKENS = 2**17  # on a CPU, a cache larger than this, or than one context, must be asked for
+_GPU_SHARE = 0.75  # of the memory beside the weights; the rest is for activations and logits
+
+
+@dataclass(frozen=True)
+class Needs:
+    weight_bytes: int
+    block_bytes: int
+    context: int  # the model's own
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Made from the config alone, before any weights are read."""
+
+    checkpoint: Checkpoint
+    options: Options
+    runner: str  # as the `runner` option names it
+    reason: str
+    device: str
+    needs: Needs
+    free: int  # bytes, on the device
+
+    def spare(self) -> int:
+        """The memory that is left once the weights are loaded."""
+        needed = self.needs.weight_bytes + _WORKING_MEMORY
+        if needed >= self.free:
+            raise LoadError(
+                f"the model needs {format_bytes(needed)} of memory and "
+                f"{format_bytes(self.free)} is free: use a machine with more, or a smaller model"
+            )
+        return self.free - needed
+
+    def cache(self, spare: int | None = None) -> tuple[int, int]:
+        """The context and the number of blocks. A full context always fits, so nothing is stuck.
+
+        `spare` is the free memory as measured after loading, in place of the estimate.
+        """
+        options, needs = self.options, self.needs
+        if options.max_context and options.max_context > needs.context:
+            raise LoadError(
+                f"max_context is {options.max_context}, but the model has only {needs.context} "
+                "positions: lower it or leave it out"
+            )
+        context = options.max_context or needs.context
+        blocks = self._blocks(self.spare() if spare is None else spare, blocks_for(context))
+        if blocks >= blocks_for(context):
+            return context, blocks
+        shortfall = (
+            f"a context of {context} tokens needs "
+            f"{format_bytes(blocks_for(context) * needs.block_bytes)} of KV cache, and there is "
+            f"{format_bytes(blocks * needs.block_bytes)}"
+        )
+        if options.max_context or not blocks:
+            raise LoadError(f"{shortfall}: lower max_context, or raise kv_cache_memory")
+        logger.warning("%s, so the context is %d", shortfall, blocks * BLOCK)
+        return blocks * BLOCK, blocks
+
+    def _blocks(self, spare: int, context_blocks: int) -> int:
+        asked, block_bytes = self.options.kv_cache_memory, self.needs.block_bytes
+        if asked and asked > spare:
+            raise LoadError(
+                f"kv_cache_memory is {format_bytes(asked)}, but only "
+                f"{format_bytes(spare)} is free beside the weights: lower it or leave it out"
+            )
+        if asked:
+            return asked // block_bytes
+        if self.device != "cpu":
+            return int(spare * _GPU_SHARE) // block_bytes
+        usual = min(spare // 2 // block_bytes, _USUAL_TOKENS // BLOCK)
+        return max(usual, min(context_blocks, int(spare * 0.9) // block_bytes))
