@@ -6,7 +6,7 @@
 from typing import Any
 
 from causeway.base.errors import LoadError, install_hint
-from causeway.llm import LLM
+from causeway.llm import LLM, service_of
 from causeway.service.parameters import NEW_TOKENS, parse_parameters
 from causeway.service.request import Request
 
@@ -32,7 +32,7 @@ class CausewayLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()  # the harness always passes batch sizes, but the engine makes its own
         self.llm = LLM(pretrained, **options)
-        self._service = self.llm._service
+        self._service = service_of(self.llm)
 
     @property
     def eot_token_id(self) -> int:

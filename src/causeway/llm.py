@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 from causeway.base.errors import RequestError
-from causeway.base.options import read_options
 from causeway.base.validation import validate
 from causeway.scoring import Score, Scoring, score
 from causeway.service.inputs import is_list_of, parse_inputs, parse_texts
@@ -27,7 +26,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = "", **options: Any) -> None:
-        self._service = Service(model, read_options(options))
+        self._service = Service.load(model, options)
 
     @overload
     def generate(self, prompt: Text, **parameters: Any) -> Completion: ...
@@ -93,3 +92,8 @@ class LLM:
         request = Request(prompts, parse_parameters(parameters))
         completions = self._service.prepare(request).completions()
         return completions if several or request.samples > 1 else completions[0]
+
+
+def service_of(llm: LLM) -> Service:
+    """For Causeway's own layers. It is no part of the public API."""
+    return llm._service

@@ -16,7 +16,7 @@ from causeway.service.inputs import parse_texts
 from causeway.service.parameters import Parameters, alternatives_count
 from causeway.service.request import Request
 from causeway.service.results import Token
-from causeway.service.service import Service
+from causeway.service.view import ModelView
 from causeway.text.detokenizer import decode, spans
 from causeway.text.prompts import Prompt
 
@@ -68,8 +68,8 @@ class _Passage:
     text_start: int
 
 
-def score(service: Service, texts: Sequence[Prompt], options: Scoring) -> Exchange[list[Score]]:
-    window = service.capacity.context
+def score(model: ModelView, texts: Sequence[Prompt], options: Scoring) -> Exchange[list[Score]]:
+    window = model.prompter.context
     stride = options.stride or max(1, window // 2)
     if stride >= window:
         raise must_be("stride", f"below the context's {window} tokens", stride)
@@ -81,8 +81,8 @@ def score(service: Service, texts: Sequence[Prompt], options: Scoring) -> Exchan
             f"there are {len(contexts)} contexts for {len(texts)} texts: give one, or one for each",
             "context",
         )
-    passages = [_join(service, contexts[n % len(contexts)], text) for n, text in enumerate(texts)]
-    windows = [list(_windows(p, window, stride, service.vocabulary.bos)) for p in passages]
+    passages = [_join(model, contexts[n % len(contexts)], text) for n, text in enumerate(texts)]
+    windows = [list(_windows(p, window, stride, model.prompter.vocabulary.bos)) for p in passages]
     prompts, score_from = zip(*(one for several in windows for one in several), strict=True)
     asked = Parameters(
         max_new_tokens=0, top_n_tokens=options.top_n_tokens, adapter_id=options.adapter_id
@@ -92,16 +92,14 @@ def score(service: Service, texts: Sequence[Prompt], options: Scoring) -> Exchan
     for passage, several in zip(passages, windows, strict=True):
         read = (next(completions).raise_error().prompt_tokens for _ in several)
         scores.append(
-            _place(
-                service, passage, [t for tokens in read for t in tokens if t.logprob is not None]
-            )
+            _place(model, passage, [t for tokens in read for t in tokens if t.logprob is not None])
         )
     return scores
 
 
-def _join(service: Service, context: Prompt | None, text: Prompt) -> _Passage:
+def _join(model: ModelView, context: Prompt | None, text: Prompt) -> _Passage:
     """Strings are tokenised together. A token that straddles the join counts as the text's."""
-    vocabulary = service.vocabulary
+    vocabulary = model.prompter.vocabulary
     if not text:
         raise RequestError("the text is empty: give at least one token", "text")
     if isinstance(text, str) and not isinstance(context, tuple):
@@ -109,14 +107,14 @@ def _join(service: Service, context: Prompt | None, text: Prompt) -> _Passage:
         tokens, alone = vocabulary.encode(before + text), vocabulary.encode(before)
         parted = (n for n, (a, b) in enumerate(zip(tokens, alone, strict=False)) if a != b)
         first = next(parted, len(alone)) if before else 0
-        service.prompter.check_tokens("text", tokens)
+        model.prompter.check_tokens("text", tokens)
         return _Passage(tokens, first, before + text, len(before))
     if not isinstance(text, tuple) or isinstance(context, str):
         raise RequestError(
             "a text and its context must both be strings, or both token ids", "context"
         )
     opening = list(context) if isinstance(context, tuple) else []
-    service.prompter.check_tokens("text", tokens := [*opening, *text])
+    model.prompter.check_tokens("text", tokens := [*opening, *text])
     return _Passage(
         tokens, len(opening), decode(vocabulary, tokens), len(decode(vocabulary, opening))
     )
@@ -136,8 +134,8 @@ def _windows(
             return
 
 
-def _place(service: Service, passage: _Passage, scored: list[Token]) -> Score:
-    vocabulary, shift = service.vocabulary, passage.text_start
+def _place(model: ModelView, passage: _Passage, scored: list[Token]) -> Score:
+    vocabulary, shift = model.prompter.vocabulary, passage.text_start
     size = sum(len(vocabulary.bytes_of(token.id)) for token in scored if not token.special)
     if passage.first == 0:
         first = passage.tokens[0]

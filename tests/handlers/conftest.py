@@ -6,7 +6,7 @@ def rules_of():
     """The prompt and the rules that a handler hands to the engine for a payload."""
 
     def first_sequence(handler, payload):
-        sequence = handler._service.prepare(handler._parse(payload).request).sequences[0]
+        sequence = handler._service.prepare(handler._dialect.parse(payload).request).sequences[0]
         return "".join(map(handler._service.vocabulary.text_of, sequence.tokens)), sequence.rules
 
     return first_sequence

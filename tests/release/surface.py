@@ -1,4 +1,4 @@
-"""What a release offers, as JSON. It uses public names only, so it runs under any release.
+"""What a release offers, as JSON.
 
 `python -m tests.release.surface FOLDER` records the installed release in a new folder of pins.
 """
@@ -15,7 +15,7 @@ import typer
 
 import causeway
 from benchmarks.engines import http_server
-from causeway.cli.main import app
+from causeway.cli.main import make_app
 from tests.support import SMOLLM2, command, ids, tiny
 
 CHAT = [{"role": "user", "content": "Repeat this twice: the ferry leaves at seven."}]
@@ -64,7 +64,7 @@ def signatures():
 
 
 def flags():
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(make_app()).commands
     return {
         name: sorted(flag for p in one.params for flag in (*p.opts, *p.secondary_opts))
         for name, one in commands.items()

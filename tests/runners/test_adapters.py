@@ -78,7 +78,8 @@ def test_several_adapters_share_a_batch_and_no_prefix(base, tmp_path, options, s
     watch_steps(llm, lambda chunks: mixes.append({s.rules.adapter for s in running[: len(chunks)]}))
     payload = {"inputs": PROMPTS, "max_new_tokens": 5, "eos_token_id": []}
     requests = [
-        EndpointHandler(llm)._parse(payload | {"adapter_id": name}).request for name in models
+        EndpointHandler(llm)._dialect.parse(payload | {"adapter_id": name}).request
+        for name in models
     ]
     generations = [service.prepare(request) for request in requests]
     # Submitted as one, so that they are sure to meet.

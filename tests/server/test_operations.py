@@ -180,7 +180,7 @@ def test_metrics_count_tokens_and_errors(handler):
 
 
 def test_a_fault_shows_no_traceback_and_a_path_forges_no_log_line(handler, caplog):
-    handler._parse = lambda data: open("/no/such/secret")  # noqa: SIM115
+    handler._dialect.parse = lambda data: open("/no/such/secret")  # noqa: SIM115
     with caplog.at_level(logging.INFO, "causeway"), serving(handler) as server:
         reply = server.post("/", json=GO)
         assert server.get("/a%0Ab").status_code == 404

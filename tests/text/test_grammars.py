@@ -129,7 +129,7 @@ def test_forced_tokens_share_a_step_and_neighbours_do_not_notice(tiny_folder):
     alone = ids(llm.generate("Hi", max_new_tokens=200, eos_token_id=[]))
     neighbour = llm._service.prepare(
         ChatHandler(llm)
-        ._parse({"inputs": "Hi", "temperature": 0, "max_tokens": 200, "eos_token_id": []})
+        ._dialect.parse({"inputs": "Hi", "temperature": 0, "max_tokens": 200, "eos_token_id": []})
         .request
     )
     watch_steps(llm, steps.append)
@@ -137,7 +137,7 @@ def test_forced_tokens_share_a_step_and_neighbours_do_not_notice(tiny_folder):
     assert (reply.text, len(steps) <= 3, len(reply.tokens) > 15) == (text, True, True)
 
     payload = {"inputs": "Go", "grammar": {"type": "json", "value": array(WORD, 9, minItems=9)}}
-    constrained = llm._service.prepare(ChatHandler(llm)._parse(payload).request)
+    constrained = llm._service.prepare(ChatHandler(llm)._dialect.parse(payload).request)
     llm._service.loop.submit(constrained.sequences)
     assert ids(neighbour.completions()[0]) == alone
     assert any(len(chunks) == 2 for chunks in steps)

@@ -10,8 +10,11 @@ from causeway.base.errors import CausewayError, must_be
 from causeway.cli import files
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.handlers import HANDLERS, handler_named
+from causeway.handlers.base import Deployment, dialect_of
 from causeway.handlers.payload import shared_parameters
+from causeway.jobs.openai import OpenAITask
 from causeway.jobs.tasks import HandlerTask, Task
+from causeway.service.service import Service
 
 
 @engine_flags
@@ -35,10 +38,11 @@ def batch(
     options: Given,
 ) -> None:
     """Run a handler over a file. Run it again to finish a job that was interrupted."""
-    kind, others = handler_named(handler or "standard"), jsonio.loads(more, "--parameters")
+    dialect = dialect_of(handler_named(handler or "standard"))
+    others = jsonio.loads(more, "--parameters")
     if not isinstance(others, dict):
         raise must_be("--parameters", "a JSON object", others)
-    shared = shared_parameters(others | parameters, kind._extras)
+    shared = shared_parameters(others | parameters, dialect.extras)
     if handler == "likelihood":
         shared.setdefault("return_logits", False)  # they would be megabytes a row
     job = files.Files(input, output, column, format, overwrite)
@@ -48,12 +52,10 @@ def batch(
         )
 
     def build(model: str, options: Mapping[str, Any]) -> Task:
-        loaded = kind(model, **options)
+        service = Service.load(model, options)
         if job.source.is_openai:
-            from causeway.jobs.openai import OpenAITask  # which imports FastAPI
-
-            return OpenAITask(loaded._service, shared)
-        return HandlerTask(loaded, job.source, shared, chat)
+            return OpenAITask(service, shared)
+        return HandlerTask(Deployment(service, dialect(service)), job.source, shared, chat)
 
     settings = {"handler": handler or "standard", "chat": chat, "set of parameters": shared}
     files.exit_with(job.run(files.workers(build, model, options, ray), settings))

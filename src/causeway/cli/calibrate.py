@@ -10,7 +10,8 @@ from causeway.base.errors import CausewayError
 from causeway.cli import files
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.cli.solve import AnswerColumn, method_flags
-from causeway.handlers.math import MathHandler
+from causeway.handlers.base import Deployment
+from causeway.handlers.math import MathDialect
 from causeway.handlers.payload import shared_parameters
 from causeway.jobs.driver import Driver
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
@@ -18,6 +19,7 @@ from causeway.jobs.journal import refusal
 from causeway.math import report
 from causeway.math.calibration import FILE_NAME, FORMAT, Calibration
 from causeway.math.solving import Method
+from causeway.service.service import Service
 
 _FEWEST_PROBLEMS = 50
 _FEWEST_OF_A_KIND = 3  # right and wrong answers, in each half
@@ -70,22 +72,25 @@ def calibrate(
     _check_enough(job.source.count)
     job.source.holds_payloads = False  # a fit is for one set of parameters, not for each row's own
 
-    handler = MathHandler(model, calibration=False, **options)
-    service, task = handler._service, GradingTask(handler, job.source, shared, answers)
+    service = Service.load(model, options)
+    dialect = MathDialect(service, calibration=False)
+    task = GradingTask(Deployment(service, dialect), job.source, shared, answers)
     tally = job.run(Driver(task), {"set of parameters": shared, "answer column": answers})
     marked = list(task.marked(job.output))
     fitting, held_out = (
         [reply for reply, held in marked if held is side] for side in (False, True)
     )
-    taught, judged_on = ([reply["correct"] for reply in half] for half in (fitting, held_out))
-    _check_enough(len(marked), taught, judged_on)
-
-    settings = handler._settings(handler._parse({"inputs": "?", **shared}))
-    fit, right = (
-        Calibration.fit(fitting, taught, service.fingerprint, settings),
-        np.array(judged_on, float),
+    fitting_marks, held_out_marks = (
+        [reply["correct"] for reply in half] for half in (fitting, held_out)
     )
-    judged = report.judge(fit, float(np.mean(taught)), held_out, right)
+    _check_enough(len(marked), fitting_marks, held_out_marks)
+
+    settings = dialect.settings(dialect.parse({"inputs": "?", **shared}))
+    fit, right = (
+        Calibration.fit(fitting, fitting_marks, service.fingerprint, settings),
+        np.array(held_out_marks, float),
+    )
+    judged = report.judge(fit, float(np.mean(fitting_marks)), held_out, right)
     output.write_text(fit.to_json())
     page.write_text(report.render(service.public_name, fit, len(fitting), right, judged), "utf-8")
     print(f"On {len(right)} held-out problems, accuracy is {right.mean():.1%}.")

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from causeway.base.errors import CausewayError
-from causeway.base.options import read_options
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.service.parameters import CHAT_SAMPLING, Parameters, parse_parameters
@@ -30,7 +29,7 @@ def chat(
 ) -> None:
     """Talk to a model. /clear starts again, Ctrl-C cuts a reply short, /exit or Ctrl-D leaves."""
     checked = parse_parameters(parameters)
-    service = Service(model, read_options(options))
+    service = Service.load(model, options)
     opening = [{"role": "system", "content": system}] if system else []
     service.prompter.template.render([*opening, {"role": "user", "content": "?"}], {})  # fail now
     with contextlib.suppress(ImportError):

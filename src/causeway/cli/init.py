@@ -9,6 +9,7 @@ import typer
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError
 from causeway.cli import terminal
+from causeway.deploy.files import endpoint_files, write_files
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader
 
@@ -34,8 +35,6 @@ def init(
     ] = False,
 ) -> None:
     """Write handler.py and requirements.txt, and put a payload through them."""
-    from causeway.deploy.files import endpoint_files, write_files  # other commands start sooner
-
     files = endpoint_files(handler, wheel)
     write_files(folder, files, overwrite)
     terminal.note(f"wrote {', '.join(files)} in {folder}")

@@ -1,28 +1,28 @@
 """The list of commands, and how a user's mistake is reported."""
 
+import importlib
 import io
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from typing import NoReturn
 
 import typer
 
 from causeway.base.errors import CausewayError
-from causeway.cli import batch, calibrate, chat, init, inspect, run, score, serve, solve, terminal
+from causeway.cli import terminal
 
-app = typer.Typer(
-    help="Run a causal language model, fast.", add_completion=False, pretty_exceptions_enable=False
-)
-app.command()(run.run)
-app.command()(chat.chat)
-app.command()(inspect.inspect)
-app.command()(init.init)
-app.command()(serve.serve)
-app.command()(batch.batch)
-app.command()(score.score)
-app.command()(solve.solve)
-app.command()(calibrate.calibrate)
+# Each is a function in the module of the same name.
+COMMANDS = ("run", "chat", "inspect", "init", "serve", "batch", "score", "solve", "calibrate")
+
+
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.callback(help="Run a causal language model, fast.")(lambda: None)
+    for name in names:
+        app.command()(getattr(importlib.import_module(f"causeway.cli.{name}"), name))
+    return app
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
@@ -37,8 +37,10 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    arguments = sys.argv[1:] or ["--help"]
+    app = make_app(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)  # imports no other
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="causeway", standalone_mode=False))
+        sys.exit(app(arguments, prog_name="causeway", standalone_mode=False))
     except CausewayError as error:
         _fail(str(error))
     except BrokenPipeError:  # the reader has all that it wants

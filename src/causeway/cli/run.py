@@ -9,7 +9,6 @@ import typer
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError
-from causeway.base.options import read_options
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.handlers import HANDLERS
@@ -44,7 +43,7 @@ def run(
         raise CausewayError("give a prompt or --payload FILE, but not both")
     checked = parse_parameters(parameters)
     if prompt is not None and handler is None:
-        service = Service(model, read_options(options))
+        service = Service.load(model, options)
         chats = service.prompter.template.exists and not raw
         asked = Chat(({"role": "user", "content": prompt},)) if chats else prompt
         terminal.note(terminal.speed(terminal.stream(service.prepare(Request((asked,), checked)))))

@@ -13,10 +13,12 @@ from causeway.base.errors import CausewayError
 from causeway.base.validation import validate
 from causeway.cli import files, terminal
 from causeway.cli.flags import Given, Model, engine_flags, flags
-from causeway.handlers.score import ScoreHandler
+from causeway.handlers.base import Deployment
+from causeway.handlers.score import ScoreDialect
 from causeway.jobs.tasks import HandlerTask, Task
 from causeway.llm import LLM
 from causeway.scoring import Score, Scoring
+from causeway.service.service import Service
 
 _BITS = (1, 3, 6, 10)  # of surprise, between one shade and the next
 _SHADES = ("#ffffff", "#fff3bf", "#ffd8a8", "#ffa8a8", "#ff6b6b")
@@ -85,8 +87,10 @@ def score(
     )
 
     def build(model: str, options: Mapping[str, Any]) -> Task:
-        handler, without = ScoreHandler(model, **options), () if detailed else ["tokens"]
-        return HandlerTask(handler, job.source, shared, context_column=context, without=without)
+        service = Service.load(model, options)
+        deployment = Deployment(service, ScoreDialect(service))
+        without = () if detailed else ["tokens"]
+        return HandlerTask(deployment, job.source, shared, context_column=context, without=without)
 
     settings = {
         "handler": "score",

@@ -1,6 +1,5 @@
 """`causeway solve`: a math problem with its votes and confidence, or a file of them."""
 
-import csv
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +8,14 @@ import typer
 from causeway.base.errors import CausewayError
 from causeway.cli import files, terminal
 from causeway.cli.flags import Given, Model, engine_flags, flags, sampling_flags
-from causeway.handlers.math import MathHandler
+from causeway.handlers.base import Deployment
+from causeway.handlers.math import MathDialect, MathHandler
 from causeway.handlers.payload import shared_parameters
 from causeway.jobs.driver import Driver
-from causeway.jobs.formats import is_table
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
 from causeway.jobs.rows import find_column
 from causeway.math.solving import Method
+from causeway.service.service import Service
 
 AnswerColumn = Annotated[
     str | None, typer.Option(metavar="NAME", help="Which column holds the known answers.")
@@ -38,14 +38,6 @@ def _show(reply: dict[str, Any]) -> None:
     print(terminal.harmless("\n".join(lines)))
     if "error" in reply:
         raise CausewayError(reply["error"])
-
-
-def _marks(task: GradingTask, output: Path) -> list[bool]:
-    if not is_table(output):
-        return [reply["correct"] for reply, _ in task.marked(output)]
-    with output.open(encoding="utf-8-sig", newline="") as file:
-        rows = csv.DictReader(file, delimiter="\t" if output.suffix.lower() == ".tsv" else ",")
-        return [row[task.names["correct"]] == "true" for row in rows if not row[task.error_column]]
 
 
 @engine_flags
@@ -84,14 +76,15 @@ def solve(
     answers = find_column(job.source.columns, ANSWER_COLUMNS)
     if answer_column:
         answers = job.source.column_named([answer_column], "--answer-column")
-    handler = MathHandler(model, calibration, **options)
-    task = GradingTask(handler, job.source, shared, answers)
+    service = Service.load(model, options)
+    dialect = MathDialect(service, calibration)
+    task = GradingTask(Deployment(service, dialect), job.source, shared, answers)
     settings = {
         "set of parameters": shared,
         "answer column": answers,
-        "calibration": handler._calibration,
+        "calibration": dialect.calibration,
     }
     tally = job.run(Driver(task), settings)
-    if marks := _marks(task, job.output) if answers else []:
+    if answers and (marks := [reply["correct"] for reply, _ in task.marked(job.output)]):
         print(f"accuracy {sum(marks) / len(marks):.1%}: {sum(marks)} of {len(marks)}")
     files.exit_with(tally)

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from causeway.base.errors import LoadError, brief
-from causeway.base.options import read_options
 from causeway.compat.model import Model, place
 from causeway.service.service import Service
 
@@ -56,4 +55,4 @@ def load(path: str | os.PathLike[str], arguments: dict[str, Any]) -> Model:
         options.pop("revision", None)  # as transformers has it, a folder is of any revision
     return_dict = options.pop("return_dict", True)
 
-    return Model(Service(path, read_options(options)), return_dict is not False)
+    return Model(Service.load(path, options), return_dict is not False)

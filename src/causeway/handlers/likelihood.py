@@ -9,7 +9,8 @@ from pydantic import Field
 
 from causeway.base.errors import RequestError, install_hint
 from causeway.base.validation import Value
-from causeway.handlers.base import Call, Handler
+from causeway.handlers.base import Handler
+from causeway.handlers.dialect import Call, PayloadDialect
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
@@ -26,14 +27,12 @@ class LikelihoodParameters(Value):
     return_text: Any = None
 
 
-class LikelihoodHandler(Handler):
-    """Replies with logits [1, T, vocabulary] and the T - 1 log-probabilities, in float32."""
+class LikelihoodDialect(PayloadDialect):
+    columns = ("logits", "log_likelihood")
+    extras = LikelihoodParameters
 
-    _columns = ("logits", "log_likelihood")
-    _extras = LikelihoodParameters
-
-    def _parse(self, data: object) -> Call:
-        call = super()._parse(data)
+    def parse(self, data: object) -> Call:
+        call = super().parse(data)
         if call.extras.return_tensors == "pt" and not importlib.util.find_spec("torch"):
             raise RequestError(f"return_tensors 'pt' needs torch: {install_hint('torch')}")
         asked = call.request.parameters.given()
@@ -51,3 +50,9 @@ class LikelihoodHandler(Handler):
         import torch
 
         return None if logits is None else torch.from_numpy(logits), torch.from_numpy(logprobs)
+
+
+class LikelihoodHandler(Handler):
+    """Replies with logits [1, T, vocabulary] and the T - 1 log-probabilities, in float32."""
+
+    _dialect_type = LikelihoodDialect

@@ -9,7 +9,8 @@ from statistics import fmean
 from typing import Any, Literal
 
 from causeway.base.errors import RequestError
-from causeway.handlers.base import Call, GeneratingHandler
+from causeway.handlers.base import Handler
+from causeway.handlers.dialect import Call, GeneratingDialect
 from causeway.handlers.payload import warn_once
 from causeway.llm import LLM
 from causeway.math.calibration import FILE_NAME, Calibration
@@ -18,6 +19,7 @@ from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
+from causeway.service.view import ModelView
 from causeway.text.prompts import Chat, Prompt
 from causeway.text.template import TemplateRefusal
 
@@ -29,7 +31,7 @@ SYSTEM_PROMPT = (
     "Then, give your confidence level in percentage regarding your answer."
 )
 _MISSING = "Input prompt is missing."  # clients match on these words
-_NO_BEARING = {
+_REPORTING_ONLY = {
     "seed",
     "details",
     "decoder_input_details",
@@ -39,52 +41,38 @@ _NO_BEARING = {
 }
 
 
-class MathHandler(GeneratingHandler):
-    """Solves a problem, perhaps by a vote, and says how likely the answer is to be right.
+CalibrationFile = str | os.PathLike[str] | Literal[False] | None
 
-    `calibration` is a file that `causeway calibrate` wrote; by default, the model's own.
-    """
 
-    _columns = (
-        *(
-            "answer",
-            "num_new_tokens",
-            "speed",
-            "final_answer",
-            "stated_confidence",
-            "finish_reason",
-        ),
-        *("answer_probability", "confidence", "confidence_source", "abstained"),
+class MathDialect(GeneratingDialect):
+    columns = (
+        *("answer", "num_new_tokens", "speed", "final_answer", "stated_confidence"),
+        *("finish_reason", "answer_probability", "confidence", "confidence_source", "abstained"),
         *("votes", "agreement", "total_new_tokens", "comparison_timeouts"),
     )
-    _defaults = Parameters(max_new_tokens=1024, do_sample=True, temperature=1.0, top_p=0.9)
-    _extras = Method
+    defaults = Parameters(max_new_tokens=1024, do_sample=True, temperature=1.0, top_p=0.9)
+    extras = Method
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str] | LLM = "",
-        calibration: str | os.PathLike[str] | Literal[False] | None = None,
-        **engine_options: Any,
-    ) -> None:
-        super().__init__(path, **engine_options)
-        beside = self._service.checkpoint.folder.path / FILE_NAME
+    def __init__(self, model: ModelView, calibration: CalibrationFile = None) -> None:
+        super().__init__(model)
+        beside = model.path / FILE_NAME
         if calibration is None:
             calibration = (
                 os.environ.get("CAUSEWAY_CALIBRATION") or (beside.exists() and beside) or False
             )
-        self._calibration = Calibration.read(Path(calibration)) if calibration else None
-        if self._calibration and self._calibration.model != self._service.fingerprint:
+        self.calibration = Calibration.read(Path(calibration)) if calibration else None
+        if self.calibration and self.calibration.model != model.fingerprint:
             logger.warning("not using %s: it was made for another model or precision", calibration)
-            self._calibration = None
+            self.calibration = None
 
-    def _exchange(self, data: object) -> Exchange[Any]:
-        call = self._parse(data)
-        attempts = yield from solve(self._service, call.request, call.extras)
+    def exchange(self, data: object) -> Exchange[Any]:
+        call = self.parse(data)
+        attempts = yield from solve(self._model, call.request, call.extras)
         replies = [self._report(call, attempt) for attempt in attempts]
         return replies if call.several else replies[0]
 
-    def _streamed(self, data: object) -> Request:
-        call = self._parse(data)
+    def stream_request(self, data: object) -> Request:
+        call = self.parse(data)
         if call.extras != Method():
             raise RequestError(
                 "a stream is one plain solution: leave out stream, or else samples, "
@@ -93,10 +81,10 @@ class MathHandler(GeneratingHandler):
             )
         return call.request
 
-    def _parse(self, data: object) -> Call:
+    def parse(self, data: object) -> Call:
         if isinstance(data, Mapping) and data.get("inputs") in (None, "", []):
             raise RequestError(_MISSING, "inputs")
-        call = super()._parse(data)
+        call = super().parse(data)
         if call.extras.samples > 1 and call.request.samples > 1:
             raise RequestError("samples votes for one reply, and n asks for several: give one", "n")
         variables = call.request.parameters.chat_template_kwargs or {}
@@ -115,7 +103,7 @@ class MathHandler(GeneratingHandler):
             return problem
         instructed = Chat(({"role": "system", "content": SYSTEM_PROMPT}, first, *rest))
         try:
-            if SYSTEM_PROMPT in self._service.prompter.template.render(
+            if SYSTEM_PROMPT in self._model.prompter.template.render(
                 instructed.messages, variables
             ):
                 return instructed
@@ -155,8 +143,8 @@ class MathHandler(GeneratingHandler):
     def _confidence(self, call: Call, reply: dict[str, Any]) -> tuple[float | None, str | None]:
         if reply["final_answer"] is None:
             return None, None
-        if fit := self._calibration:
-            settings = self._settings(call)
+        if fit := self.calibration:
+            settings = self.settings(call)
             if settings == fit.settings:
                 return float(fit.predict([reply])[0]), "calibrated"
             keys = sorted(settings.keys() | fit.settings.keys())
@@ -169,14 +157,33 @@ class MathHandler(GeneratingHandler):
                 return reply[key], source
         return None, None
 
-    def _settings(self, call: Call) -> dict[str, Any]:
+    def settings(self, call: Call) -> dict[str, Any]:
         """What a calibration holds for, as its file spells it."""
-        method, settings = call.extras, dict[str, Any]()
-        for layer in (self._service.defaults.parameters, self._defaults, call.request.parameters):
-            settings |= layer.model_dump(mode="json", exclude_unset=True, exclude=_NO_BEARING)
+        method = call.extras
+        settings: dict[str, Any] = {}
+        for layer in (self._model.defaults.parameters, self.defaults, call.request.parameters):
+            settings |= layer.model_dump(mode="json", exclude_unset=True, exclude=_REPORTING_ONLY)
         wave = min(method.samples, method.samples_per_wave)
         return settings | {
             "samples": method.samples,
             "samples_per_wave": wave,
             "force_answer": method.force_answer,
         }
+
+
+class MathHandler(Handler):
+    """Solves a problem, perhaps by a vote, and says how likely the answer is to be right.
+
+    `calibration` is a file that `causeway calibrate` wrote; by default, the model's own.
+    """
+
+    _dialect_type = MathDialect
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | LLM = "",
+        calibration: CalibrationFile = None,
+        **engine_options: Any,
+    ) -> None:
+        self._load(path, engine_options)
+        self._dialect = MathDialect(self._service, calibration)

@@ -1,11 +1,11 @@
-"""Scoring as a handler, which is what `POST /score` and `causeway score` call."""
+"""Scoring as a dialect, which is what `POST /score` and `causeway score` call."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from causeway.base.errors import must_be
 from causeway.base.validation import validate
-from causeway.handlers.base import Endpoint
+from causeway.handlers.dialect import Dialect
 from causeway.scoring import Score, Scoring, score
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
@@ -31,15 +31,15 @@ def _score_json(scored: Score) -> dict[str, Any]:
     }
 
 
-class ScoreHandler(Endpoint):
-    _columns = ("logprob", "perplexity", "bits_per_byte", "scored_tokens", "tokens")
+class ScoreDialect(Dialect):
+    columns = ("logprob", "perplexity", "bits_per_byte", "scored_tokens", "tokens")
 
-    def _exchange(self, data: object) -> Exchange[Any]:
+    def exchange(self, data: object) -> Exchange[Any]:
         inner = data.get("parameters") or {} if isinstance(data, Mapping) else None
         if not isinstance(data, Mapping) or not isinstance(inner, Mapping):
             raise must_be("the payload and its parameters", "objects", data)
         outer = {key: value for key, value in data.items() if key in Scoring.model_fields}
         options = validate(Scoring, {**outer, **inner}, "parameter")
         texts, several = parse_texts(data.get("inputs"), "inputs")
-        replies = list(map(_score_json, (yield from score(self._service, texts, options))))
+        replies = list(map(_score_json, (yield from score(self._model, texts, options))))
         return replies if several else replies[0]

@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,13 @@ def is_table(path: Path) -> bool:
     if path.suffix.lower() not in (*_DELIMITERS, ".jsonl", ".ndjson"):
         raise CausewayError(f"the output's name must end in .jsonl, .csv or .tsv, got {path}")
     return path.suffix.lower() in _DELIMITERS
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """Of an output that `Lines` wrote. A table's cells come back as text."""
+    delimiter = _DELIMITERS.get(path.suffix.lower())
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        yield from csv.DictReader(file, delimiter=delimiter) if delimiter else map(json.loads, file)
 
 
 class Lines:

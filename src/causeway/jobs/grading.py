@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from causeway.base.errors import RequestError
-from causeway.handlers.math import MathHandler
+from causeway.handlers.base import Deployment
+from causeway.jobs.formats import read_records
 from causeway.jobs.rows import Row
 from causeway.jobs.source import Source
 from causeway.jobs.tasks import HandlerTask, Record
@@ -29,13 +30,13 @@ def known_answer(value: object) -> str:
 class GradingTask(HandlerTask):
     def __init__(
         self,
-        handler: MathHandler,
+        deployment: Deployment,
         source: Source,
         parameters: Mapping[str, Any],
         answers: str | None,
     ) -> None:
         """`answers` is the column of known answers."""
-        super().__init__(handler, source, parameters, more=["correct"] if answers else [])
+        super().__init__(deployment, source, parameters, more=["correct"] if answers else [])
         self._answers = answers
 
     def run(self, row: Row, index: int) -> Exchange[Record]:
@@ -47,13 +48,13 @@ class GradingTask(HandlerTask):
         return record
 
     def marked(self, output: Path) -> Iterator[tuple[Record, bool]]:
-        """Each marked reply of a JSONL output, and whether it is held out.
+        """Each marked reply of an output, and whether it is held out.
 
         That goes by the problem's text, so a problem that occurs twice is never on both sides.
         """
-        with output.open("rb") as lines:
-            for record in map(json.loads, lines):
-                if not record.get(self.error_column):
-                    problem = json.dumps(self._source.text_of(Row(0, record)))
-                    reply = {key: record.get(name) for key, name in self.names.items()}
-                    yield reply, bool(zlib.crc32(problem.encode()) >> 16 & 1)
+        for record in read_records(output):
+            if not record.get(self.error_column):
+                problem = json.dumps(self._source.text_of(Row(0, record)))
+                reply = {key: record.get(name) for key, name in self.names.items()}
+                reply["correct"] = reply["correct"] in (True, "true")
+                yield reply, bool(zlib.crc32(problem.encode()) >> 16 & 1)

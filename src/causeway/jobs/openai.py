@@ -6,8 +6,9 @@ from typing import Any
 from causeway.base.errors import must_be
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, with_defaults
-from causeway.server.openai import ChatCall, CompletionCall
-from causeway.server.openai.calls import Call
+from causeway.protocols.openai.calls import Call
+from causeway.protocols.openai.chat import ChatCall
+from causeway.protocols.openai.completions import CompletionCall
 from causeway.service.exchange import Exchange
 from causeway.service.service import Service
 
@@ -31,7 +32,7 @@ class OpenAITask:
         if not isinstance(body, dict) or body.get("stream"):
             raise must_be("body", "an object that does not ask for a stream", body)
         call = _CALLS[url](body | with_defaults(body, self._parameters, index), self.service)
-        reply = call.reply((yield call.request))
+        reply = yield from call.exchange()
         # Nothing random, and nothing that depends on the cache: a resumed job writes the same.
         reply["id"] = f"{reply['id'].split('-')[0]}-{index}"
         del reply["usage"]["prompt_tokens_details"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from causeway.base.errors import RequestError
-from causeway.handlers.base import Endpoint
+from causeway.handlers.base import Deployment
 from causeway.jobs.rows import Row
 from causeway.jobs.source import Source
 from causeway.service.exchange import Exchange
@@ -45,7 +45,7 @@ def with_defaults(
 class HandlerTask:
     def __init__(
         self,
-        handler: Endpoint,
+        deployment: Deployment,
         source: Source,
         parameters: Mapping[str, Any],
         chat: bool = False,
@@ -54,16 +54,21 @@ class HandlerTask:
         more: Sequence[str] = (),
     ) -> None:
         """`chat` makes a text a user's turn. `without` and `more` drop and add columns."""
-        self._handler, self._source, self._parameters = handler, source, parameters
-        self.service, self._chat, self._context_column = handler._service, chat, context_column
+        self.service, self._dialect = deployment
+        self._source = source
+        self._parameters = parameters
+        self._chat = chat
+        self._context_column = context_column
         mentioned = {
             *parameters,
             *source.parameter_names,
             *(source.columns if source.holds_payloads else ()),
         }
-        details = ["details"] if mentioned & _DETAILS and "tokens" not in handler._columns else []
+        details = (
+            ["details"] if mentioned & _DETAILS and "tokens" not in self._dialect.columns else []
+        )
         self.names = {}  # of each result's column, which never takes an input column's place
-        for key in (*handler._columns, *details, *more, "error"):
+        for key in (*self._dialect.columns, *details, *more, "error"):
             name = key
             while name in source.columns:
                 name = f"causeway_{name}"
@@ -73,18 +78,15 @@ class HandlerTask:
         self.error_column = self.names["error"]
 
     def run(self, row: Row, index: int) -> Exchange[Record]:
-        reply = yield from self._handler._exchange(self._payload(row, index))
+        reply = yield from self._dialect.exchange(self._payload(row, index))
         replies = [
-            dict(zip(self._handler._columns, one, strict=True)) if isinstance(one, tuple) else one
+            dict(zip(self._dialect.columns, one, strict=True)) if isinstance(one, tuple) else one
             for one in (reply if isinstance(reply, list) else [reply])
         ]
         record = dict(row.fields)
         for key, name in self.names.items():
-            if (
-                values := [one.get(key) for one in replies]
-                if any(key in one for one in replies)
-                else None
-            ):
+            if any(key in one for one in replies):
+                values = [one.get(key) for one in replies]
                 record[name] = values if len(values) > 1 else values[0]
         if errors := [one["error"] for one in replies if "error" in one]:
             record[self.error_column] = f"line {row.line}: {errors[0]}"

@@ -13,7 +13,7 @@ from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
-from causeway.service.service import Service
+from causeway.service.view import ModelView
 from causeway.text.detokenizer import spans
 
 _OPENED_BOX = "\n\nThe final answer is \\boxed{"
@@ -68,7 +68,7 @@ class Attempt:
         return [self.solutions[sample] for sample in self.vote.winners] or self.solutions[:1]
 
 
-def solve(service: Service, request: Request, method: Method) -> Exchange[list[Attempt]]:
+def solve(model: ModelView, request: Request, method: Method) -> Exchange[list[Attempt]]:
     """An attempt for each reply. Waves go by sample index, so load changes nothing."""
     seed = request.parameters.seed
     request = request.overriding(
@@ -77,7 +77,7 @@ def solve(service: Service, request: Request, method: Method) -> Exchange[list[A
     attempts = [Attempt() for _ in range(len(request.prompts) * request.samples)]
     if method.samples == 1:
         for attempt, solution in zip(
-            attempts, (yield from _draw(service, request, method)), strict=True
+            attempts, (yield from _draw(model, request, method)), strict=True
         ):
             attempt.add(solution)
         return attempts
@@ -88,16 +88,16 @@ def solve(service: Service, request: Request, method: Method) -> Exchange[list[A
         wave = replace(
             request, prompts=tuple(prompt for prompt, _ in unsettled), first_sample=drawn
         )
-        solutions = yield from _draw(service, wave.overriding(num_return_sequences=count), method)
+        solutions = yield from _draw(model, wave.overriding(num_return_sequences=count), method)
         for index, solution in enumerate(solutions):
             unsettled[index // count][1].add(solution)
         unsettled = [entry for entry in unsettled if not entry[1].vote.is_settled(method.samples)]
     return attempts
 
 
-def _draw(service: Service, request: Request, method: Method) -> Exchange[list[Solution]]:
-    solutions = [_read(service, completion) for completion in (yield request)]
-    opening, prompts = service.vocabulary.encode(_OPENED_BOX, framed=False), {}
+def _draw(model: ModelView, request: Request, method: Method) -> Exchange[list[Solution]]:
+    solutions = [_read(model, completion) for completion in (yield request)]
+    opening, prompts = model.prompter.vocabulary.encode(_OPENED_BOX, framed=False), {}
     for index, solution in enumerate(solutions if method.force_answer else ()):
         done = solution.completion
         tokens = (
@@ -108,7 +108,7 @@ def _draw(service: Service, request: Request, method: Method) -> Exchange[list[S
         if (
             solution.reading.answer is None
             and not done.error
-            and len(tokens) < service.capacity.context
+            and len(tokens) < model.prompter.context
         ):
             prompts[index] = tokens
     if prompts:
@@ -121,20 +121,18 @@ def _draw(service: Service, request: Request, method: Method) -> Exchange[list[S
         )
         endings = yield Request(tuple(prompts.values()), greedy, keep_stop=True)
         for index, ending in zip(prompts, endings, strict=True):
-            solutions[index] = _complete(service, solutions[index], ending)
+            solutions[index] = _complete(model, solutions[index], ending)
     return solutions
 
 
-def _read(service: Service, completion: Completion) -> Solution:
+def _read(model: ModelView, completion: Completion) -> Solution:
     text = completion.text[completion.text_start :]
     reading = read_solution(text)
-    found = (
-        None if reading.answer is None else _probability(service, completion, text, *reading.span)
-    )
+    found = None if reading.answer is None else _probability(model, completion, text, *reading.span)
     return Solution(completion, reading, found)
 
 
-def _complete(service: Service, solution: Solution, ending: Completion) -> Solution:
+def _complete(model: ModelView, solution: Solution, ending: Completion) -> Solution:
     done, end = solution.completion, closing_brace(ending.text, 0)
     whole = replace(
         done,
@@ -145,13 +143,13 @@ def _complete(service: Service, solution: Solution, ending: Completion) -> Solut
     if end is None or not (answer := ending.text[:end].strip()):
         return replace(solution, completion=whole)
     reading = replace(solution.reading, answer=answer)
-    return Solution(whole, reading, _probability(service, ending, ending.text, 0, end))
+    return Solution(whole, reading, _probability(model, ending, ending.text, 0, end))
 
 
 def _probability(
-    service: Service, completion: Completion, text: str, start: int, end: int
+    model: ModelView, completion: Completion, text: str, start: int, end: int
 ) -> float:
-    places = spans(service.vocabulary, [token.id for token in completion.tokens], text)
+    places = spans(model.prompter.vocabulary, [token.id for token in completion.tokens], text)
     inside = (
         t for t, (a, b) in zip(completion.tokens, places, strict=True) if a < end and b > start
     )

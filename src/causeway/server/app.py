@@ -1,5 +1,8 @@
 """The application: every protocol's routes, health and metrics."""
 
+import functools
+import time
+
 import fastapi
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -7,15 +10,17 @@ from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
 import causeway
-from causeway.handlers.base import Handler
+from causeway.handlers.base import deployment_of
 from causeway.handlers.loading import Called
-from causeway.handlers.math import MathHandler
-from causeway.handlers.score import ScoreHandler
-from causeway.server import endpoints, openai, playground, sagemaker, score, solve, tgi, vertex
+from causeway.handlers.math import MathDialect
+from causeway.protocols import endpoints, vertex
+from causeway.protocols.base import Context, Protocol
+from causeway.protocols.refusals import Refusal, Wording
+from causeway.protocols.registry import all_protocols
+from causeway.server import hosted, playground
 from causeway.server.gateway import Backend, Gateway
-from causeway.server.hosted import Host
 from causeway.server.middleware import Envelope
-from causeway.server.refusals import Refusal, Wording
+from causeway.server.routes import Responder, router
 from causeway.server.settings import Settings
 from causeway.server.wire import error_response
 
@@ -38,10 +43,12 @@ def _operations(backend: Backend, health_paths: list[str]) -> APIRouter:
     return routes
 
 
-def _wording_for(path: str) -> Wording:
-    if path in (*tgi.PATHS, sagemaker.PATH, vertex.predict_path()):
-        return tgi.wording
-    return openai.wording if path.startswith("/v1/") else endpoints.wording
+def _wording_for(protocols: list[Protocol], path: str) -> Wording:
+    for protocol in protocols:
+        has_route = any(route.path == path for route in protocol.routes)
+        if has_route or (protocol.prefix and path.startswith(protocol.prefix)):
+            return protocol.wording
+    return endpoints.wording
 
 
 async def _no_such_route(http: fastapi.Request, error: Exception) -> Response:
@@ -52,37 +59,33 @@ async def _no_such_route(http: fastapi.Request, error: Exception) -> Response:
     return response
 
 
-def _protocols(handler: Called, settings: Settings) -> tuple[Backend, list[APIRouter]]:
-    if not isinstance(handler, Handler) or type(handler).__call__ is not Handler.__call__:
-        return (host := Host(handler, settings)), [host.router()]
-    gateway = Gateway(handler._service, settings)
-    return gateway, [
-        vertex.router(gateway),  # first, since Vertex may name any path
-        endpoints.router(gateway, handler),
-        score.router(gateway, ScoreHandler(handler.llm)),
-        solve.router(
-            gateway, handler if isinstance(handler, MathHandler) else MathHandler(handler.llm)
-        ),
-        playground.router(),
-        tgi.router(gateway),
-        openai.router(gateway),
-        sagemaker.router(gateway),
-    ]
+def _backend(
+    handler: Called, settings: Settings, protocols: list[Protocol]
+) -> tuple[Backend, list[APIRouter]]:
+    if (deployment := deployment_of(handler)) is None:
+        host = hosted.Host(handler, settings)
+        return host, [router(hosted.PROTOCOL, settings, host.respond)]
+    service, dialect = deployment
+    math = dialect if isinstance(dialect, MathDialect) else MathDialect(service)
+    gateway = Gateway(service, settings)
+    respond = Responder(gateway, Context(service, dialect, math, settings, int(time.time())))
+    return gateway, [*(router(one, settings, respond) for one in protocols), playground.router()]
 
 
 def create_app(handler: Called, settings: Settings) -> FastAPI:
-    backend, protocols = _protocols(handler, settings)
+    protocols = all_protocols()
+    backend, routers = _backend(handler, settings, protocols)
     health_paths = list(dict.fromkeys(["/", "/health", "/ping", *vertex.health_paths()]))
     app = FastAPI(title="Causeway", version=causeway.__version__, redoc_url=None)
     app.state.backend = backend
-    for routes in (_operations(backend, health_paths), *protocols):
+    for routes in (_operations(backend, health_paths), *routers):
         app.include_router(routes)
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(
         Envelope,
         backend=backend,
         open_paths=[*health_paths, *playground.PATHS],
-        wording_for=_wording_for,
+        wording_for=functools.partial(_wording_for, protocols),
     )
     if settings.cors_origin:
         origins = settings.cors_origin

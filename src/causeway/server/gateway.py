@@ -7,9 +7,8 @@ from typing import Any, Protocol
 import fastapi
 from starlette.concurrency import run_in_threadpool
 
-from causeway.base.errors import RequestError
+from causeway.protocols.refusals import ClientGone, Refusal, queue_full
 from causeway.server.metrics import Metrics
-from causeway.server.refusals import ClientGone, Refusal, over_limit, queue_full
 from causeway.server.settings import Settings
 from causeway.service.exchange import Exchange, Finished, advance
 from causeway.service.generation import Generation, in_order
@@ -19,7 +18,7 @@ from causeway.service.service import Service
 
 
 class Backend(Protocol):
-    """What the routes that every server has need of whatever answers the others."""
+    """What the health and metrics routes need: a `Gateway`, or the `Host` of a user's handler."""
 
     settings: Settings
     metrics: Metrics
@@ -65,7 +64,7 @@ class Gateway:
         self.settings = settings
         self.metrics = Metrics(self.queued, self._running, service.loop)
         self._unfinished = 0  # sequences, from before they are tokenised
-        self._outbox: list[tuple[Run, Delta]] = []  # the engine's thread's alone
+        self._outbox: list[tuple[Run, Delta]] = []  # used only on the engine's thread
         self._events: asyncio.AbstractEventLoop | None = None
         service.loop.observers.append(self._flush)
 
@@ -103,27 +102,23 @@ class Gateway:
             step = await run_in_threadpool(advance, exchange, await self.complete(step, http))
         return step.reply
 
-    def check_limit(self, what: str, found: int, setting: str) -> None:
-        if found > (most := getattr(self.settings, setting)):
-            raise RequestError(over_limit(what, found, most, setting))
-
     def _admit(self, request: Request, count: int) -> None:
-        self.check_limit("the number of prompts", len(request.prompts), "max_prompts")
-        self.check_limit("n", request.samples, "max_n")
+        self.settings.check("the number of prompts", len(request.prompts), "max_prompts")
+        self.settings.check("n", request.samples, "max_n")
         stops = len(request.parameters.stop_sequences or ())
-        self.check_limit("the number of stop strings", stops, "max_stop_strings")
-        self.check_limit("the number of replies", count, "max_queue")
+        self.settings.check("the number of stop strings", stops, "max_stop_strings")
+        self.settings.check("the number of replies", count, "max_queue")
         if self.queued() + count > self.settings.max_queue:
             raise queue_full(self.settings.max_queue)
 
     def _flush(self) -> None:
         """On the engine's thread. It wakes the event loop once a step, not once a token."""
         if self._outbox and self._events and not self._events.is_closed():
-            mail, self._outbox = self._outbox, []
-            self._events.call_soon_threadsafe(self._distribute, mail)
+            batch, self._outbox = self._outbox, []
+            self._events.call_soon_threadsafe(self._distribute, batch)
 
-    def _distribute(self, mail: list[tuple[Run, Delta]]) -> None:
-        for run, delta in mail:
+    def _distribute(self, batch: list[tuple[Run, Delta]]) -> None:
+        for run, delta in batch:
             run.inbox.put_nowait(delta)
             if delta.completion:
                 self._unfinished -= 1

@@ -1,22 +1,34 @@
 """A user's own handler, behind the Inference Endpoints routes and no others."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import anyio
 import fastapi
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 from causeway.base.errors import RequestError
 from causeway.handlers.loading import Called
-from causeway.server import endpoints
-from causeway.server import openapi as api
+from causeway.protocols import endpoints
+from causeway.protocols.base import Incoming, Route
+from causeway.protocols.refusals import queue_full
+from causeway.protocols.shapes import Shape
 from causeway.server.metrics import Metrics
-from causeway.server.refusals import queue_full
 from causeway.server.settings import Settings
 from causeway.server.wire import json_response
 
 logger = logging.getLogger("causeway")
+
+
+class _Body(Shape):
+    inputs: Any = None
+
+
+PROTOCOL = replace(
+    endpoints.PROTOCOL,
+    routes=[replace(route, body=_Body, event=None) for route in endpoints.PROTOCOL.routes],
+)
 
 
 class Host:
@@ -30,19 +42,11 @@ class Host:
     def check_health(self) -> None:
         """It has loaded, which is all that can be known of it."""
 
-    def router(self) -> APIRouter:
-        routes = APIRouter(tags=["Inference Endpoints"])
-        described = api.describe(api.ANY, endpoints.ERROR, api.record({"inputs": api.ANY}))
-
-        @routes.post("/", **described)
-        @routes.post("/predict", **described)
-        async def predict(http: fastapi.Request) -> Response:
-            body = await endpoints.read_payload(http, self.settings)
-            if self._queued() >= self.settings.max_queue:
-                raise queue_full(self.settings.max_queue)
-            return await anyio.to_thread.run_sync(self._call, body, limiter=self._threads)
-
-        return routes
+    async def respond(self, route: Route, incoming: Incoming, http: fastapi.Request) -> Response:
+        if self._queued() >= self.settings.max_queue:
+            raise queue_full(self.settings.max_queue)
+        payload = endpoints.payload_of(incoming)
+        return await anyio.to_thread.run_sync(self._call, payload, limiter=self._threads)
 
     def _queued(self) -> int:
         return self._threads.statistics().tasks_waiting

@@ -12,8 +12,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from causeway.base.errors import CausewayError
+from causeway.protocols.refusals import Refusal, Wording
 from causeway.server.gateway import Backend
-from causeway.server.refusals import Refusal, Wording
 from causeway.server.wire import error_response
 
 logger = logging.getLogger("causeway")

@@ -1,78 +1,51 @@
-"""Describing routes that read their own bodies. Schemas come from the values that check them."""
+"""Describing routes that read their own bodies, from their protocols' types."""
 
+import re
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from causeway.base.validation import Value
-from causeway.service.parameters import ALIASES, Parameters
+from causeway.protocols.base import Route
 
-Schema = dict[str, Any]
-
-TEXT: Schema = {"type": "string"}
-WHOLE: Schema = {"type": "integer"}
-NUMBER: Schema = {"type": "number"}
-SWITCH: Schema = {"type": "boolean"}
-ANY: Schema = {}
+# A value's titles are wording for errors, and its defaults may be overruled by a checkpoint's.
+_UNSHOWN = ("title", "default", "$defs")
 
 
-def array(items: Schema) -> Schema:
-    return {"type": "array", "items": items}
+def _schema(kind: Any) -> Any:
+    """With references written out, since each route's schema stands alone."""
+    top = TypeAdapter(kind).json_schema()
+
+    def tidy(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(tidy, node))
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            return tidy(top["$defs"][node["$ref"].rpartition("/")[2]])
+        shown = {k: v for k, v in node.items() if k not in _UNSHOWN and v is not False}
+        return {key: tidy(value) for key, value in shown.items()}
+
+    return tidy(top)
 
 
-def either(*schemas: Schema) -> Schema:
-    return {"anyOf": list(schemas)}
+def _content(kind: Any) -> dict[str, Any]:
+    return {"application/json": {"schema": _schema(kind)}}
 
 
-def nullable(schema: Schema) -> Schema:
-    return either(schema, {"type": "null"})
-
-
-def record(optional: dict[str, Schema] | None = None, **required: Schema) -> Schema:
-    return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
-
-
-def fields(kind: type[Value]) -> dict[str, Schema]:
-    """A value's titles are wording for errors, so they are left out."""
-    described = TypeAdapter(kind).json_schema()["properties"]
-    return {
-        name: {k: v for k, v in field.items() if k != "title"} for name, field in described.items()
-    }
-
-
-def parameters() -> dict[str, Schema]:
-    named = fields(Parameters)
-    stops = nullable(either(TEXT, array(TEXT))) | {
-        "description": named["stop_sequences"]["description"]
-    }
-    named["stop_sequences"] = stops
-    return named | {alias: named[name] for alias, name in ALIASES.items()}
-
-
-MESSAGES = array(record(role=TEXT, content=nullable(either(TEXT, array(record(text=TEXT))))))
-PROMPTS = either(TEXT, array(TEXT), array(WHOLE), array(array(WHOLE)))
-
-
-def describe(
-    reply: Schema, error: Schema, body: Schema | None = None, event: Schema | None = None
-) -> dict[str, Any]:
-    """Arguments for a route's decorator. An empty `reply` is any JSON; `event` is a stream's."""
-
-    def content(schema: Schema) -> dict[str, Any]:
-        return {"application/json": {"schema": schema}}
-
-    answer = content(reply)
-    if event is not None:
-        data = TEXT | {"contentMediaType": "application/json", "contentSchema": event}
-        answer["text/event-stream"] = {"itemSchema": record(data=data)}
-    problem = {"description": "The request was refused, or failed.", "content": content(error)}
-    return {
-        "responses": {
-            200: {"description": "The reply.", "content": answer},
-            "4XX": problem,
-            "5XX": problem,
-        },
-        "openapi_extra": {"requestBody": {"required": True, "content": content(body)}}
-        if body
-        else None,
-    }
+def describe(route: Route, error: Any) -> dict[str, Any]:
+    """The parts of an OpenAPI operation that FastAPI cannot see for itself."""
+    answer = _content(route.reply)
+    if route.event is not None:
+        data = {"type": "string", "contentMediaType": "application/json"}
+        data["contentSchema"] = _schema(route.event)
+        item = {"type": "object", "properties": {"data": data}, "required": ["data"]}
+        answer["text/event-stream"] = {"itemSchema": item}
+    problem = {"description": "The request was refused, or failed.", "content": _content(error)}
+    replies = {"200": {"description": "The reply.", "content": answer}}
+    operation: dict[str, Any] = {"responses": replies | {"4XX": problem, "5XX": problem}}
+    if route.body is not None:
+        operation["requestBody"] = {"required": True, "content": _content(route.body)}
+    if variables := re.findall(r"\{(\w+)", route.path):
+        in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
+        operation["parameters"] = [{"name": name, **in_path} for name in variables]
+    return operation

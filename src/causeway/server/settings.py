@@ -2,28 +2,24 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, ByteSize, Field
 
 from causeway.base.errors import LoadError
-from causeway.base.validation import Integer, Number, Value
+from causeway.base.validation import Integer, Number
+from causeway.protocols.limits import Limits, limit
 
 # Where a platform mounts the model, and the port that it then calls.
 MOUNTS = {"/repository": 5000, "/opt/ml/model": 8080}
 _PORT_VARIABLES = ("AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT", "PORT")
 
 
-def _limit(default: int, description: str) -> Any:
-    title = "a whole number, 1 or more"
-    return Field(default, ge=1, title=title, description=f"{description} Default: {default}.")
-
-
 def _split(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
-class Settings(Value):
+class Settings(Limits):
     host: str = Field(
         default="127.0.0.1", title="an address", description="Where to listen. Default: 127.0.0.1."
     )
@@ -52,12 +48,8 @@ class Settings(Value):
         title="a size such as 8MiB",
         description="Largest request body. Default: 8MiB.",
     )
-    max_json_depth: Integer = _limit(64, "Deepest nesting in a body.")
-    max_prompts: Integer = _limit(256, "Most prompts in a request.")
-    max_n: Integer = _limit(64, "Most replies to a prompt.")
-    max_stop_strings: Integer = _limit(64, "Most stop strings in a request.")
-    max_queue: Integer = _limit(1024, "Most sequences that may wait for the engine.")
-    handler_threads: Integer = _limit(1, "Calls of your own handler.py that may overlap.")
+    max_json_depth: Integer = limit(64, "Deepest nesting in a body.")
+    handler_threads: Integer = limit(1, "Calls of your own handler.py that may overlap.")
     stall_seconds: Number = Field(
         default=300,
         gt=0,

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError, RequestError, must_be
-from causeway.server.refusals import ClientGone, Refusal, Wording, over_limit
+from causeway.protocols.refusals import ClientGone, Refusal, Wording, over_limit
 from causeway.server.settings import Settings
 
 _SMALL_BODY = 2**16  # parsed on the event loop: a thread would take longer to wake
@@ -57,11 +57,6 @@ def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(jsonio.dumps(value), status, headers, "application/json")
-
-
-async def large_json_response(value: object) -> Response:
-    """For a reply that may hold logits, which take too long to encode on the event loop."""
-    return await run_in_threadpool(json_response, value)
 
 
 def error_response(error: CausewayError, wording: Wording) -> Response:

@@ -5,9 +5,11 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from causeway.base.errors import must_be
-from causeway.base.options import Options
+from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
 from causeway.engine.bans import BadWords
@@ -22,8 +24,8 @@ from causeway.service.request import Request
 from causeway.text.detokenizer import Detokenizer
 from causeway.text.grammars import Grammar
 from causeway.text.guides import Compiler, Guide
-from causeway.text.markup import THINK, THOUGHT, opens_thinking
 from causeway.text.prompts import Chat, Prompter
+from causeway.text.reasoning import THINK_END, THINK_START, opens_thinking
 from causeway.text.stops import Cutter
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
@@ -37,7 +39,10 @@ class Service:
         self.checkpoint = checkpoint = Checkpoint.open(model, options)
         folder = checkpoint.folder
         self.name = folder.name
-        self.public_name = folder.name if folder.on_hub else folder.path.resolve().name  # no path
+        self.public_name = folder.name if folder.on_hub else folder.path.resolve().name
+        self.commit = folder.path.name if folder.on_hub else None
+        self.path = folder.path
+        self.adapters = list(checkpoint.adapter_numbers)
         family = str(checkpoint.config.get("model_type"))
         files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
         template = ChatTemplate(files, options.chat_template)
@@ -54,6 +59,11 @@ class Service:
         self.loop = Loop(self.runner)
         logger.info("%s: %s, context %d", self.name, self.runner.description, self.capacity.context)
 
+    @classmethod
+    def load(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> "Service":
+        """From options that have not been checked yet."""
+        return cls(model, read_options(options))
+
     def prepare(self, request: Request) -> Generation:
         """Check and tokenise a request. Any fault in it is raised here, not in a batch."""
         resolved = Resolved(request, self.defaults, self.prompter)
@@ -61,7 +71,7 @@ class Service:
         adapter = self._adapter_number(request.parameters.adapter_id)
         bad_words = BadWords(resolved.sampling)
         grammar = request.grammar or request.parameters.constraint()
-        markers = request.markers or ((THINK, THOUGHT) if grammar else ())
+        markers = request.markers or ((THINK_START, THINK_END) if grammar else ())
         generation = Generation(self.loop)
         for index, prompt in enumerate(request.prompts):
             encoded = self.prompter.encode(prompt, resolved.fit())
@@ -110,8 +120,8 @@ class Service:
 
     def _guide(self, grammar: Grammar, is_chat: bool, prompt: str) -> Guide:
         """A model that reasons is left free until it has done so."""
-        opened, closed = opens_thinking(prompt), prompt.rstrip().endswith(THOUGHT)
-        if opened or (is_chat and THOUGHT in self.prompter.template.source and not closed):
+        opened, closed = opens_thinking(prompt), prompt.rstrip().endswith(THINK_END)
+        if opened or (is_chat and THINK_END in self.prompter.template.source and not closed):
             grammar = grammar.after_thinking(opened)
         return self._compiler.guide(grammar)
 

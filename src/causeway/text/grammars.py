@@ -24,6 +24,9 @@ class Grammar:
     def inside(self, lark: str, name: str, *others: tuple[str, str]) -> "Grammar":
         return Grammar(lark, (*self.parts, (name, self.lark), *others), self.field)
 
+    def or_else(self, other: "Grammar") -> "Grammar":
+        return other.inside("start: @first | @other", "other", *self.parts, ("first", self.lark))
+
     def after_thinking(self, opened: bool) -> "Grammar":
         """Free text up to </think> first: if the prompt `opened` a thought, or the model does."""
         thinking = "thought /\\s{0,4}/" if opened else '("<think>" thought /\\s{0,4}/)?'

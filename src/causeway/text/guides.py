@@ -9,7 +9,7 @@ import llguidance
 
 from causeway.base.errors import RequestError
 from causeway.text.grammars import Grammar
-from causeway.text.markup import THINK, THOUGHT
+from causeway.text.reasoning import THINK_END, THINK_START
 from causeway.text.vocabulary import Vocabulary
 
 _CACHED = 64
@@ -26,7 +26,7 @@ class _Tokens:
         self.tokens = [vocabulary.bytes_of(token) for token in range(size)]
         special = (token for token in {*vocabulary.special, end_token} if token < size)
         self.special_token_ids = [
-            t for t in special if vocabulary.text_of(t) not in (THINK, THOUGHT)
+            t for t in special if vocabulary.text_of(t) not in (THINK_START, THINK_END)
         ]
         self._skipped = len(vocabulary.codec.encode(_ANCHOR))
         self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}

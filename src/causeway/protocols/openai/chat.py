@@ -9,19 +9,24 @@ from pydantic import Field
 
 from causeway.base.errors import RequestError
 from causeway.base.validation import Integer
-from causeway.server.openai.calls import Call, Fields, Json, alternatives_field
-from causeway.server.openai.tools import Tools
+from causeway.protocols.base import Json
+from causeway.protocols.openai.calls import Call, Choice, Envelope, Fields
+from causeway.protocols.shapes import Message, Shape, WrittenParameters
 from causeway.service.generation import Generation
 from causeway.service.inputs import Prompts
+from causeway.service.parameters import alternatives_count
 from causeway.service.results import Completion, Delta, Token
-from causeway.service.service import Service
-from causeway.text.markup import MARKERS, THINK, Splitter, opens_thinking
+from causeway.service.view import ModelView
 from causeway.text.prompts import Chat
+from causeway.text.reasoning import THINK_START, opens_thinking
+from causeway.text.tools import MARKERS, syntax_of
+from causeway.text.tools.offer import Tools
+from causeway.text.tools.splitter import Splitter
 
 
 class ChatFields(Fields):
     logprobs: bool = Field(default=False, title="true or false")
-    top_logprobs: Integer | None = alternatives_field("Report this many of the likeliest tokens.")
+    top_logprobs: Integer | None = alternatives_count("Report this many of the likeliest tokens.")
     tools: list[Any] = Field(
         default=[], title="a list", description="Functions that the model may call."
     )
@@ -31,13 +36,40 @@ class ChatFields(Fields):
     parallel_tool_calls: bool = Field(default=True, title="true or false")
 
 
+class Body(WrittenParameters, ChatFields):
+    messages: list[Message]
+
+
+class _Choice(Choice):
+    message: Message
+
+
+class Reply(Envelope):
+    choices: list[_Choice]
+
+
+class _Delta(Shape):
+    role: str | None = None
+    content: str | None = None
+
+
+class _StreamedChoice(Choice):
+    delta: _Delta
+
+
+class Chunk(Envelope):
+    choices: list[_StreamedChoice]
+
+
 class ChatCall(Call):
-    _kind, _prompt_key, _new_tokens = ChatFields, "messages", 2**31  # up to the context's edge
+    _kind = ChatFields
+    _prompt_key = "messages"
+    _new_tokens = 2**31  # up to the context's edge
     _objects = ("chatcmpl", "chat.completion", "chat.completion.chunk")
 
-    def __init__(self, body: Mapping[str, Any], service: Service) -> None:
-        super().__init__(body, service)
-        fields, request, template = self.fields, self.request, service.prompter.template
+    def __init__(self, body: Mapping[str, Any], model: ModelView) -> None:
+        super().__init__(body, model)
+        fields, request, template = self.fields, self.request, model.prompter.template
         self._tools = tools = Tools.read(
             fields.tools, fields.tool_choice, fields.parallel_tool_calls
         )
@@ -47,11 +79,12 @@ class ChatCall(Call):
         variables = dict(request.parameters.chat_template_kwargs or {})
         if tools.offered and template.knows_tools:
             variables["tools"] = tools.offered
-        grammar = tools.grammar(request.parameters.constraint())
+        self._syntax = syntax_of(template.source)
+        grammar = tools.grammar(self._syntax, request.parameters.constraint())
         request = replace(request, prompts=(chat,), grammar=grammar, markers=MARKERS)
         self.request = request.overriding(chat_template_kwargs=variables)
         # How a template ends does not depend on what was said, so a short chat tells.
-        self._opens_thinking = THINK in template.source and opens_thinking(
+        self._opens_thinking = THINK_START in template.source and opens_thinking(
             template.render([{"role": "user", "content": "?"}], variables)
         )
         self._history = ascii(chat.messages) if tools.callable else ""
@@ -73,7 +106,7 @@ class ChatCall(Call):
     def _whole(self, index: int, completion: Completion) -> Json:
         message: Json = {
             "content": None,
-            **self._news(index, completion.text, completion),
+            **self._additions(index, completion.text, completion),
             "refusal": None,
         }
         if "tool_calls" not in message:
@@ -87,7 +120,7 @@ class ChatCall(Call):
         return found | self._ending(index, completion)
 
     def _piece(self, delta: Delta, first: bool, generation: Generation) -> Json:
-        message = {"content": "", **self._news(delta.index, delta.text, delta.completion)}
+        message = {"content": "", **self._additions(delta.index, delta.text, delta.completion)}
         found = {
             "delta": {"role": "assistant", **message} if first else message,
             "logprobs": self._logprobs([delta.token] if delta.token else []),
@@ -100,36 +133,36 @@ class ChatCall(Call):
         )
         return {"finish_reason": "tool_calls"} if called else {}
 
-    def _news(self, index: int, text: str, ending: Completion | None) -> Json:
+    def _additions(self, index: int, text: str, ending: Completion | None) -> Json:
         """What a piece of text adds to a choice's message."""
         if index not in self._splitters:
-            self._splitters[index] = Splitter(self._tools.callable.keys(), self._opens_thinking)
+            self._splitters[index] = Splitter(
+                self._syntax, self._tools.callable.keys(), self._opens_thinking
+            )
         splitter = self._splitters[index]
         parts = splitter.parts
-        reasoned, said, argued = (
-            len(parts.reasoning),
-            len(parts.content),
-            [len(c.arguments) for c in parts.calls],
-        )
+        sent_reasoning = len(parts.reasoning)
+        sent_content = len(parts.content)
+        sent_arguments = [len(call.arguments) for call in parts.calls]
         splitter.add(text)
         if ending:
             splitter.finish()
         calls: list[Json] = []
         for n, call in enumerate(parts.calls if self._tools.several else parts.calls[:1]):
-            if n >= len(argued):
+            if n >= len(sent_arguments):
                 # Nine characters, as Mistral's template insists, and the same if a job is rerun.
                 identity = hashlib.sha256(f"{self._history} {index} {n}".encode()).hexdigest()[:9]
                 calls.append(
                     {"index": n, "id": identity, "type": "function", "function": asdict(call)}
                 )
-            elif more := call.arguments[argued[n] :]:
+            elif more := call.arguments[sent_arguments[n] :]:
                 calls.append({"index": n, "function": {"arguments": more}})
-        news = {
-            "reasoning_content": parts.reasoning[reasoned:],
-            "content": parts.content[said:],
+        additions = {
+            "reasoning_content": parts.reasoning[sent_reasoning:],
+            "content": parts.content[sent_content:],
             "tool_calls": calls,
         }
-        return {key: value for key, value in news.items() if value}
+        return {key: value for key, value in additions.items() if value}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
         def entry(token: Token) -> Json:

@@ -8,26 +8,43 @@ from typing import Any
 from pydantic import Field
 
 from causeway.base.validation import Integer
-from causeway.server.openai.calls import Call, Fields, Json, alternatives_field
+from causeway.protocols import shapes
+from causeway.protocols.base import Json
+from causeway.protocols.openai.calls import Call, Choice, Envelope, Fields
 from causeway.service.generation import Generation
 from causeway.service.inputs import Prompts, parse_texts
+from causeway.service.parameters import alternatives_count
 from causeway.service.results import Completion, Delta, Token
-from causeway.service.service import Service
+from causeway.service.view import ModelView
 
 
 class CompletionFields(Fields):
-    logprobs: Integer | None = alternatives_field(
+    logprobs: Integer | None = alternatives_count(
         "Report scores, and this many of the likeliest tokens."
     )
     echo: bool = Field(default=False, title="true or false", description="Include the prompt.")
 
 
+class Body(shapes.WrittenParameters, CompletionFields):
+    prompt: shapes.Prompts
+
+
+class _Choice(Choice):
+    text: str
+
+
+class Reply(Envelope):
+    choices: list[_Choice]
+
+
 class CompletionCall(Call):
-    _kind, _prompt_key, _new_tokens = CompletionFields, "prompt", 16
+    _kind = CompletionFields
+    _prompt_key = "prompt"
+    _new_tokens = 16
     _objects = ("cmpl", "text_completion", "text_completion")
 
-    def __init__(self, body: Mapping[str, Any], service: Service) -> None:
-        super().__init__(body, service)
+    def __init__(self, body: Mapping[str, Any], model: ModelView) -> None:
+        super().__init__(body, model)
         self._offsets: dict[int, int] = {}  # how much of each streamed choice's tokens has gone
 
     def _prompts(self, value: object) -> Prompts:

@@ -3,22 +3,23 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from causeway.base.errors import CausewayError, PromptTooLongError, RequestError, brief
 from causeway.base.validation import Value, validate
-from causeway.server.refusals import Refusal, status_of
+from causeway.protocols.base import Answer, Json, Stream, whole
+from causeway.protocols.refusals import Refusal, status_of
+from causeway.protocols.shapes import Shape
+from causeway.service.exchange import Exchange
 from causeway.service.generation import Generation
 from causeway.service.inputs import Prompts
-from causeway.service.parameters import MOST_ALTERNATIVES, Parameters, parse_parameters
+from causeway.service.parameters import Parameters, parse_parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion, Delta
-from causeway.service.service import Service
-
-Json = dict[str, Any]
+from causeway.service.view import ModelView
 
 _BOOKKEEPING = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -43,9 +44,35 @@ def wording(error: CausewayError) -> tuple[int, Json]:
     return status, {"error": problem}
 
 
-def alternatives_field(description: str) -> Any:
-    title = f"a whole number from 0 to {MOST_ALTERNATIVES}"
-    return Field(default=None, ge=0, le=MOST_ALTERNATIVES, title=title, description=description)
+class _Problem(Shape):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(Shape):
+    error: _Problem
+
+
+class _Usage(Shape):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Envelope(Shape):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: _Usage | None = None
+
+
+class Choice(Shape):
+    index: int
+    finish_reason: str | None
+    logprobs: Any = None
 
 
 class Fields(Value):
@@ -66,7 +93,7 @@ class Call(ABC):
     _objects: ClassVar[tuple[str, str, str]]  # the id's prefix; a reply's and a chunk's type
     _new_tokens: ClassVar[int]
 
-    def __init__(self, body: Mapping[str, Any], service: Service) -> None:
+    def __init__(self, body: Mapping[str, Any], model: ModelView) -> None:
         rest = {
             key: value
             for key, value in body.items()
@@ -80,19 +107,18 @@ class Call(ABC):
         self.streams: bool = self.fields.stream
         prompts = self._prompts(rest.pop(self._prompt_key, None))
 
-        model_name = service.public_name
-        adapters, model = service.checkpoint.adapter_numbers, self.fields.model
-        # Clients send any name to a server with one model. With several, a slip would go unseen.
-        if adapters and model not in (None, "", "tgi", model_name, *adapters):
+        model_name, adapters, asked = model.public_name, model.adapters, self.fields.model
+        # Clients send any name to a server with one model. With several, a typo must show.
+        if adapters and asked not in (None, "", "tgi", model_name, *adapters):
             known = ", ".join([model_name, *adapters])
-            raise Refusal(404, f"there is no model {brief(model)}: use one of {known}", "model")
-        chosen = {"adapter_id": model} if model in adapters else {}
+            raise Refusal(404, f"there is no model {brief(asked)}: use one of {known}", "model")
+        chosen = {"adapter_id": asked} if asked in adapters else {}
         parameters = parse_parameters(rest, self._reports() | chosen)
-        top_k = service.defaults.parameters.given().get("top_k", 0)
+        top_k = model.defaults.parameters.given().get("top_k", 0)
         defaults = Parameters(do_sample=True, top_k=top_k, max_new_tokens=self._new_tokens)
         self.request = Request(prompts, parameters, defaults)
 
-        self._vocabulary = service.vocabulary
+        self._vocabulary = model.prompter.vocabulary
         identity = f"{self._objects[0]}-{secrets.token_hex(12)}"
         self._head = {
             "id": identity,
@@ -102,7 +128,13 @@ class Call(ABC):
         self._begun: set[int] = set()
         self._ended: dict[int, Completion] = {}
 
-    def reply(self, completions: Sequence[Completion]) -> Json:
+    def answer(self) -> Answer:
+        if self.streams:
+            return Stream(self.request, self._chunks, wording, closing=b"data: [DONE]\n\n")
+        return whole(self.exchange())
+
+    def exchange(self) -> Exchange[Json]:
+        completions = yield self.request
         self._ended = {index: one.raise_error() for index, one in enumerate(completions)}
         choices = [
             {"index": index, "finish_reason": one.finish_reason, **self._whole(index, one)}
@@ -115,7 +147,7 @@ class Call(ABC):
             "usage": self._usage(),
         }
 
-    def chunks(self, delta: Delta, generation: Generation) -> Iterator[Json]:
+    def _chunks(self, delta: Delta, generation: Generation) -> Iterator[Json]:
         head, ending = {**self._head, "object": self._objects[2]}, delta.completion
         first = delta.index not in self._begun
         self._begun.add(delta.index)

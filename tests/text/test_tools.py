@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from causeway.text.markup import MARKERS, Parts, Splitter, ToolCall
+from causeway.text.tools import MARKERS, syntax_of
+from causeway.text.tools.splitter import Parts, Splitter
+from causeway.text.tools.syntax import ToolCall
 
 F, G = ToolCall("f", '{"a": "}\\"", "b": {"c": 1}}'), ToolCall("g", "{}")
 CALL_F, CALL_G = (f'{{"name": "{call.name}", "arguments": {call.arguments}}}' for call in (F, G))
@@ -25,7 +27,7 @@ CASES = {
 
 
 def split(pieces, tools=("f", "g"), thinking=False):
-    splitter = Splitter(tools, thinking)
+    splitter = Splitter(syntax_of(""), tools, thinking)
     for piece in pieces:
         splitter.add(piece)
     splitter.finish()
@@ -35,6 +37,14 @@ def split(pieces, tools=("f", "g"), thinking=False):
 @pytest.mark.parametrize("text", CASES)
 def test_each_form(text):
     assert split([text]) == CASES[text]
+
+
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [("{{ '[TOOL_CALLS]' }}", "Mistral"), ("<|python_tag|>", "Llama"), ("{{ m }}", "Hermes")],
+)
+def test_a_syntax_is_known_by_its_template(template, name):
+    assert type(syntax_of(template)).__name__ == name
 
 
 def test_a_thought_that_the_prompt_opened():

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from causeway.base.errors import RequestError, must_be
-from causeway.text.grammars import Grammar, json_lark
+from causeway.text.grammars import Grammar
 from causeway.text.template import Message
+from causeway.text.tools.syntax import Syntax
 
 _INSTRUCTIONS = (
     "You can call these functions:\n{tools}\nTo call one, reply with\n<tool_call>\n"
     '{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
 )
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 def _function(entry: object, field: str) -> Mapping[str, Any]:
@@ -49,32 +49,16 @@ class Tools:
             )
         return cls(tools, {name: schemas[name]} if name else schemas, True, parallel and not name)
 
-    def grammar(self, otherwise: Grammar | None) -> Grammar | None:
-        """A JSON list of calls. If none is required, `otherwise` may stand in its place."""
+    def grammar(self, syntax: Syntax, otherwise: Grammar | None) -> Grammar | None:
+        """Of calls. If none is required, a reply in the grammar `otherwise` may come instead."""
         if self.required and otherwise:
             raise RequestError(
                 "a required tool call leaves no reply for response_format: give one", "tool_choice"
             )
         if not (self.required or (self.callable and otherwise)):
             return otherwise
-        heads = (f'{{"name": {json.dumps(name)}, "arguments": ' for name in self.callable)
-        calls = " | ".join(f'{json.dumps(head)} @tool_{n} "}}"' for n, head in enumerate(heads))
-        start = 'start: "[" call ' + ('(", " call)* ' if self.several else "") + '"]"'
-        parts = tuple(
-            (
-                f"tool_{n}",
-                json_lark(
-                    {"type": "object", **schema}
-                    if isinstance(schema, dict) and schema
-                    else schema or _NO_ARGUMENTS,
-                    "tools",
-                ),
-            )
-            for n, schema in enumerate(self.callable.values())
-        )
-        if otherwise:
-            return otherwise.inside(f"{start} | @reply\ncall: {calls}", "reply", *parts)
-        return Grammar(f"{start}\ncall: {calls}", parts, "tools")
+        calls = syntax.grammar(self.callable, self.several)
+        return calls.or_else(otherwise) if otherwise else calls
 
     def for_template(self, messages: Sequence[Message], knows_tools: bool) -> tuple[Message, ...]:
         """A template that knows no tools gets them, their calls and their results as plain text."""

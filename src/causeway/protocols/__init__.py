@@ -1,0 +1,1 @@
+"""What clients send and expect, as functions from a body to an answer. No sockets, no FastAPI."""

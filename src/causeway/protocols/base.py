@@ -1,0 +1,97 @@
+"""A protocol is a list of routes, and a route is a function from a body to an answer."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from causeway.handlers.dialect import Dialect
+from causeway.handlers.math import MathDialect
+from causeway.protocols.limits import Limits
+from causeway.protocols.refusals import Wording
+from causeway.service.exchange import Exchange
+from causeway.service.generation import Generation
+from causeway.service.request import Request
+from causeway.service.results import Delta
+from causeway.service.view import ModelView
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is the same for every call of a server."""
+
+    model: ModelView
+    dialect: Dialect  # that of `--handler`
+    math: MathDialect
+    limits: Limits
+    started: int  # in seconds since 1970
+
+
+@dataclass(frozen=True)
+class Incoming:
+    body: Json
+    query: Mapping[str, str] = field(default_factory=dict)
+    path: Mapping[str, str] = field(default_factory=dict)  # the variables in the route's path
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A reply of one JSON value."""
+
+    body: Any
+    headers: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A reply of server-sent events, made from a request's tokens as they come."""
+
+    request: Request
+    events: Callable[[Delta, Generation], Iterable[Json]]
+    wording: Wording  # of an error after the stream has begun
+    closing: bytes = b""  # follows a stream that ended well
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """Exchanges that run at once, and what makes one reply of their results."""
+
+    parts: Sequence[Exchange[Any]]
+    join: Callable[[list[Any]], Whole]
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Hands the call to a route of another protocol, with that protocol's errors."""
+
+    answer: "Answerer"
+    wording: Wording
+
+
+Answer = Whole | Stream | Parallel | Forward | Exchange[Whole]
+Answerer = Callable[[Context, Incoming], Answer]
+
+
+def whole(exchange: Exchange[Any]) -> Exchange[Whole]:
+    return Whole((yield from exchange))
+
+
+@dataclass(frozen=True)
+class Route:
+    """`body`, `reply` and `event` are the types that /docs shows, under `answer`'s docstring."""
+
+    path: str
+    answer: Answerer
+    body: Any = None  # with none, the method is GET
+    reply: Any = Any
+    event: Any = None
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    routes: Sequence[Route]
+    wording: Wording
+    error: Any  # the type of what `wording` makes
+    prefix: str | None = None  # every path under it has its wording, known or not

@@ -1,0 +1,69 @@
+"""The protocol of the Inference Endpoints runtime: a handler behind `POST /`."""
+
+import re
+from typing import Any
+
+from causeway.base.errors import CausewayError
+from causeway.base.validation import Value, switch, validate
+from causeway.protocols import tgi
+from causeway.protocols.base import Answer, Context, Incoming, Json, Protocol, Route, whole
+from causeway.protocols.refusals import status_of
+from causeway.protocols.shapes import Message, Prompts, Shape, WrittenParameters
+
+PATHS = ("/", "/predict")
+_TEXTS = ("stop", "stop_sequences", "stop_strings", "adapter_id")
+
+
+class _Delivery(Value):
+    stream: bool = switch("Send TGI's events.", default=False)
+
+
+class _AllParameters(WrittenParameters, _Delivery):
+    pass
+
+
+class _Body(_AllParameters):
+    inputs: Prompts | list[Message] | None = None
+    messages: list[Message] | None = None
+    parameters: _AllParameters | None = None
+
+
+class Error(Shape):
+    error: str
+
+
+def wording(error: CausewayError) -> tuple[int, Json]:
+    return status_of(error, invalid=400, failed=400), {"error": str(error)}
+
+
+def payload_of(incoming: Incoming) -> Json:
+    """Query parameters stand in for absent `parameters`, converted as the runtime converts them."""
+
+    def converted(name: str, text: str) -> object:
+        if re.fullmatch("0|[1-9][0-9]{0,19}", text) and name not in _TEXTS:
+            return int(text)
+        return {"true": True, "false": False}.get(text, text)
+
+    if not incoming.query or "parameters" in incoming.body:
+        return incoming.body
+    return incoming.body | {"parameters": {k: converted(k, v) for k, v in incoming.query.items()}}
+
+
+def _wants_stream(payload: Json) -> bool:
+    """Takes the key out, since it is the server's and not the handler's."""
+    inner, stream = payload.get("parameters"), payload.pop("stream", None)
+    if isinstance(inner, dict) and (own := inner.pop("stream", None)) is not None:
+        stream = own
+    return validate(_Delivery, {"stream": stream}, "parameter").stream
+
+
+def predict(context: Context, incoming: Incoming) -> Answer:
+    """The reply of the handler that `--handler` names."""
+    payload = payload_of(incoming)
+    if _wants_stream(payload):
+        return tgi.stream(context.dialect.stream_request(payload))
+    return whole(context.dialect.exchange(payload))
+
+
+_ROUTES = [Route(path, predict, _Body, Any, tgi.Event) for path in PATHS]
+PROTOCOL = Protocol("Inference Endpoints", _ROUTES, wording, Error)

@@ -1,0 +1,237 @@
+"""The protocol of Text Generation Inference."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import causeway
+from causeway.base.errors import CausewayError, RequestError, must_be
+from causeway.base.validation import Integer, Value, switch, whole_number
+from causeway.handlers.details import details, finish_reason, token_json
+from causeway.handlers.payload import Payload
+from causeway.protocols.base import Answer, Context, Incoming, Json, Protocol, Route, Stream, Whole
+from causeway.protocols.refusals import status_of
+from causeway.protocols.shapes import Message, Shape, WrittenParameters
+from causeway.service.exchange import Exchange
+from causeway.service.generation import Generation
+from causeway.service.parameters import MOST_ALTERNATIVES, Parameters
+from causeway.service.request import Request
+from causeway.service.results import Completion, Delta, Token
+from causeway.text.detokenizer import spans
+from causeway.text.prompts import Chat, Prompt, Prompter
+
+_DEFAULTS = Parameters(do_sample=False, top_k=0)
+_NO_TOKEN = Token(0, "", 0.0, special=True)  # every event has one, even that of an empty reply
+
+
+class Extras(Value):
+    best_of: Integer = whole_number(
+        1, "Sample this many replies, and return the likeliest per token.", default=1
+    )
+    stream: bool = switch(default=False)
+
+
+class _AllParameters(WrittenParameters, Extras):
+    pass
+
+
+class Body(Shape):
+    inputs: str
+    parameters: _AllParameters | None = None
+
+
+class ChatBody(Shape):
+    messages: list[Message]
+
+
+class _Token(Shape):
+    id: int
+    text: str
+    logprob: float | None
+
+
+class _Ending(Shape):
+    finish_reason: str
+    generated_tokens: int
+    seed: int
+
+
+class _Details(_Ending):
+    prefill: list[_Token]
+    tokens: list[_Token]
+
+
+class _Reply(Shape):
+    generated_text: str
+    details: _Details | None = None
+
+
+class _StreamDetails(_Ending):
+    input_length: int
+
+
+class Event(Shape):
+    index: int
+    token: _Token
+    top_tokens: list[_Token]
+    generated_text: str | None
+    details: _StreamDetails | None
+
+
+class _Span(Shape):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class _Templated(Shape):
+    tokenize_response: list[_Span]
+    templated_text: str
+
+
+class _Info(Shape):
+    model_id: str
+    version: str
+
+
+class Error(Shape):
+    error: str
+    error_type: str
+
+
+def wording(error: CausewayError) -> tuple[int, Json]:
+    status = status_of(error, invalid=422, failed=424)
+    kind = {429: "overloaded", 424: "generation", 500: "generation", 503: "healthcheck"}
+    return status, {"error": str(error), "error_type": kind.get(status, "validation")}
+
+
+def parse(body: object) -> tuple[Request, Extras]:
+    payload = Payload.parse(body, Extras, lenient=False)
+    if not isinstance(payload.inputs, str):
+        raise must_be("inputs", "a string", payload.inputs)
+    parameters, extras = payload.parameters, payload.extras
+    assert isinstance(extras, Extras)
+    if (parameters.num_return_sequences or 1) > 1:
+        raise RequestError("this route gives one reply: use best_of, or POST / for n of them", "n")
+    return Request((payload.inputs,), parameters, _DEFAULTS, keep_stop=True), extras
+
+
+def best_first(request: Request, best_of: int) -> Exchange[list[Completion]]:
+    if best_of > 1:
+        request = request.overriding(num_return_sequences=best_of, details=True)
+    replies = [reply.raise_error() for reply in (yield request)]
+    return sorted(replies, key=lambda r: -fmean([t.logprob or 0 for t in r.tokens] or [0]))
+
+
+def _whole(request: Request, best_of: int, in_list: bool) -> Exchange[Whole]:
+    best, *others = yield from best_first(request, best_of)
+    reply: Json = {"generated_text": best.text}
+    if request.parameters.wants_details:
+        reply["details"] = details(best)
+        if others:
+            sequences = [{"generated_text": other.text, **details(other)} for other in others]
+            reply["details"]["best_of_sequences"] = sequences
+    headers = {
+        "x-compute-time": f"{best.seconds:.3f}",  # in seconds, but the next two in milliseconds
+        "x-queue-time": f"{best.queued_seconds * 1000:.0f}",
+        "x-inference-time": f"{(best.seconds - best.queued_seconds) * 1000:.0f}",
+        "x-prompt-tokens": str(best.prompt_length),
+        "x-generated-tokens": str(len(best.tokens)),
+    }
+    return Whole([reply] if in_list else reply, headers)
+
+
+def respond(body: object, streams: bool = False, in_list: bool = False) -> Answer:
+    request, extras = parse(body)
+    if not (streams or extras.stream):
+        return _whole(request, extras.best_of, in_list)
+    if extras.best_of > 1:
+        raise RequestError("best_of cannot be streamed: leave out one of the two", "best_of")
+    return stream(request)
+
+
+def stream(request: Request) -> Stream:
+    """A token's text is what it adds to the reply, so that the texts add up to the whole."""
+    if len(request.prompts) * request.samples > 1 or request.parameters.decoder_input_details:
+        raise RequestError(
+            "a stream carries the new tokens of one reply: leave out stream, or else the list of "
+            "inputs, n and decoder_input_details",
+            "stream",
+        )
+    indices = itertools.count(1)
+
+    def events(delta: Delta, generation: Generation) -> Iterator[Json]:
+        token, ending = delta.token or _NO_TOKEN, delta.completion
+        shown = replace(token, text=delta.text, special=token.special and not delta.text)
+        event: Json = {"index": next(indices), "token": token_json(shown)}
+        event |= {"generated_text": None, "details": None}
+        event["top_tokens"] = [token_json(other) for other in token.alternatives]
+        if ending:
+            event["generated_text"] = ending.raise_error().text
+            event["details"] = {
+                "finish_reason": finish_reason(ending),
+                "generated_tokens": len(ending.tokens),
+                "input_length": ending.prompt_length,
+                "seed": ending.seed,
+            }
+        yield event
+
+    return Stream(request.overriding(details=True), events, wording)
+
+
+def generate(context: Context, incoming: Incoming) -> Answer:
+    return respond(incoming.body)
+
+
+def generate_stream(context: Context, incoming: Incoming) -> Answer:
+    return respond(incoming.body, streams=True)
+
+
+def _spans(prompter: Prompter, prompt: Prompt, parameters: Parameters) -> tuple[str, list[Json]]:
+    text, tokens = prompter.spell(prompt, parameters.chat_template_kwargs or {})
+    placed = zip(tokens, spans(prompter.vocabulary, tokens, text), strict=True)
+    found = [{"id": t, "text": text[a:b], "start": a, "stop": b} for t, (a, b) in placed]
+    return text, found[-(parameters.truncate or 0) :]
+
+
+def tokenize(context: Context, incoming: Incoming) -> Whole:
+    request, _ = parse(incoming.body)
+    return Whole(_spans(context.model.prompter, request.prompts[0], request.parameters)[1])
+
+
+def chat_tokenize(context: Context, incoming: Incoming) -> Whole:
+    payload = Payload.parse(incoming.body, Extras, lenient=False)
+    text, found = _spans(context.model.prompter, Chat.parse(payload.messages), payload.parameters)
+    return Whole({"tokenize_response": found, "templated_text": text})
+
+
+def info(context: Context, incoming: Incoming) -> Whole:
+    model, limits = context.model, context.limits
+    facts = {
+        "model_id": model.public_name,
+        "model_sha": model.commit,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": limits.max_queue,
+        "max_best_of": limits.max_n,
+        "max_stop_sequences": limits.max_stop_strings,
+        "max_top_n_tokens": MOST_ALTERNATIVES,
+        "max_input_tokens": model.prompter.context - 1,
+        "max_total_tokens": model.prompter.context,
+        "max_client_batch_size": limits.max_prompts,
+        "router": "causeway",
+        "version": causeway.__version__,
+    }
+    return Whole(facts)
+
+
+_ROUTES = [
+    Route("/generate", generate, Body, _Reply, Event),
+    Route("/generate_stream", generate_stream, Body, Any, Event),
+    Route("/tokenize", tokenize, Body, list[_Span]),
+    Route("/chat_tokenize", chat_tokenize, ChatBody, _Templated),
+    Route("/info", info, reply=_Info),
+]
+PROTOCOL = Protocol("TGI", _ROUTES, wording, Error)

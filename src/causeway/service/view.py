@@ -1,0 +1,19 @@
+"""What handlers and protocols may know of a loaded model. None of it needs the weights."""
+
+from pathlib import Path
+from typing import Protocol
+
+from causeway.service.defaults import ModelDefaults
+from causeway.text.prompts import Prompter
+
+
+class ModelView(Protocol):
+    prompter: Prompter  # with the vocabulary, the chat template and the context
+    defaults: ModelDefaults
+    public_name: str  # a Hub id, or a folder's name without its path
+    commit: str | None  # of a Hub model
+    path: Path
+    adapters: list[str]
+
+    @property
+    def fingerprint(self) -> str: ...

@@ -1,0 +1,7 @@
+"""The tags that a reasoning model puts around its thinking."""
+
+THINK_START, THINK_END = "<think>", "</think>"
+
+
+def opens_thinking(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK_START)
