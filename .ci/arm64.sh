@@ -19,5 +19,5 @@ version=$(readlink "$top/root/usr/bin/python3")
 .venv/bin/pip install --quiet --target "$top/packages" --only-binary :all: --no-warn-conflicts \
   --python-version "${version#python}" --platform manylinux2014_aarch64 \
   --platform manylinux_2_28_aarch64 --platform manylinux_2_31_aarch64 \
-  --platform manylinux_2_34_aarch64 jinja2 llguidance numpy orjson pydantic tokenizers
+  --platform manylinux_2_34_aarch64 jinja2 llguidance numpy orjson pydantic safetensors tokenizers
 touch "$top/.ready"

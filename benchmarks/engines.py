@@ -31,14 +31,18 @@ _LOOKUPS = [
 ]
 
 
+def peak_memory(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+
 @dataclass(frozen=True)
 class Running:
     process: subprocess.Popen
     generate: Callable[[Prompts, int, bool], int]
 
     def peak_memory(self) -> int:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        return peak_memory(self.process.pid)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.engines import peak_memory
 from benchmarks.rows import random_prompts
 from benchmarks.shapes import write_shape
 from causeway import LLM
@@ -29,10 +30,7 @@ def scoring(folder: Path) -> float:
     llm, before = LLM(folder), psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     llm.score(random_prompts(1, 8000, seed=0)[0])
-    return (
-        int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-        - before / MIB
-    )
+    return (peak_memory(os.getpid()) - before) / MIB
 
 
 def job(model: Path, rows: int) -> float:

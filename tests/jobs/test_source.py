@@ -27,7 +27,7 @@ def read(tmp_path, name, content, **options):
         ("a.csv", CSV.encode("utf-16")),
         ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.csv", CSV.replace(',"', ', "').replace(",p", ", p")),
-        ("a.csv", CSV.encode("utf-16-le")),
+        ("a.csv", b"\xfe\xff" + CSV.encode("utf-16-be")),
         ("a.csv", CSV.encode("cp1252")),
         ("a.csv", CSV.replace("\n", "\r\n")),
         ("a.csv", CSV.replace("\n", "\r")),
@@ -56,6 +56,33 @@ def test_a_long_array_streams_and_counts_its_lines(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("text", ["CAFÉ… “É”", "§¶± $$## ÷×", "é", "Ångström\x1b[0m 20°C"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_short_and_odd_texts_survive_each_encoding(tmp_path, text, encoding):
+    (row,) = read(tmp_path, "a.txt", f"{text}\n".encode(encoding))
+    assert row.fields == {"text": text}
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "shift_jis"])
+def test_any_other_encoding_can_be_named(tmp_path, encoding):
+    (row,) = read(tmp_path, "a.csv", "text\nПривет\n".encode(encoding), encoding=encoding)
+    assert row.fields == {"text": "Привет"}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("klingon", "--encoding must be"), ("hex", "--encoding must be"), ("ascii", "is not ascii")],
+)
+def test_a_wrong_encoding_is_explained(tmp_path, encoding, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, "a.txt", "é", encoding=encoding)
+
+
+def test_an_array_as_python_and_people_write_it(tmp_path):
+    found = read(tmp_path, "a.json", '[{"text": "a", "score": NaN},\n{"text": "\\ud83d"},\n]')
+    assert [(row.line, row.fields["text"]) for row in found] == [(1, "a"), (2, "\ud83d")]
+
+
 def test_plain_lines(tmp_path):
     found = read(tmp_path, "a.txt", "one, 1\r\n\r\n {two}\r\n")
     assert [(row.line, row.fields["text"]) for row in found] == [(1, "one, 1"), (3, " {two}")]
@@ -82,8 +109,9 @@ def test_a_bad_row_is_only_that(tmp_path, name, content, errors):
         ("a.csv", 'text\na\n"b\nc\n', "line 3 .* never closes"),
         ("a.json", '[{"text": "a"},\n{"text": }]', "line 2 .* not valid JSON"),
         ("a.json", '[{"text": "a"}', "ends too soon"),
-        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2 .* save the file as UTF-8"),
-        ("a.csv", b"PK\x03\x04", "a spreadsheet"),
+        ("a.txt", "привет".encode("cp1251") + b"\x81\n", "not text in .*--encoding"),
+        ("a.csv", CSV.encode("utf-16-le"), "line 1 .* NUL.*--encoding"),
+        ("a.csv", b"PK\x03\x04\x14\x00", "a spreadsheet"),
         ("a.txt", "\n", "no rows"),
         ("a.json", "// a note\n[1]", "line 1: not valid JSON"),
     ],

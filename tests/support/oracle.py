@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-from causeway.checkpoint.config import in_old_spelling
 from tests.support import tokenizers
 
 torch = pytest.importorskip("torch")
@@ -47,7 +46,8 @@ def build(folder, model_type, stored="float32", shard_size="1GB", **config):
 def load(folder, dtype="float32", **options):
     options["torch_dtype" if IS_V4 else "dtype"] = getattr(torch, dtype)
     if IS_V4 and not options.get("trust_remote_code"):
-        config = in_old_spelling(transformers.PretrainedConfig.get_config_dict(folder)[0])
+        config = transformers.PretrainedConfig.get_config_dict(folder)[0]
+        assert "rope_parameters" not in config, "transformers 4 would not read it"
         if config.get("use_sliding_window") is False:  # it would slide all the same
             config["sliding_window"] = None
         options["config"] = transformers.AutoConfig.for_model(**config)

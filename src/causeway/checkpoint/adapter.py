@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from causeway.base.errors import LoadError, UnsupportedError
+from causeway.base.errors import LoadError
 from causeway.checkpoint.folder import Folder
-from causeway.checkpoint.tensors import Tensor, read_file
+from causeway.checkpoint.formats import read_tensors
+from causeway.checkpoint.tensors import Tensor
 
 CONFIG = "adapter_config.json"
 _WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
@@ -59,9 +60,7 @@ class Adapter:
     def tensors(self) -> dict[str, Tensor]:
         """By the names of the base model's modules."""
         self.fetch()
-        if not self.folder.has(_WEIGHTS):
-            raise UnsupportedError(f"the adapter {self.folder.name} has no {_WEIGHTS}")
-        return {base_name(k): v for k, v in read_file(self.folder.path / _WEIGHTS).items()}
+        return {base_name(k): v for k, v in read_tensors(self.folder, "adapter_model").items()}
 
     def misfit(self, where: str) -> LoadError:
         return LoadError(

@@ -68,7 +68,7 @@ class Folder:
     def read_text(self, name: str) -> str:
         try:
             data = (self.path / name).read_bytes()
-            refuse_lfs_pointer(self.path / name, data)
+            refuse_lfs_pointer(self.path / name)
             return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
         except (OSError, UnicodeError) as error:
             raise LoadError(f"cannot read {name} of {self.name}: {error}") from None
@@ -86,8 +86,10 @@ class Folder:
         return value
 
 
-def refuse_lfs_pointer(path: Path, head: bytes) -> None:
-    if head.startswith(_LFS_POINTER):
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    if head == _LFS_POINTER:
         raise LoadError(
             f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder"
         )

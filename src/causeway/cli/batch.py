@@ -25,6 +25,7 @@ def batch(
     output: files.OutputPath = None,
     column: files.Column = None,
     format: files.Format = None,
+    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     ray: files.Ray = None,
     handler: Annotated[str | None, typer.Option(help=f"One of: {', '.join(HANDLERS)}.")] = None,
@@ -45,7 +46,7 @@ def batch(
     shared = shared_parameters(others | parameters, dialect.extras)
     if handler == "likelihood":
         shared.setdefault("return_logits", False)  # they would be megabytes a row
-    job = files.Files(input, output, column, format, overwrite)
+    job = files.Files(input, output, column, format, encoding, overwrite)
     if job.source.is_openai and (handler or chat):
         raise CausewayError(
             "OpenAI's batch format names its own routes: leave out --handler and --chat"

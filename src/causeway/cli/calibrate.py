@@ -49,6 +49,7 @@ def calibrate(
     ] = None,
     column: files.Column = None,
     format: files.Format = None,
+    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     answer_column: AnswerColumn = None,
     *,
@@ -64,7 +65,12 @@ def calibrate(
         if path.exists() and not overwrite and FORMAT.encode() not in path.read_bytes()[:200]:
             raise refusal(path, "exists, and is not a calibration's")
     job = files.Files(
-        input, output.with_name(f"{output.stem}.solutions.jsonl"), column, format, overwrite
+        input,
+        output.with_name(f"{output.stem}.solutions.jsonl"),
+        column,
+        format,
+        encoding,
+        overwrite,
     )
     answers = job.source.column_named(
         [answer_column] if answer_column else ANSWER_COLUMNS, "--answer-column"

@@ -28,6 +28,9 @@ Column = Annotated[
     str | None, _flag("--column", "Which holds the text, if not a usual one.", "NAME")
 ]
 Format = Annotated[str | None, _flag("--format", f"The input's: {', '.join(FORMATS)}.", "NAME")]
+Encoding = Annotated[
+    str | None, _flag("--encoding", "The input's, if not UTF-8, UTF-16 or Windows-1252.", "NAME")
+]
 Overwrite = Annotated[bool, _flag("--overwrite", "Start again, whatever the output holds.")]
 Ray = Annotated[str | None, _flag("--ray", "Spread the rows over this Ray cluster.", "ADDRESS")]
 
@@ -51,11 +54,16 @@ class Files:
         output: Path | None,
         column: str | None,
         kind: str | None,
+        encoding: str | None,
         overwrite: bool,
     ) -> None:
         if input is None or output is None:
             raise CausewayError("give both --input FILE and --output FILE")
-        self.source, self.output, self._overwrite = Source(input, column, kind), output, overwrite
+        self.source, self.output, self._overwrite = (
+            Source(input, column, kind, encoding),
+            output,
+            overwrite,
+        )
         check_output(self.source, output, overwrite)
 
     def run(self, workers: Workers, settings: Mapping[str, Any]) -> Tally:

@@ -62,6 +62,7 @@ def score(
     output: files.OutputPath = None,
     column: files.Column = None,
     format: files.Format = None,
+    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     ray: files.Ray = None,
     context_column: Annotated[
@@ -76,12 +77,12 @@ def score(
     shared = validate(Scoring, scoring, "parameter").model_dump(exclude_unset=True)
     detailed = tokens or bool(shared.get("top_n_tokens"))
     if text is not None:
-        if any((input, output, column, format, overwrite, ray, context_column, detailed)):
+        if any((input, output, column, format, encoding, overwrite, ray, context_column, detailed)):
             raise CausewayError(
                 "a TEXT is shown in colour: for the other flags, use --input instead"
             )
         return _show(text, LLM(model, **options).score(text, **shared))
-    job = files.Files(input, output, column, format, overwrite)
+    job = files.Files(input, output, column, format, encoding, overwrite)
     context = (
         job.source.column_named([context_column], "--context-column") if context_column else None
     )

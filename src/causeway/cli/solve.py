@@ -50,6 +50,7 @@ def solve(
     output: files.OutputPath = None,
     column: files.Column = None,
     format: files.Format = None,
+    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     answer_column: AnswerColumn = None,
     calibration: Annotated[
@@ -63,7 +64,7 @@ def solve(
     """Solve a math problem, or every problem in a file, with a vote and a confidence."""
     shared = shared_parameters(parameters | method, Method)
     if problem is not None:
-        if any((input, output, column, format, overwrite, answer_column)):
+        if any((input, output, column, format, encoding, overwrite, answer_column)):
             raise CausewayError("give a PROBLEM or --input FILE, but not both")
         return _show(MathHandler(model, calibration, **options)({"inputs": problem, **shared}))
     job = files.Files(
@@ -71,6 +72,7 @@ def solve(
         output or (input and Path(f"{input.stem}.solutions.jsonl")),
         column,
         format,
+        encoding,
         overwrite,
     )
     answers = find_column(job.source.columns, ANSWER_COLUMNS)

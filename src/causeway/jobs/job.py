@@ -55,7 +55,12 @@ def run_job(
 ) -> Tally:
     """`settings` are those, beside the input and the model, that shape the results."""
     outline = workers.outline()
-    chosen = {"column": source.column, "format": source.kind, **settings}
+    chosen = {
+        "column": source.column,
+        "format": source.kind,
+        "encoding": source.given_encoding,
+        **settings,
+    }
     job = {
         "input": source.digest(),
         "model": outline.fingerprint,

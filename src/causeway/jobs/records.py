@@ -39,31 +39,38 @@ def read_json_lines(file: TextIO) -> Iterator[Row]:
 
 
 def read_json_values(file: TextIO, name: str) -> Iterator[Row]:
-    """The items of an array, or values one after another, with only one in memory at a time."""
-    decoder, text, at, line = json.JSONDecoder(), file.read(_READ), 0, 1
-    if in_array := text.lstrip().startswith("["):
-        at = text.index("[") + 1
+    """The items of an array, or values one after another, with only one in memory at a time.
+
+    The streaming libraries refuse a whole file for one NaN, or for half of a surrogate pair.
+    """
+    decoder = json.JSONDecoder()
+    text = file.read(_READ)
+    in_array = text.lstrip().startswith("[")
+    end = text.index("[") + 1 if in_array else 0
+    start = 0
+    line = 1  # of `start`
     while True:
-        start = _GAP.match(text, at).end()  # type: ignore[union-attr]
-        here = line + text.count("\n", 0, start)
+        following = _GAP.match(text, end).end()  # type: ignore[union-attr]
+        line += text.count("\n", start, following)
+        start = following
         if in_array and text.startswith("]", start):
             if (text[start + 1 :] + file.read()).strip():
                 raise InputError(
-                    f"{name} goes on after its array ends at line {here}: remove the rest"
+                    f"{name} goes on after its array ends at line {line}: remove the rest"
                 )
             return
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            if more := file.read(max(_READ, len(text))):
-                text, at, line = text[start:] + more, 0, here
+            if more := file.read(max(_READ, len(text) - start)):
+                text = text[start:] + more
+                start = end = 0
                 continue
             if start == len(text) and not in_array:
                 return
             problem = getattr(error, "msg", "too big") if start < len(text) else "it ends too soon"
-            where = line + getattr(error, "lineno", 1) - 1
+            line += text.count("\n", start, getattr(error, "pos", start))
             raise InputError(
-                f"line {where} of {name} is not valid JSON ({problem}): fix it"
+                f"line {line} of {name} is not valid JSON ({problem}): fix it"
             ) from None
-        yield _row(here, value)
-        at = end
+        yield _row(line, value)

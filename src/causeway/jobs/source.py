@@ -1,13 +1,21 @@
 """A job's input file: its format, its columns and its rows."""
 
+import codecs
+import contextlib
 import hashlib
+import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
+
+import charset_normalizer
 
 from causeway.base.errors import brief
 from causeway.jobs import records, tables
-from causeway.jobs.encoding import detect_encoding
 from causeway.jobs.rows import InputError, Row, find_column
+
+logger = logging.getLogger("causeway")
 
 FORMATS = ("jsonl", "json", "csv", "lines")
 _USUAL_COLUMNS = (
@@ -32,18 +40,42 @@ _BY_SUFFIX = {
     ".txt": "lines",
 }
 _MOST_COLUMNS = 10_000
+_ENCODING_FIX = "name its encoding with --encoding, or save it as CSV or JSONL in UTF-8"
+
+
+def _detect_encoding(path: Path) -> str:
+    # With no threshold, text is never refused for having many symbols in it.
+    found = charset_normalizer.from_path(
+        path,
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if found is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: {_ENCODING_FIX}")
+    if found.encoding == "cp1252":
+        logger.warning("reading %s as Windows-1252; if it is not, give --encoding", path)
+    return found.encoding
 
 
 class Source:
     """Reads the file through once, so that a fault in it shows before the model loads."""
 
-    def __init__(self, path: Path, column: str | None = None, kind: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        column: str | None = None,
+        kind: str | None = None,
+        encoding: str | None = None,
+    ) -> None:
         if kind and kind not in FORMATS:
             raise InputError(f"--format must be one of {', '.join(FORMATS)}, got {brief(kind)}")
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a plain file, which a job must be able to read again")
         self.path, self._wanted = path, [column] if column else _USUAL_COLUMNS
-        self._encoding = detect_encoding(path)
+        self._encoding = encoding or _detect_encoding(path)
+        self.given_encoding = encoding
+        self._check_is_text()
         self.kind = kind or self._guess_format()
         self.count, self.columns = 0, dict[str, None]()
         self.parameter_names: set[str] = set()  # that any row has under `parameters`
@@ -81,7 +113,7 @@ class Source:
         )
 
     def __iter__(self) -> Iterator[Row]:
-        with self.path.open(encoding=self._encoding) as file:
+        with self._open() as file:
             if self.kind == "csv":
                 yield from tables.read_table(file, self._wanted, str(self.path))
             elif self.kind == "json":
@@ -98,9 +130,33 @@ class Source:
                 digest.update(block)
         return digest.hexdigest()
 
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[TextIO]:
+        encoding = "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
+        try:
+            with self.path.open(encoding=encoding) as file:
+                yield file
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.path} is not {self._encoding} ({error}): {_ENCODING_FIX}"
+            ) from None
+
+    def _check_is_text(self) -> None:
+        try:
+            with self._open() as file:
+                line = next((n for n, text in enumerate(file, 1) if "\0" in text), None)
+        except LookupError:
+            raise InputError(
+                f"--encoding must be a name such as cp1250, got {brief(self._encoding)}"
+            ) from None
+        if line:
+            raise InputError(
+                f"line {line} of {self.path} holds a NUL, as a spreadsheet does: {_ENCODING_FIX}"
+            )
+
     def _guess_format(self) -> str:
         """By the name, except that what the first line is decides between the kinds of JSON."""
-        with self.path.open(encoding=self._encoding) as file:
+        with self._open() as file:
             first = next(
                 filter(None, (line.strip() for line in iter(lambda: file.readline(2**16), ""))), ""
             )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.checkpoint.tensors import read_tensors
+from causeway.checkpoint.formats import read_tensors
 from causeway.models.families import describe
 from causeway.models.lora import Lora, check_plain
 from causeway.models.program import Program

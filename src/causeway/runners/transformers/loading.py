@@ -14,7 +14,7 @@ from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
-from causeway.checkpoint.tensors import read_tensors
+from causeway.checkpoint.formats import read_tensors
 from causeway.runners.base import BLOCK
 from causeway.runners.plan import Needs
 from causeway.runners.torch.devices import choose_dtype
@@ -109,8 +109,7 @@ def _fetch_weights(folder: Folder) -> None:
                 f"{folder.name} has no model.safetensors or pytorch_model.bin: put its weights in"
             ) from None
         for path in files:
-            with path.open("rb") as file:
-                refuse_lfs_pointer(path, file.read(64))
+            refuse_lfs_pointer(path)
 
 
 def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:

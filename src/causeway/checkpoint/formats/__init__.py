@@ -1,0 +1,18 @@
+"""The formats that weights are stored in. Each yields named tensors, so no runner knows of any."""
+
+from collections.abc import Callable
+
+from causeway.base.errors import UnsupportedError
+from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.formats import safetensors
+from causeway.checkpoint.tensors import Tensor
+
+# Each takes a folder and its files' stem, and returns None if they are not in its format.
+FORMATS: list[Callable[[Folder, str], dict[str, Tensor] | None]] = [safetensors.read]
+
+
+def read_tensors(folder: Folder, stem: str = "model") -> dict[str, Tensor]:
+    for read in FORMATS:
+        if (tensors := read(folder, stem)) is not None:
+            return tensors
+    raise UnsupportedError(f"it has no {stem}.safetensors")

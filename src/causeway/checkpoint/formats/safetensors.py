@@ -1,0 +1,70 @@
+"""safetensors files, whole or in shards.
+
+The library checks and describes a file, and NumPy reads its rows. The library's own reads either
+map the file, which doubles the peak of resident memory, or take several times as long.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from causeway.base.errors import LoadError, first_line
+from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
+from causeway.checkpoint.tensors import STORAGE, Tensor
+
+
+@dataclass(frozen=True)
+class _Stored(Tensor):
+    path: Path
+    offset: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
+        kind = np.dtype(STORAGE[self.dtype])
+        row = math.prod(self.shape[1:])
+        offset = self.offset + start * row * kind.itemsize
+        values = np.fromfile(self.path, kind, (stop - start) * row, offset=offset)
+        return values.reshape(-1, *self.shape[1:])
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    refuse_lfs_pointer(path)
+    try:
+        file: Any = safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise LoadError(
+            f"{path} is truncated or is not safetensors ({first_line(error)}): "
+            "download or copy it again"
+        ) from None
+    tensors: dict[str, Tensor] = {}
+    offset = path.stat().st_size  # the format leaves no gap between tensors, nor after the last
+    with file:
+        for name in reversed(file.offset_keys()):
+            described = file.get_slice(name)
+            dtype = described.get_dtype()
+            shape = tuple(described.get_shape())
+            bits = re.search(r"\d+", dtype)  # BOOL names none
+            offset -= math.prod(shape) * int(bits[0] if bits else 8) // 8
+            tensors[name] = _Stored(dtype, shape, path, offset)
+    return tensors
+
+
+def read(folder: Folder, stem: str) -> dict[str, Tensor] | None:
+    whole = f"{stem}.safetensors"
+    shards = sorted(set(folder.read_json(f"{whole}.index.json").get("weight_map", {}).values()))
+    files = shards if shards and not folder.has(whole) else [whole]
+    folder.fetch(*files)
+    if not shards and not folder.has(whole):
+        return None
+    tensors: dict[str, Tensor] = {}
+    for name in files:
+        if not folder.has(name):
+            raise LoadError(f"{folder.name} lacks the shard {name}: download or copy it again")
+        tensors |= _read_file(folder.path / name)
+    return tensors
