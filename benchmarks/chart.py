@@ -13,21 +13,22 @@ COLOURS = {
     "OpenVINO": "#9775fa",
     "transformers": "#adb5bd",
 }
-LEFT, BAR, WIDTH = 250, 15, 440
+LEFT = 250
+BAR = 15
+WIDTH = 440
 
 
 def draw(report: dict) -> str:
     figures = [f for f in report["figures"] if f["unit"] == "tokens/s" and f["engine"] in COLOURS]
     title = f"{report['model']}, {report['threads']} threads, in tokens a second"
-    marks, y = [f'<text x="12" y="24" font-weight="bold">{escape(title)}</text>'], 44
+    marks = [f'<text x="12" y="24" font-weight="bold">{escape(title)}</text>']
+    y = 44
     for work in dict.fromkeys(figure["work"] for figure in figures):
         row = [figure for figure in figures if figure["work"] == work]
         marks.append(f'<text x="12" y="{y + 12}">{escape(work)}</text>')
         for figure in row:
-            width, colour = (
-                WIDTH * figure["value"] / max(f["value"] for f in row),
-                COLOURS[figure["engine"]],
-            )
+            width = WIDTH * figure["value"] / max(f["value"] for f in row)
+            colour = COLOURS[figure["engine"]]
             label = f"{figure['engine']} {number(figure['value'])}"
             marks.append(
                 f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="{BAR - 2}" fill="{colour}"/>'

@@ -88,7 +88,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=CACHE / "cluster.json")
     args = parser.parse_args()
 
-    model, speeds = str(checkpoint(args.model)), {2: [], 1: []}
+    model = str(checkpoint(args.model))
+    speeds = {2: [], 1: []}
     with local_cluster() as address, ray_serve(address) as url:
         from ray import serve
 

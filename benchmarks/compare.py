@@ -61,8 +61,10 @@ def run_cold(contenders: list[list[Setting]], rounds: int) -> Iterator[Figure]:
 
 def contenders(args: argparse.Namespace, model: Path, row: Row | None) -> list[list[Setting]]:
     """Each engine's settings for a row, or for a cold start."""
-    name, threads = Path(args.model).name, args.threads
-    lookup, quantize = bool(row and row.editing), row and row.quantize
+    name = Path(args.model).name
+    threads = args.threads
+    lookup = bool(row and row.editing)
+    quantize = row and row.quantize
     found = [engines.causeway(model, threads, speculate=lookup or not row, quantize=quantize)]
     if args.llama_cpp:
         kinds = [engines.QUANTIZED[quantize]] if quantize else args.llama_types
@@ -99,7 +101,8 @@ def main() -> None:
 
     if not args.llama_cpp:
         print("llama.cpp is left out: docs/performance.md says how to add it", file=sys.stderr)
-    model, roofline = checkpoint(args.model), Roofline.measure(args.threads)
+    model = checkpoint(args.model)
+    roofline = Roofline.measure(args.threads)
     facts = {"model": args.model, "threads": args.threads, "kernels": load_kernels()[0]}
     facts |= {"GB/s": round(roofline.bandwidth / 1e9), "GFLOP/s": round(roofline.peak / 1e9)}
     figures: list[Figure] = []

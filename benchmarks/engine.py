@@ -14,7 +14,9 @@ from causeway.runners.base import Capacity, FinishedStep, Pick
 from causeway.service.parameters import parse_parameters
 from causeway.service.request import Request
 
-SEQUENCES, PROMPT, LENGTH = 256, 500, 1000
+SEQUENCES = 256
+PROMPT = 500
+LENGTH = 1000
 CASES = {
     "no penalty": {},
     "frequency_penalty": {"frequency_penalty": 0.5},

@@ -6,16 +6,15 @@ from benchmarks.overheads import STORY, paired, seconds
 from benchmarks.shapes import SMOLLM2
 from causeway import AutoModelForCausalLM, ChatHandler
 
-TOKENS, ROUNDS = 64, 15
+TOKENS = 64
+ROUNDS = 15
 # Long strings force no token, so this is the cost of masks without the gain from skipping ahead.
 SCHEMA = {"type": "array", "items": {"type": "string"}, "minItems": 200}
 
 
 def main() -> None:
-    handler, model = (
-        ChatHandler(SMOLLM2, speculate=False),
-        AutoModelForCausalLM.from_pretrained(SMOLLM2, speculate=False),
-    )
+    handler = ChatHandler(SMOLLM2, speculate=False)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, speculate=False)
     length = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS}
     ids = torch.tensor([handler.llm.chat(STORY, max_new_tokens=0).prompt_ids])
 

@@ -23,11 +23,14 @@ SAMPLING = {"max_tokens": 128, "temperature": 0.7, "top_p": 0.9, "top_k": 50, "m
 
 
 async def over_http(url: str, chats: list[list[str]], clients: int) -> dict[tuple[str, str], float]:
-    waits, made, pending = [], [], iter(chats)
+    waits = []
+    made = []
+    pending = iter(chats)
 
     async def ask(messages: list[dict]) -> str:
         body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-        began, pieces = time.perf_counter(), []
+        began = time.perf_counter()
+        pieces = []
         async with post(url, "/v1/chat/completions", body | SAMPLING) as (status, reader):
             if status != 200:
                 raise RuntimeError(f"status {status}: {await reader.read()}")
@@ -58,7 +61,8 @@ async def over_http(url: str, chats: list[list[str]], clients: int) -> dict[tupl
 
 def in_process(llm: LLM, chats: list[list[str]], clients: int) -> float:
     def converse(turns: list[str]) -> int:
-        messages, made = [], 0
+        messages = []
+        made = 0
         for turn in turns:
             reply = llm.chat([*messages, question := {"role": "user", "content": turn}], **SAMPLING)
             messages += [question, {"role": "assistant", "content": reply.text}]
@@ -89,7 +93,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=CACHE / "load.json")
     args = parser.parse_args()
 
-    model, figures = checkpoint(args.model), []
+    model = checkpoint(args.model)
+    figures = []
     every = [json.loads(line)["turns"] for line in args.questions.read_text().splitlines()]
     for clients in args.clients:
         count = min(len(every), max(8, 3 * clients))

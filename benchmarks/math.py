@@ -37,7 +37,8 @@ def voting(problems: list[Problem]) -> None:
 
 
 def recorded(path: Path) -> None:
-    problems, differences = [], 0
+    problems = []
+    differences = 0
     for row in map(json.loads, path.read_text().splitlines()):
         answers = [read_solution(response).answer for response in row["responses"]]
         problems.append((row["answer"], answers, list(map(len, row["responses"]))))
@@ -58,7 +59,8 @@ def replayed(path: Path) -> None:
 
 
 def wave_cost() -> None:
-    handler, same_length = MathHandler(SMOLLM2), {"max_new_tokens": 128, "min_new_tokens": 128}
+    handler = MathHandler(SMOLLM2)
+    same_length = {"max_new_tokens": 128, "min_new_tokens": 128}
 
     def solve(samples: int):
         return lambda n: seconds(

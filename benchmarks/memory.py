@@ -27,7 +27,8 @@ MIB = 2**20
 
 def scoring(folder: Path) -> float:
     write_shape(folder, WIDE)
-    llm, before = LLM(folder), psutil.Process().memory_info().rss
+    llm = LLM(folder)
+    before = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     llm.score(random_prompts(1, 8000, seed=0)[0])
     return (peak_memory(os.getpid()) - before) / MIB

@@ -29,7 +29,8 @@ def seconds(call: Callable[[], object]) -> float:
 
 def python_share(model: Path, threads: int, sequences: int) -> float:
     """Of the whole call's time, that outside the kernels."""
-    llm, inside = LLM(model, threads=threads, speculate=False), []
+    llm = LLM(model, threads=threads, speculate=False)
+    inside = []
     runner = llm._service.runner
 
     def clocked(function: Callable) -> Callable:

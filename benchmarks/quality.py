@@ -37,7 +37,8 @@ def ours(model: Path, text: str, chunks: int) -> dict[str, float]:
 
 
 def theirs(args: argparse.Namespace, model: Path) -> dict[str, float]:
-    peer, base = LlamaCpp(args.llama_cpp), CACHE / "kl-base.bin"
+    peer = LlamaCpp(args.llama_cpp)
+    base = CACHE / "kl-base.bin"
 
     def perplexity(kind: str, *more: object) -> str:
         gguf = peer.gguf(model, Path(args.model).name, kind)

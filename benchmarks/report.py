@@ -40,7 +40,8 @@ def table(figures: list[Figure]) -> str:
     for work, unit in dict.fromkeys((figure.work, figure.unit) for figure in figures):
         values = {f.engine: f.value for f in figures if (f.work, f.unit) == (work, unit)}
         limit = values.pop(LIMIT, None)
-        ours, peers = values.get(engines[0]), [v for e, v in values.items() if e != engines[0]]
+        ours = values.get(engines[0])
+        peers = [v for e, v in values.items() if e != engines[0]]
         ratio = ""
         if ours and peers:
             ratio = f"{ours / max(peers) if unit.endswith('/s') else min(peers) / ours:.2f}×"

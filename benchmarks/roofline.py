@@ -21,15 +21,18 @@ class Roofline:
     @classmethod
     def measure(cls, threads: int) -> "Roofline":
         CACHE.mkdir(parents=True, exist_ok=True)
-        program, source = CACHE / "roofline", Path(__file__).with_suffix(".cpp")
+        program = CACHE / "roofline"
+        source = Path(__file__).with_suffix(".cpp")
         flags = ["-std=c++20", "-O2", "-march=native", "-pthread"]
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
         return cls(*map(float, subprocess.check_output([program, str(threads)]).split()))
 
     def limit(self, model: Path, row: Row) -> float:
         checkpoint = Checkpoint.open(model, Options())
-        program, needs = describe(checkpoint.config), plan(checkpoint, Options()).needs
-        shape, weights = program.shape, program.count_weights()
+        program = describe(checkpoint.config)
+        needs = plan(checkpoint, Options()).needs
+        shape = program.shape
+        weights = program.count_weights()
         table = shape.vocabulary * shape.width
         layers = weights - table * (1 if program.tied else 2)
         per_position = 4 * shape.layers * shape.heads * shape.head_size

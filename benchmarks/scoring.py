@@ -20,7 +20,8 @@ from benchmarks.shapes import CACHE, checkpoint
 from causeway import LLM
 from causeway.evaluation import CausewayLM
 
-CHUNK, CHUNKS = 512, 8
+CHUNK = 512
+CHUNKS = 8
 
 
 def last_words(lambada: list[str], round: int) -> list[tuple[str, str]]:
@@ -30,7 +31,8 @@ def last_words(lambada: list[str], round: int) -> list[tuple[str, str]]:
 
 def four_way_choices(words: list[str], round: int) -> list[tuple[str, str]]:
     """Contexts of about 500 tokens, each with four endings of six words."""
-    choose, pairs = random.Random(round), []
+    choose = random.Random(round)
+    pairs = []
     for _ in range(3):
         start, *endings = (choose.randrange(len(words) - 400) for _ in range(5))
         context = " ".join(words[start : start + 400])
@@ -58,7 +60,8 @@ def through_harness(lm: object, batch: int | None, make: Callable, round: int) -
 
 def perplexity_runs(args: argparse.Namespace, model: Path) -> dict[tuple[str, str], Callable]:
     """As llama-perplexity works: chunks of 512 tokens, with the second half of each scored."""
-    llm, peer = LLM(model, threads=args.threads), LlamaCpp(args.llama_cpp)
+    llm = LLM(model, threads=args.threads)
+    peer = LlamaCpp(args.llama_cpp)
     tokens = llm._service.vocabulary.encode(args.wikitext.read_text()[:200_000])
 
     def ours(round: int) -> float:

@@ -38,7 +38,8 @@ def good_bodies(count: int) -> list[dict]:
 async def one_request(url: str, number: int, expected: list[tuple[dict, str]]) -> str:
     """What became of it. Any outcome that starts with "wrong" fails the run."""
     choose = random.Random(number)
-    (body, text), kind = choose.choice(expected), choose.random()
+    (body, text) = choose.choice(expected)
+    kind = choose.random()
     streams = kind < 0.6
     if kind < 0.1:
         async with post(url, "/v1/completions", choose.choice(MALFORMED)) as (status, _):
@@ -60,7 +61,8 @@ async def one_request(url: str, number: int, expected: list[tuple[dict, str]]) -
 
 
 async def load(url: str, numbers: range, clients: int, expected: list) -> Counter:
-    outcomes, pending = Counter(), iter(numbers)
+    outcomes = Counter()
+    pending = iter(numbers)
 
     async def client() -> None:
         for number in pending:
@@ -93,7 +95,8 @@ def main() -> None:
     expected = [(body, llm.generate(**body).text) for body in good_bodies(100)]
     command = (sys.executable, "-m", "causeway", "serve", model, "--runner", "native")
     limits = ("--kv-cache-memory", args.kv_cache_memory, "--max-queue", args.clients * 5 // 8)
-    outcomes, memory = Counter(), []
+    outcomes = Counter()
+    memory = []
     with http_server(*command, *limits) as (process, url):
         for part in range(5):
             outcomes += asyncio.run(

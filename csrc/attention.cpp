@@ -52,12 +52,12 @@ struct Partial {
 
 // One bundle's work.
 template <class Layout>
-class Reading {
+class BundleReader {
   // Inputs are rounded to bf16 only to meet a bf16 panel in the dot instruction.
   using Input = std::conditional_t<std::is_same_v<Layout, Paired>, Bf16, float>;
 
  public:
-  Reading(const AttentionLayer& layer, const Cache& cache, const Bundle& bundle)
+  BundleReader(const AttentionLayer& layer, const Cache& cache, const Bundle& bundle)
       : layer_(layer), cache_(cache), bundle_(bundle), group_(layer.heads / cache.heads) {}
 
   void gather_queries(Rows qkv) {
@@ -75,8 +75,8 @@ class Reading {
     first_block_ = std::max(bundle_.begin, origin_) / kBlock;
     end_block_ = ceil_div(std::min(bundle_.end, origin_ + kSpan), kBlock);
     score();
-    for (int query = 0; query < bundle_.count; ++query) weigh(query, into);
-    blend(into);
+    for (int query = 0; query < bundle_.count; ++query) softmax(query, into);
+    sum_values(into);
   }
 
   void write(const Partial& total, Rows out) const {
@@ -94,7 +94,7 @@ class Reading {
            (bundle_.key_head * group_ + index % group_) * cache_.head_size;
   }
 
-  // A block past the last stands for the last: prefetching asks for those.
+  // Prefetching asks for blocks past the last, so the index is clamped.
   int block_id(int block) const {
     return bundle_.tokens->chunk->blocks[std::min(block, (bundle_.end - 1) / kBlock)];
   }
@@ -130,7 +130,7 @@ class Reading {
   }
 
   // weights = exp(scores - their peak), and exactly zero where the query may not look.
-  void weigh(int query, const Partial& into) {
+  void softmax(int query, const Partial& into) {
     const int position = bundle_.tokens[(bundle_.first + query) / group_].position;
     const int last = position - origin_, first = layer_.window ? last - layer_.window + 1 : 0;
     const int begin = first_block_ * kBlock - origin_, end = end_block_ * kBlock - origin_;
@@ -156,7 +156,7 @@ class Reading {
   }
 
   // result = weights · values
-  void blend(const Partial& into) {
+  void sum_values(const Partial& into) {
     for (int d = 0; d < into.width; d += kPanel) {
       for_tiles(bundle_.count, [&]<int Height>(int query) {
         Tile<Height> tile;
@@ -207,11 +207,11 @@ std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
 }  // namespace
 
 void Attender::run(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out) {
-  remember(layer, tokens, qkv);
+  write_cache(layer, tokens, qkv);
   cache_.with_layout([&]<class Layout>() { attend<Layout>(layer, tokens, qkv, out); });
 }
 
-void Attender::remember(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv) {
+void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv) {
   const int size = cache_.head_size;
   pool_.for_rows(tokens.size(), [&](int row, int) {
     for (int head = 0; head < layer.heads + cache_.heads; ++head) {
@@ -242,19 +242,19 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens
   auto first_span = [](const Bundle& bundle) { return bundle.begin / kSpan; };
   auto end_span = [](const Bundle& bundle) { return ceil_div(bundle.end, kSpan); };
 
-  if (std::ssize(bundles) >= 8 * pool_.threads()) {  // enough to go round: a bundle is a task
+  if (std::ssize(bundles) >= 8 * pool_.threads()) {  // enough for every thread: a bundle is a task
     space = partials_.reserve<float>(2 * pool_.threads() * kBundle * stride);
     pool_.run(bundles.size(), [&](int index, int thread) {
       const Bundle& bundle = bundles[index];
-      Reading<Layout> reading(layer, cache_, bundle);
-      reading.gather_queries(qkv);
+      BundleReader<Layout> reader(layer, cache_, bundle);
+      reader.gather_queries(qkv);
       const Partial total = partial(2 * thread), next = partial(2 * thread + 1);
-      reading.read_span(first_span(bundle), total);
+      reader.read_span(first_span(bundle), total);
       for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
-        reading.read_span(span, next);
+        reader.read_span(span, next);
         total.merge(next, bundle.count);
       }
-      reading.write(total, out);
+      reader.write(total, out);
     });
     return;
   }
@@ -268,9 +268,9 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens
   }
   space = partials_.reserve<float>(tasks.size() * kBundle * stride);
   pool_.run(tasks.size(), [&](int index, int) {
-    Reading<Layout> reading(layer, cache_, *tasks[index].first);
-    reading.gather_queries(qkv);
-    reading.read_span(tasks[index].second, partial(index));
+    BundleReader<Layout> reader(layer, cache_, *tasks[index].first);
+    reader.gather_queries(qkv);
+    reader.read_span(tasks[index].second, partial(index));
   });
   size_t index = 0;
   for (const Bundle& bundle : bundles) {
@@ -278,7 +278,7 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens
     for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
       total.merge(partial(index++), bundle.count);
     }
-    Reading<Layout>(layer, cache_, bundle).write(total, out);
+    BundleReader<Layout>(layer, cache_, bundle).write(total, out);
   }
 }
 

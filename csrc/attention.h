@@ -32,7 +32,7 @@ class Attender {
   void run(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out);
 
  private:
-  void remember(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv);
+  void write_cache(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv);
 
   template <class Layout>
   void attend(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out);

@@ -18,7 +18,7 @@ constexpr int kMaxHeadSize = 256;
 //
 // Pages go [layers, runs, heads, kRunBlocks]. A head's consecutive blocks are then one stream,
 // which the hardware prefetches twice as fast as software can, and little memory is touched before
-// its time.
+// it is used.
 //
 // Only finite numbers are stored. A stale entry, given no weight, then adds exactly nothing.
 class Cache {

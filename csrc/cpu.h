@@ -1,4 +1,4 @@
-// What this CPU can run, and what it likes.
+// Which instruction sets this CPU has, and how it prefetches.
 #pragma once
 
 #include <string>

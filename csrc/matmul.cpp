@@ -191,7 +191,7 @@ void Multiplier::run_as(Rows x, int rows, const Norm* norm, const Matrix& matrix
     staged.put(row, norm ? lines[thread] : x[row], matrix.inputs());
   });
 
-  // Rows are split as well when a narrow matrix has too few panels to go round.
+  // Rows are split as well when a narrow matrix has too few panels for the threads.
   const int panels = matrix.panels();
   const int wanted = ceil_div(8 * pool_.threads(), panels);
   const int band = std::max(8 * kTileRows, round_up(ceil_div(rows, wanted), kTileRows));

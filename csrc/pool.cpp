@@ -39,7 +39,7 @@ bool spin_until(Ready ready) {
   }
 }
 
-// A place to sleep, which costs the waker nothing while no one is there.
+// A condition variable that spins first. Waking it is free while no thread sleeps on it.
 class Signal {
  public:
   template <class Ready>
@@ -87,11 +87,11 @@ class alignas(2 * kCacheLine) Share {
 
 }  // namespace
 
-class Pool::Crew {
+class Pool::Team {
  public:
-  explicit Crew(int threads) : shares_(threads) {}
+  explicit Team(int threads) : shares_(threads) {}
 
-  ~Crew() {
+  ~Team() {
     closing_ = true;
     ++jobs_;
     started_.wake();
@@ -103,7 +103,7 @@ class Pool::Crew {
   void run(int tasks, Job job) {
     int threads = shares_.size();
     while (std::ssize(workers_) + 1 < threads) {
-      workers_.emplace_back(&Crew::serve, this, workers_.size() + 1);
+      workers_.emplace_back(&Team::serve, this, workers_.size() + 1);
     }
     job_ = job;
     unfinished_ = tasks;
@@ -153,17 +153,17 @@ Pool::Pool(int threads) : threads_(threads) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
 }
 
-Pool::~Pool() { forget_crew_after_fork(); }
+Pool::~Pool() { forget_workers_after_fork(); }
 
-// A forked child inherits the crew's memory but none of its threads, so it cannot join them.
-void Pool::forget_crew_after_fork() {
-  if (crew_ && !crew_->survives()) static_cast<void>(crew_.release());
+// A forked child inherits the team's memory but none of its threads, so it cannot join them.
+void Pool::forget_workers_after_fork() {
+  if (team_ && !team_->survives()) static_cast<void>(team_.release());
 }
 
 void Pool::share_out(int tasks, Job job) {
-  forget_crew_after_fork();
-  if (!crew_) crew_ = std::make_unique<Crew>(threads_);
-  crew_->run(tasks, job);
+  forget_workers_after_fork();
+  if (!team_) team_ = std::make_unique<Team>(threads_);
+  team_->run(tasks, job);
 }
 
 }  // namespace causeway

@@ -47,13 +47,13 @@ class Pool {
     const void* context;
     void (*call)(const void* context, int index, int thread);
   };
-  class Crew;
+  class Team;
 
   void share_out(int tasks, Job job);
-  void forget_crew_after_fork();
+  void forget_workers_after_fork();
 
   int threads_;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Team> team_;
 };
 
 }  // namespace causeway

@@ -1,7 +1,7 @@
 // The inner loop of every product: a few rows of inputs times one panel, summed in registers.
 //
 // Each output has one accumulator, which takes its inputs in order. So its bits do not depend on
-// the number of rows, on where a sum is put down and taken up again, or on who computes it.
+// the number of rows, on where a sum is stored and resumed, or on which thread computes it.
 #pragma once
 
 #include <algorithm>

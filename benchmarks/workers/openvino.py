@@ -19,9 +19,12 @@ pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", prope
 
 def generate(prompts: list[list[int]], new_tokens: int, sampled: bool) -> int:
     config = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, do_sample=sampled)
-    config.temperature, config.top_p, config.top_k = 0.7, 0.9, 50
+    config.temperature = 0.7
+    config.top_p = 0.9
+    config.top_k = 50
     if properties.get("prompt_lookup"):
-        config.num_assistant_tokens, config.max_ngram_size = 12, 3
+        config.num_assistant_tokens = 12
+        config.max_ngram_size = 3
     tensors = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in prompts]
     results = pipeline.generate(tensors, [config] * len(prompts))
     return sum(len(result.m_generation_ids[0]) for result in results)

@@ -53,7 +53,7 @@ class CausewayLM(TemplateLM):  # type: ignore[misc]
     ) -> list[int]:
         if add_special_tokens is False:
             return self._service.vocabulary.encode(string, framed=False)
-        return self._service.prompter.spell(string, {})[1]
+        return self._service.prompter.tokenize(string, {})[1]
 
     def chat_template(self, chat_template: bool | str = False) -> str:
         return self._service.prompter.template.source if chat_template else ""

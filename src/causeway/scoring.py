@@ -104,7 +104,8 @@ def _join(model: ModelView, context: Prompt | None, text: Prompt) -> _Passage:
         raise RequestError("the text is empty: give at least one token", "text")
     if isinstance(text, str) and not isinstance(context, tuple):
         before = str(context or "")
-        tokens, alone = vocabulary.encode(before + text), vocabulary.encode(before)
+        tokens = vocabulary.encode(before + text)
+        alone = vocabulary.encode(before)
         parted = (n for n, (a, b) in enumerate(zip(tokens, alone, strict=False)) if a != b)
         first = next(parted, len(alone)) if before else 0
         model.prompter.check_tokens("text", tokens)
@@ -124,7 +125,8 @@ def _windows(
     passage: _Passage, window: int, stride: int, bos: int | None
 ) -> Iterator[tuple[tuple[int, ...], int]]:
     """Each window's tokens, and the first of them that it scores."""
-    tokens, scored = passage.tokens, max(1, passage.first)
+    tokens = passage.tokens
+    scored = max(1, passage.first)
     while True:
         end = min(len(tokens), max(window, scored + stride))
         start = max(0, end - window)
@@ -135,7 +137,8 @@ def _windows(
 
 
 def _place(model: ModelView, passage: _Passage, scored: list[Token]) -> Score:
-    vocabulary, shift = model.prompter.vocabulary, passage.text_start
+    vocabulary = model.prompter.vocabulary
+    shift = passage.text_start
     size = sum(len(vocabulary.bytes_of(token.id)) for token in scored if not token.special)
     if passage.first == 0:
         first = passage.tokens[0]

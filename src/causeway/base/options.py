@@ -48,7 +48,7 @@ class Options(Value):
         True, title="true or false", description="Hold bf16 weights in 12 bits, without loss."
     )
     speculate: bool = Field(
-        True, title="true or false", description="Guess ahead where a reply repeats earlier text."
+        True, title="true or false", description="Speculative decoding. It never changes a reply."
     )
     threads: Integer | None = Field(
         None,
@@ -110,7 +110,8 @@ def read_settings(kind: type[V], given: Mapping[str, Any]) -> V:
     for name in kind.model_fields:
         for variable in (variable_for(name), _HOSTED_VARIABLES.get(name)):
             if values.get(name) is None and variable and os.environ.get(variable):
-                values[name], spelling[name] = os.environ[variable], variable
+                values[name] = os.environ[variable]
+                spelling[name] = variable
     try:
         return validate(kind, values, "option", spelling)
     except RequestError as error:

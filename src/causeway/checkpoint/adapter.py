@@ -12,7 +12,8 @@ from causeway.checkpoint.formats import read_tensors
 from causeway.checkpoint.tensors import Tensor
 
 CONFIG = "adapter_config.json"
-_WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
+_WEIGHTS = "adapter_model.safetensors"
+_PICKLED = "adapter_model.bin"
 
 
 def base_name(key: str) -> str:

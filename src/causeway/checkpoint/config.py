@@ -6,7 +6,8 @@ from typing import Any
 from causeway.base.errors import LoadError, brief
 from causeway.checkpoint.folder import Folder
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 def read_config(folder: Folder) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
         local = {"rope_type": "default", **(rope.get(SLIDING) or {})}
         theta = local.pop("rope_theta", None)
         if old.get("model_type") != "gemma3_text" or local != {"rope_type": "default"}:
-            return {**old, "rope_parameters": rope}  # the old spelling has no words for it
+            return {**old, "rope_parameters": rope}  # transformers 4 has no keys for this
         if theta:
             old["rope_local_base_freq"] = theta
         rope = rope.get(FULL) or {}
@@ -61,9 +62,10 @@ def context_length(config: Mapping[str, Any], stated: int) -> int:
     return max(stated, int(original * (scaling.get("factor") or 1)))
 
 
-def steady_rope_length(config: Mapping[str, Any]) -> int | None:
+def static_rope_length(config: Mapping[str, Any]) -> int | None:
     """Past this length, dynamic and LongRoPE scaling change every position's frequencies."""
-    (kind, scaling), text = _rope_scaling(config), config.get("text_config") or config
+    (kind, scaling) = _rope_scaling(config)
+    text = config.get("text_config") or config
     if kind not in ("dynamic", "longrope", "su"):
         return None
     key = "original_max_position_embeddings"

@@ -13,7 +13,8 @@ from causeway.base.errors import LoadError, first_line
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 _SHAPING_FILES = ["*config.json", "tokenizer.json", "*model*.safetensors", "*model*.bin"]
-_SAMPLES, _SAMPLE_BYTES = 512, 2**14
+_SAMPLES = 512
+_SAMPLE_BYTES = 2**14
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -80,7 +80,8 @@ def read_tokenizer(folder: Folder, model_type: str, trusted: bool = False) -> To
         return [] if token is None else [token]
 
     if kind in _ADDS_BOS or (kind == "TokenizersBackend" and "add_bos_token" in settings):
-        opening, closing = frame("bos_token", _ADDS_BOS.get(kind)), frame("eos_token", False)
+        opening = frame("bos_token", _ADDS_BOS.get(kind))
+        closing = frame("eos_token", False)
         codec = replace(codec, opening=opening, closing=closing)
     return TokenizerFiles(codec, named, templates)
 
@@ -99,7 +100,8 @@ def _from_file(text: str, settings: dict[str, Any], named: dict[str, str]) -> Co
     else:
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        ready, added = tokenizer, tokenizer.get_added_tokens_decoder()
+        ready = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
     if changed := _tokens_to_add(added, settings, named):
         tokenizer.add_tokens(changed)
         return _from_file(tokenizer.to_str(), {}, {})
@@ -142,7 +144,8 @@ def _through_transformers(
         raise LoadError(
             f"cannot load the tokenizer of {folder.name}: {first_line(error)}"
         ) from error
-    backend, size = getattr(loaded, "backend_tokenizer", None), len(loaded)
+    backend = getattr(loaded, "backend_tokenizer", None)
+    size = len(loaded)
     added = {token: entry.special for token, entry in loaded.added_tokens_decoder.items()}
     codec = Codec(
         lambda text: loaded.encode(text, add_special_tokens=False),

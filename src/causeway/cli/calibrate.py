@@ -92,10 +92,8 @@ def calibrate(
     _check_enough(len(marked), fitting_marks, held_out_marks)
 
     settings = dialect.settings(dialect.parse({"inputs": "?", **shared}))
-    fit, right = (
-        Calibration.fit(fitting, fitting_marks, service.fingerprint, settings),
-        np.array(held_out_marks, float),
-    )
+    fit = Calibration.fit(fitting, fitting_marks, service.fingerprint, settings)
+    right = np.array(held_out_marks, float)
     judged = report.judge(fit, float(np.mean(fitting_marks)), held_out, right)
     output.write_text(fit.to_json())
     page.write_text(report.render(service.public_name, fit, len(fitting), right, judged), "utf-8")

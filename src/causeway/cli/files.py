@@ -59,11 +59,9 @@ class Files:
     ) -> None:
         if input is None or output is None:
             raise CausewayError("give both --input FILE and --output FILE")
-        self.source, self.output, self._overwrite = (
-            Source(input, column, kind, encoding),
-            output,
-            overwrite,
-        )
+        self.source = Source(input, column, kind, encoding)
+        self.output = output
+        self._overwrite = overwrite
         check_output(self.source, output, overwrite)
 
     def run(self, workers: Workers, settings: Mapping[str, Any]) -> Tally:

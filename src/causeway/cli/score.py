@@ -25,7 +25,8 @@ _SHADES = ("#ffffff", "#fff3bf", "#ffd8a8", "#ffa8a8", "#ff6b6b")
 
 
 def coloured(text: str, scored: Score) -> Text:
-    shown, at = Text(), 0
+    shown = Text()
+    at = 0
     for token in scored.tokens:
         shade = _SHADES[bisect.bisect(_BITS, -(token.logprob or 0) / math.log(2))]
         end = max(at, token.end or 0)

@@ -31,7 +31,8 @@ def serve(
     """Serve a model to clients of Inference Endpoints, TGI, OpenAI, SageMaker and Vertex AI."""
     from causeway.server import app, listening  # FastAPI is slow to import
 
-    checked, load = read_settings(Settings, settings), handler_loader(handler)
+    checked = read_settings(Settings, settings)
+    load = handler_loader(handler)
     if model is None:
         model, revision = platform_model()
         options.setdefault("revision", revision)

@@ -30,7 +30,8 @@ def stream(generation: Generation) -> Completion:
 
 
 def speed(completion: Completion) -> str:
-    count, first = len(completion.tokens), completion.first_token_seconds
+    count = len(completion.tokens)
+    first = completion.first_token_seconds
     line = f"{count} tokens; the first after {first * 1000:.0f} ms"
     if count > 1:
         line += f", then {(count - 1) / (completion.seconds - first):.1f} tokens/s"

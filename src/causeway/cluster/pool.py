@@ -19,16 +19,16 @@ from causeway.jobs.driver import Driver, Outline
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, Task, TaskBuilder
 
-_AT_ONCE = 3  # parcels on a worker, so that its engine stays full while one's last rows finish
+_AT_ONCE = 3  # bundles on a worker, so that its engine stays full while one's last rows finish
 
 
-def _parcel(content: object) -> Any:
+def _bundle(content: object) -> Any:
     """A table of one cell. Rows are pickled, as Arrow would force them all into one schema."""
     return pyarrow.table({"pickle": pyarrow.array([pickle.dumps(content)], pyarrow.large_binary())})
 
 
-def _content(parcel: Any) -> Any:
-    return pickle.loads(parcel["pickle"][0].as_py())
+def _content(bundle: Any) -> Any:
+    return pickle.loads(bundle["pickle"][0].as_py())
 
 
 def _load(
@@ -53,12 +53,12 @@ class _Worker:
     def __init__(self, load: Callable[[str], Task | LoadError], fingerprint: str) -> None:
         self._task = load(fingerprint)
 
-    def __call__(self, parcel: Any) -> Any:
+    def __call__(self, bundle: Any) -> Any:
         if isinstance(self._task, LoadError):
-            return _parcel(self._task)
+            return _bundle(self._task)
         driver = Driver(self._task)
-        records = list(driver.records(*_content(parcel)))
-        return _parcel((records, driver.tokens))
+        records = list(driver.records(*_content(bundle)))
+        return _bundle((records, driver.tokens))
 
 
 def _connect(address: str) -> None:
@@ -84,12 +84,13 @@ def _connect(address: str) -> None:
 
 
 class Pool:
-    """One engine for each share of the cluster. Ray runs a dead worker's parcels again."""
+    """One engine for each share of the cluster. Ray runs a dead worker's bundles again."""
 
     def __init__(
         self, address: str, build: TaskBuilder, model: str, options: Mapping[str, Any]
     ) -> None:
-        checked, self.tokens = read_options(options), 0
+        checked = read_options(options)
+        self.tokens = 0
         _connect(address)
         self._share = shares.wanted_share(checked)
         self._load = functools.partial(
@@ -104,21 +105,22 @@ class Pool:
         return self._outline
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
-        parcels: list[Any] = []
-        pending, size = iter(rows), max(1, self._outline.sequences // 2)
+        bundles: list[Any] = []
+        pending = iter(rows)
+        size = max(1, self._outline.sequences // 2)
         while some := list(islice(pending, size)):
-            parcels.append(ray.put(_parcel((some, first))))  # Ray spills them to disk if need be
+            bundles.append(ray.put(_bundle((some, first))))  # Ray spills them to disk if need be
             first += len(some)
-        if not parcels:
+        if not bundles:
             return
         pool = ray.data.ActorPoolStrategy(
             min_size=1,
-            initial_size=max(1, min(len(parcels), shares.how_many(self._share))),
+            initial_size=max(1, min(len(bundles), shares.how_many(self._share))),
             max_tasks_in_flight_per_actor=_AT_ONCE,
             max_concurrent_calls_per_actor=_AT_ONCE,
             enable_true_multi_threading=True,
         )
-        done = ray.data.from_arrow_refs(parcels).map_batches(
+        done = ray.data.from_arrow_refs(bundles).map_batches(
             _Worker,
             fn_constructor_args=(self._load, self._outline.fingerprint),
             batch_size=None,
@@ -127,8 +129,8 @@ class Pool:
             **self._share,
         )
         with _as_our_errors():
-            for parcel in done.iter_batches(batch_size=1, batch_format="pyarrow"):
-                records, tokens = _raised(_content(parcel))
+            for bundle in done.iter_batches(batch_size=1, batch_format="pyarrow"):
+                records, tokens = _raised(_content(bundle))
                 self.tokens += tokens
                 yield from records
 

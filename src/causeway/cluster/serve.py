@@ -36,7 +36,8 @@ class Replica:
     async def __init__(  # type: ignore[misc]
         self, model: str, handler: str, options: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> None:
-        load, fitted = handler_loader(handler), shares.within_share(options)
+        load = handler_loader(handler)
+        fitted = shares.within_share(options)
         loaded = await asyncio.to_thread(load, model, fitted)
         self._app = create_app(loaded, read_settings(Settings, settings))
 
@@ -59,7 +60,8 @@ def application(args: Mapping[str, Any]) -> serve.Application:
     def given(kind: type[Value]) -> dict[str, Any]:
         return {name: args[name] for name in kind.model_fields if name in args}
 
-    plan, options = read_settings(Plan, given(Plan)), read_options(given(Options))
+    plan = read_settings(Plan, given(Plan))
+    options = read_options(given(Options))
     settings = read_settings(Settings, given(Settings))
     if plan.min_replicas > plan.max_replicas:
         raise LoadError(f"min_replicas is above max_replicas ({plan.max_replicas}): raise that too")

@@ -56,7 +56,9 @@ class _Chooser:
 
     def __init__(self, sequence: Sequence, prompt: torch.Tensor, chain: Any, keeps: bool) -> None:
         self._rules = sequence.rules
-        self._prompt, self._chain, self._keeps = prompt, chain, keeps
+        self._prompt = prompt
+        self._chain = chain
+        self._keeps = keeps
         self.scores: list[torch.Tensor] = []
         self.logits: list[torch.Tensor] = []
 
@@ -80,7 +82,8 @@ class _Chooser:
 def generate(
     service: Service, ids: Any, own_config: Any, given_config: Any, arguments: dict[str, Any]
 ) -> Any:
-    streamer, mask = arguments.pop("streamer", None), arguments.pop("attention_mask", None)
+    streamer = arguments.pop("streamer", None)
+    mask = arguments.pop("attention_mask", None)
     criteria, custom = (
         list(arguments.pop(n, None) or ()) for n in ("stopping_criteria", "logits_processor")
     )
@@ -89,27 +92,24 @@ def generate(
         name: arguments.pop(name) for name in (*_REFUSED, "token_type_ids") if name in arguments
     }
     chosen = settings.merge(own_config, given_config, arguments)
-    pad, ends = (
-        chosen.get("pad_token_id"),
-        torch.tensor(chosen.get("eos_token_id") or []).flatten().tolist(),
-    )
+    pad = chosen.get("pad_token_id")
+    ends = torch.tensor(chosen.get("eos_token_id") or []).flatten().tolist()
     if mask is None and isinstance(ids, torch.Tensor) and pad is not None and pad not in ends:
         mask = ids != pad
     rows, _ = unpadded(ids, mask, refused)
     pad = next(token for token in (pad, *ends, 0) if token is not None)
     parameters = settings.to_parameters(chosen, ids.shape[1], seed=int(torch.randint(2**62, ())))
     request = Request(rows, parameters)
-    generation, prompts = service.prepare(request), ids.repeat_interleave(request.samples, 0)
+    generation = service.prepare(request)
+    prompts = ids.repeat_interleave(request.samples, 0)
 
     wanted = [
         n
         for n in ("scores", "logits")
         if chosen.get(f"output_{n}") and chosen.get("return_dict_in_generate")
     ]
-    chain, choosers = (
-        settings.processors(parameters, ids.shape[1], custom) if custom or wanted else None,
-        [],
-    )
+    chain = settings.processors(parameters, ids.shape[1], custom) if custom or wanted else None
+    choosers = []
     for row, sequence in enumerate(generation.sequences):
         sequence.rules = replace(sequence.rules, sample=row, keep_logits=chain is not None)
         if chain is not None:
@@ -132,7 +132,8 @@ def generate(
                 columns.stop(torch.as_tensor(criterion(made, None)).cpu().expand(len(made)))
     if not chosen.get("return_dict_in_generate"):
         return made
-    blank, steps = torch.zeros(service.capacity.vocabulary), range(made.shape[1] - ids.shape[1])
+    blank = torch.zeros(service.capacity.vocabulary)
+    steps = range(made.shape[1] - ids.shape[1])
     outputs: dict[str, Any] = {
         name: tuple(
             torch.stack(
@@ -152,7 +153,9 @@ class _Columns:
     """The rows' tokens in step with each other, with padding for a row that has ended."""
 
     def __init__(self, service: Service, sequences: list[Sequence], pad: int) -> None:
-        self._loop, self._sequences, self._pad = service.loop, sequences, pad
+        self._loop = service.loop
+        self._sequences = sequences
+        self._pad = pad
         self.inbox: queue.SimpleQueue[Delta] = queue.SimpleQueue()
         self._tokens = [deque[int]() for _ in sequences]
         self._heard = [0] * len(sequences)

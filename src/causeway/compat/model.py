@@ -33,8 +33,10 @@ class Model:
     training = False
 
     def __init__(self, service: Service, return_dict: bool) -> None:
-        self._service, self._return_dict = service, return_dict
-        checkpoint, options = service.checkpoint, service.options
+        self._service = service
+        self._return_dict = return_dict
+        checkpoint = service.checkpoint
+        options = service.options
         self.name_or_path = service.name
         self.config = load_config(checkpoint, options)
         stored = checkpoint.generation_config()
@@ -101,10 +103,8 @@ class Model:
             logits[row, mask[row]] = torch.from_numpy(completion.raise_error().logits)
         fields: dict[str, Any] = {"logits": (logits := logits.to(input_ids.device))}
         if labels is not None:
-            predicted, wanted = (
-                logits[:, :-1].flatten(0, 1),
-                labels[:, 1:].flatten().to(logits.device),
-            )
+            predicted = logits[:, :-1].flatten(0, 1)
+            wanted = labels[:, 1:].flatten().to(logits.device)
             fields["loss"] = torch.nn.functional.cross_entropy(
                 predicted, wanted, ignore_index=_IGNORED_LABEL
             )

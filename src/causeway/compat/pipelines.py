@@ -24,7 +24,8 @@ def make_pipeline(task: str, model: Any, arguments: dict[str, Any]) -> "TextGene
         )
     loading = {name: arguments.pop(name) for name in _LOADING if name in arguments}
     loading |= arguments.pop("model_kwargs", None) or {}
-    device, tokenizer = arguments.pop("device", None), arguments.pop("tokenizer", None)
+    device = arguments.pop("device", None)
+    tokenizer = arguments.pop("tokenizer", None)
     if isinstance(model, str | os.PathLike):
         model = load(model, loading if device is None else {"device_map": device, **loading})
     elif not isinstance(model, Model):
@@ -46,7 +47,9 @@ class TextGeneration:
     task = "text-generation"
 
     def __init__(self, model: Model, tokenizer: Any, defaults: dict[str, Any]) -> None:
-        self.model, self.tokenizer, self.device = model, tokenizer, model.device
+        self.model = model
+        self.tokenizer = tokenizer
+        self.device = model.device
         self._defaults = defaults
 
     def __call__(self, text_inputs: Any, **arguments: Any) -> list[Any]:
@@ -55,13 +58,12 @@ class TextGeneration:
         prompts = [text_inputs] if alone else list(text_inputs)
         given = {k: v for k, v in (self._defaults | arguments).items() if k not in _INERT}
         given |= given.pop("generate_kwargs", None) or {}
-        full, as_ids = (
-            given.pop("return_full_text", True) is not False,
-            given.pop("return_tensors", False),
-        )
+        full = given.pop("return_full_text", True) is not False
+        as_ids = given.pop("return_tensors", False)
         decoding = {"skip_special_tokens": given.pop("skip_special_tokens", True)}
         decoding["clean_up_tokenization_spaces"] = given.pop("clean_up_tokenization_spaces", True)
-        continues, prefix = given.pop("continue_final_message", None), given.pop("prefix", "")
+        continues = given.pop("continue_final_message", None)
+        prefix = given.pop("prefix", "")
         encoding = {"add_special_tokens": given.pop("add_special_tokens", True)}
         if given.pop("truncation", None):
             encoding |= {"truncation": True, "max_length": given.get("max_length")}

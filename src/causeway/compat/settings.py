@@ -31,7 +31,8 @@ def to_parameters(settings: dict[str, Any], width: int, seed: int) -> Parameters
             "sample with num_return_sequences, or use transformers",
             "num_beams",
         )
-    longest, shortest = values.pop("max_length", None), values.pop("min_length", 0)
+    longest = values.pop("max_length", None)
+    shortest = values.pop("min_length", 0)
     values.setdefault("max_new_tokens", longest - width if longest else _UNASKED_TOKENS)
     values.setdefault("min_new_tokens", max(0, shortest - width))
     if values["max_new_tokens"] < 1:
@@ -51,7 +52,8 @@ def to_parameters(settings: dict[str, Any], width: int, seed: int) -> Parameters
 
 def processors(p: Parameters, width: int, custom: list[Any]) -> Any:
     """transformers' own chain for these parameters, with the caller's in its usual place."""
-    t, ends = transformers, p.eos_token_id
+    t = transformers
+    ends = p.eos_token_id
     chain: list[Any] = []
     if p.repetition_penalty != 1:
         chain.append(t.RepetitionPenaltyLogitsProcessor(float(p.repetition_penalty)))

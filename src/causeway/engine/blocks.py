@@ -41,7 +41,8 @@ class BlockPool:
         for block in found:
             self._ref_counts[block] += 1
             self._idle.pop(block, None)
-        sequence.blocks, sequence.computed = found, len(found) * BLOCK
+        sequence.blocks = found
+        sequence.computed = len(found) * BLOCK
         sequence.published = len(found)
         return self.grow(sequence, sequence.needed)
 

@@ -33,7 +33,8 @@ class Engine:
 
     def end(self, sequence: Sequence, ending: Ending, error: str | None = None) -> None:
         if sequence.ending is None:
-            sequence.ending, sequence.error = ending, error
+            sequence.ending = ending
+            sequence.error = error
             self._retire(sequence)
 
     def end_all(self, ending: Ending, error: str | None = None) -> None:

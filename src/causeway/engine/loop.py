@@ -15,7 +15,7 @@ from causeway.runners.base import Runner
 
 logger = logging.getLogger("causeway")
 
-_LINGER = 2.0  # seconds that an idle thread waits for more work before it ends
+_IDLE_SECONDS = 2.0  # that an idle thread waits for more work before it ends
 _loops: weakref.WeakSet["Loop"] = weakref.WeakSet()
 
 
@@ -56,7 +56,8 @@ class Loop:
     def close(self) -> None:
         """Cancel everything, and wait for the step under way."""
         with self._changed:
-            self._closed, thread = True, self._thread
+            self._closed = True
+            thread = self._thread
             self._changed.notify()
         if thread and thread is not threading.current_thread():
             thread.join()
@@ -92,12 +93,14 @@ class Loop:
         while True:
             with self._changed:
                 if not self.engine.busy and not self._changed.wait_for(
-                    lambda: self._arrived or self._closed, _LINGER
+                    lambda: self._arrived or self._closed, _IDLE_SECONDS
                 ):
                     self._thread = None
                     return False
-                arrived, self._arrived = self._arrived, []
-                cancelled, self._cancelled = self._cancelled, []
+                arrived = self._arrived
+                self._arrived = []
+                cancelled = self._cancelled
+                self._cancelled = []
                 closed = self._closed
             for sequence in arrived:
                 self.engine.add(sequence)

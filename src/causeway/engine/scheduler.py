@@ -38,7 +38,8 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         counts: dict[Sequence, int] = {}
-        budget, running = self._capacity.step_tokens, self.running
+        budget = self._capacity.step_tokens
+        running = self.running
         while budget > 0 and (len(counts) < len(running) or self._admit()):
             sequence = running[len(counts)]
             if sequence.needed > len(sequence.blocks) * BLOCK and not self._make_room(sequence):

@@ -100,7 +100,8 @@ class Sequence:
 
     def chunk(self, count: int, drafts: Tokens[int] = ()) -> Chunk:
         """The next `count` of its tokens, and then the draft tokens."""
-        start, tokens = self.computed, self.tokens
+        start = self.computed
+        tokens = self.tokens
         blocks = tuple(self.blocks[start // BLOCK :])
         if start + 1 == len(tokens) and self._is_plain and not drafts:
             return Chunk(self.slot, start, (tokens[start],), blocks, _SAMPLE_ONE)
@@ -142,7 +143,8 @@ class Sequence:
             return self.fail(_FAILURES[pick.token])
         if self.choose:
             pick = self.choose(self.tokens, pick)
-        rules, token = self.rules, pick.token
+        rules = self.rules
+        token = pick.token
         self.tokens.append(token)
         self.needed += 1
         if (self.guide and self.guide.consume(token)) or token in rules.end_tokens:

@@ -120,7 +120,9 @@ class MathDialect(GeneratingDialect):
         }
 
     def _report(self, call: Call, attempt: Attempt) -> dict[str, Any]:
-        method, vote, best = call.extras, attempt.vote, attempt.winners[0]
+        method = call.extras
+        vote = attempt.vote
+        best = attempt.winners[0]
         chances = [s.probability for s in attempt.winners if s.probability is not None]
         reply = self._reply_to(call, best.completion) | {
             "final_answer": best.reading.answer,

@@ -37,7 +37,7 @@ class Workers(Protocol):
 
 
 @dataclass
-class _Flight:
+class _RowInFlight:
     index: int
     row: Row
     exchange: Exchange[Record]
@@ -47,26 +47,30 @@ class _Flight:
 
 class Driver:
     def __init__(self, task: Task) -> None:
-        self._service, self._task, self.tokens = task.service, task, 0
-        self._inbox: queue.SimpleQueue[tuple[_Flight, Delta]] = queue.SimpleQueue()
-        self._flights: dict[int, _Flight] = {}
+        self._service = task.service
+        self._task = task
+        self.tokens = 0
+        self._inbox: queue.SimpleQueue[tuple[_RowInFlight, Delta]] = queue.SimpleQueue()
+        self._flights: dict[int, _RowInFlight] = {}
         self._done: dict[int, Record] = {}
         self._sequences = 0
 
     def outline(self) -> Outline:
-        service, task = self._service, self._task
+        service = self._service
+        task = self._task
         return Outline(
             service.fingerprint, task.columns, task.error_column, service.capacity.sequences
         )
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
-        pending, most = enumerate(rows, first), 2 * self._service.capacity.sequences
+        pending = enumerate(rows, first)
+        most = 2 * self._service.capacity.sequences
         try:
             while True:
                 has_room = self._sequences < most and len(self._done) < _MOST_ROWS
                 if has_room and (entry := next(pending, None)):
                     index, row = entry
-                    self._advance(_Flight(index, row, self._task.run(row, index)), None)
+                    self._advance(_RowInFlight(index, row, self._task.run(row, index)), None)
                 elif self._flights:
                     self._receive(*self._inbox.get())
                 else:
@@ -79,7 +83,7 @@ class Driver:
                 if flight.generation:
                     flight.generation.cancel()
 
-    def _receive(self, flight: _Flight, delta: Delta) -> None:
+    def _receive(self, flight: _RowInFlight, delta: Delta) -> None:
         assert flight.generation is not None
         assert delta.completion is not None
         self._sequences -= 1
@@ -88,7 +92,7 @@ class Driver:
         if len(flight.deltas) == len(flight.generation.sequences):
             self._advance(self._flights.pop(flight.index), in_order(flight.deltas))
 
-    def _advance(self, flight: _Flight, completions: list[Completion] | None) -> None:
+    def _advance(self, flight: _RowInFlight, completions: list[Completion] | None) -> None:
         try:
             if flight.row.error:
                 raise CausewayError(flight.row.error)
@@ -96,7 +100,8 @@ class Driver:
             if isinstance(step, Finished):
                 self._done[flight.index] = step.reply
                 return
-            flight.generation, flight.deltas = self._service.prepare(step), []
+            flight.generation = self._service.prepare(step)
+            flight.deltas = []
         except CausewayError as error:
             self._done[flight.index] = self._task.failure(flight.row, flight.index, str(error))
             return

@@ -41,7 +41,8 @@ def read_records(path: Path) -> Iterator[Record]:
 class Lines:
     def __init__(self, path: Path, columns: Sequence[str], inputs: Collection[str]) -> None:
         self._delimiter = _DELIMITERS.get(path.suffix.lower())
-        self._columns, self._inputs = columns, inputs
+        self._columns = columns
+        self._inputs = inputs
 
     def header(self) -> bytes:
         """Without the byte-order mark, Excel would not read UTF-8."""

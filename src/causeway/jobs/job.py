@@ -66,7 +66,8 @@ def run_job(
         "model": outline.fingerprint,
         **{k: v for k, v in chosen.items() if v not in (None, False, {})},
     }
-    lines, console = Lines(path, outline.columns, source.columns), Console(stderr=True)
+    lines = Lines(path, outline.columns, source.columns)
+    console = Console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -77,18 +78,21 @@ def run_job(
     )
     try:
         with contextlib.closing(Output(path, job, overwrite)) as output, bar:
-            tally, began = Tally(outline.error_column, resumed=output.rows), time.perf_counter()
+            tally = Tally(outline.error_column, resumed=output.rows)
+            began = time.perf_counter()
             shown = bar.add_task("", total=source.count, completed=output.rows)
             if output.is_empty:
                 output.write(lines.header(), rows=0)
             for record in workers.records(islice(source, output.rows, None), output.rows):
                 output.write(lines.line(record), errors=bool(record.get(outline.error_column)))
-                tally.tokens, tally.seconds = workers.tokens, time.perf_counter() - began
+                tally.tokens = workers.tokens
+                tally.seconds = time.perf_counter() - began
                 bar.update(shown, completed=output.rows, description=tally.speed)
             output.save(finished=True)
     except OSError as error:
         raise CausewayError(
             f"cannot write {path} ({error.strerror}): put that right, and run this again to go on"
         ) from None
-    tally.rows, tally.errors = output.rows, output.errors
+    tally.rows = output.rows
+    tally.errors = output.errors
     return tally

@@ -34,7 +34,8 @@ def refusal(output: Path, reason: str) -> CausewayError:
 class Output:
     def __init__(self, path: Path, job: Mapping[str, Any], overwrite: bool) -> None:
         """`job` is what must be the same for a run to carry on another's work."""
-        self._path, self._job = path, json.loads(json.dumps(job, default=str))
+        self._path = path
+        self._job = json.loads(json.dumps(job, default=str))
         self.rows = self.errors = self._size = 0
         self._digest = hashlib.sha256()
         self._saved = time.monotonic()
@@ -58,11 +59,9 @@ class Output:
         while rest:
             rest = rest[self._file.write(rest) :]
         self._digest.update(data)
-        self._size, self.rows, self.errors = (
-            self._size + len(data),
-            self.rows + rows,
-            self.errors + errors,
-        )
+        self._size = self._size + len(data)
+        self.rows = self.rows + rows
+        self.errors = self.errors + errors
         if time.monotonic() - self._saved > _SAVE_EVERY:
             self.save()
 
@@ -103,8 +102,12 @@ class Output:
             state = json.loads(journal_of(self._path).read_bytes())
             if state["version"] > VERSION:
                 raise refusal(self._path, "was written by a newer Causeway")
-            job, size, digest = dict(state["job"]), int(state["bytes"]), state["sha256"]
-            self.rows, self.errors, finished = state["rows"], state["errors"], state["finished"]
+            job = dict(state["job"])
+            size = int(state["bytes"])
+            digest = state["sha256"]
+            self.rows = state["rows"]
+            self.errors = state["errors"]
+            finished = state["finished"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise refusal(self._path, NO_JOURNAL) from None
         if changed := sorted(

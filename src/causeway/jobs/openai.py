@@ -23,10 +23,12 @@ class OpenAITask:
     error_column = "error"
 
     def __init__(self, service: Service, parameters: Mapping[str, Any]) -> None:
-        self.service, self._parameters = service, parameters
+        self.service = service
+        self._parameters = parameters
 
     def run(self, row: Row, index: int) -> Exchange[Record]:
-        url, body = row.fields.get("url"), row.fields.get("body")
+        url = row.fields.get("url")
+        body = row.fields.get("body")
         if not isinstance(url, str) or url not in _CALLS:
             raise must_be("url", " or ".join(_CALLS), url)
         if not isinstance(body, dict) or body.get("stream"):

@@ -72,12 +72,14 @@ class Source:
             raise InputError(f"--format must be one of {', '.join(FORMATS)}, got {brief(kind)}")
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a plain file, which a job must be able to read again")
-        self.path, self._wanted = path, [column] if column else _USUAL_COLUMNS
+        self.path = path
+        self._wanted = [column] if column else _USUAL_COLUMNS
         self._encoding = encoding or _detect_encoding(path)
         self.given_encoding = encoding
         self._check_is_text()
         self.kind = kind or self._guess_format()
-        self.count, self.columns = 0, dict[str, None]()
+        self.count = 0
+        self.columns = dict[str, None]()
         self.parameter_names: set[str] = set()  # that any row has under `parameters`
         for row in self:
             self.count += 1

@@ -24,7 +24,8 @@ def _trimmed(record: list[str]) -> list[str]:
 def _find_header(sample: list[str], wanted: Sequence[str], name: str) -> tuple[str, int]:
     """The delimiter, and which record is the header: the widest that has a wanted column."""
     hint = re.match(r'"?sep=(.)"?\s*$', sample[0])  # Excel's
-    candidates, widest = [], list[str]()
+    candidates = []
+    widest = list[str]()
     for delimiter in [hint[1]] if hint else "\t,;|" if name.endswith(".tsv") else ",;\t|":
         records = list(map(_trimmed, csv.reader(sample, delimiter=delimiter)))
         for index, record in enumerate(records[:_HEADER_WITHIN]):

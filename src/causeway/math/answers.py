@@ -45,7 +45,8 @@ def _statements(text: str) -> list[tuple[int, float]]:
     found: dict[int, float] = {}
     for pattern in _STATEMENTS:
         for match in pattern.finditer(text):
-            value, parts = float(match["value"]), match.groupdict()
+            value = float(match["value"])
+            parts = match.groupdict()
             scale = 100 if parts.get("percent") or value > 1 else 1
             found.setdefault(match.start("value"), value / float(parts.get("scale") or scale))
     return sorted((at, value) for at, value in found.items() if value <= 1)
@@ -60,7 +61,8 @@ def read_solution(solution: str) -> Reading:
     ]
     # The same text with its markup blanked out, so that a number reads alike in a box or not.
     bare = re.sub(r"\\(?:boxed|fbox|text\w*)|[{}]", lambda m: " " * len(m[0]), solution)
-    stated, answers = _statements(bare), list[tuple[int, int, int]]()
+    stated = _statements(bare)
+    answers = list[tuple[int, int, int]]()
     for opening, start, end in boxes:
         if any(start <= at < end for at, _ in stated):
             continue

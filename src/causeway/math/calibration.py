@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from causeway.base.errors import LoadError
 
 FILE_NAME = "causeway_calibration.json"
-FORMAT, VERSION = "causeway-calibration", 1
+FORMAT = "causeway-calibration"
+VERSION = 1
 _FEATURES = ("agreement", "answer_log_odds", "stated_confidence", "states_confidence")
 _RIDGE = 1.0  # on the weights of standardised features
 
@@ -51,9 +52,11 @@ class Calibration:
     ) -> "Calibration":
         """Ridge logistic regression, by Newton's method."""
         features = _features(replies)
-        centre, spread = features.mean(0), np.where(features.std(0) > 1e-9, features.std(0), np.inf)
+        centre = features.mean(0)
+        spread = np.where(features.std(0) > 1e-9, features.std(0), np.inf)
         x = np.column_stack([np.ones(len(features)), (features - centre) / spread])
-        ridge, weights = np.diag([1e-6, *[_RIDGE] * len(_FEATURES)]), np.zeros(x.shape[1])
+        ridge = np.diag([1e-6, *[_RIDGE] * len(_FEATURES)])
+        weights = np.zeros(x.shape[1])
         for _ in range(50):
             chance = _logistic(x @ weights)
             curvature = x.T * (chance * (1 - chance)) @ x + ridge

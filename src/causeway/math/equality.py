@@ -16,7 +16,7 @@ _TIME_LIMIT = 3.0  # seconds for one comparison
 _START_LIMIT = 120.0
 _LONGEST = 500  # characters. A longer answer is compared only as text.
 
-_DRESSING = re.compile(r"\\left|\\right|\\[,;! ]|\\?\$|\*\*|\\[()\[\]]|\^\s*\{?\\circ\}?|°|\\?%")
+_FORMATTING = re.compile(r"\\left|\\right|\\[,;! ]|\\?\$|\*\*|\\[()\[\]]|\^\s*\{?\\circ\}?|°|\\?%")
 _WORDS = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _WORKING = re.compile(r"^(?:(?:[\d\s.,+\-*/()×÷]|\\times|\\div|\\cdot)+=)+")  # as in "6 + 3 = 9"
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d*)\.?\d*"
@@ -28,7 +28,7 @@ _NUMBER = re.compile(
 
 
 def normalise(answer: str) -> str:
-    text = _WORDS.sub(r" \1 ", _DRESSING.sub("", answer)).replace("{,}", ",")
+    text = _WORDS.sub(r" \1 ", _FORMATTING.sub("", answer)).replace("{,}", ",")
     text = _WORKING.sub("", text)
     return " ".join(re.sub(r"\\[dt]frac", r"\\frac", text).split()).removesuffix(".")
 
@@ -72,7 +72,8 @@ class _Verifier:
             return self._ask([a, b], _TIME_LIMIT)
 
     def _ask(self, pair: list[str], seconds: float) -> bool | None:
-        process, line = self._process, b""
+        process = self._process
+        line = b""
         assert process is not None and process.stdin and process.stdout  # noqa: PT018
         try:
             process.stdin.write(json.dumps(pair).encode() + b"\n")
@@ -94,7 +95,8 @@ _verifier = _Verifier()
 @functools.lru_cache(maxsize=4096)
 def equal(a: str, b: str) -> bool | None:
     """None if the comparison ran out of time."""
-    first, second = normalise(a), normalise(b)
+    first = normalise(a)
+    second = normalise(b)
     numbers = as_number(first), as_number(second)
     if None not in numbers:
         return numbers[0] == numbers[1]

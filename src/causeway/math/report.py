@@ -34,7 +34,8 @@ def calibration_error(confidence: Floats, right: Floats) -> float:
 
 def auroc(confidence: Floats, right: Floats) -> float:
     """The chance that a right answer outranks a wrong one. A tie counts as half."""
-    wrong, others = np.sort(confidence[right == 0]), confidence[right == 1]
+    wrong = np.sort(confidence[right == 0])
+    others = confidence[right == 1]
     beaten = np.searchsorted(wrong, others, "left") + np.searchsorted(wrong, others, "right")
     return float(beaten.mean() / 2 / len(wrong)) if len(wrong) and len(others) else np.nan
 

@@ -69,7 +69,7 @@ class Attempt:
 
 
 def solve(model: ModelView, request: Request, method: Method) -> Exchange[list[Attempt]]:
-    """An attempt for each reply. Waves go by sample index, so load changes nothing."""
+    """An attempt for each reply. Samples are seeded by index, so batching changes nothing."""
     seed = request.parameters.seed
     request = request.overriding(
         details=True, seed=secrets.randbits(53) if seed in (None, -1) else seed
@@ -97,7 +97,8 @@ def solve(model: ModelView, request: Request, method: Method) -> Exchange[list[A
 
 def _draw(model: ModelView, request: Request, method: Method) -> Exchange[list[Solution]]:
     solutions = [_read(model, completion) for completion in (yield request)]
-    opening, prompts = model.prompter.vocabulary.encode(_OPENED_BOX, framed=False), {}
+    opening = model.prompter.vocabulary.encode(_OPENED_BOX, framed=False)
+    prompts = {}
     for index, solution in enumerate(solutions if method.force_answer else ()):
         done = solution.completion
         tokens = (
@@ -133,7 +134,8 @@ def _read(model: ModelView, completion: Completion) -> Solution:
 
 
 def _complete(model: ModelView, solution: Solution, ending: Completion) -> Solution:
-    done, end = solution.completion, closing_brace(ending.text, 0)
+    done = solution.completion
+    end = closing_brace(ending.text, 0)
     whole = replace(
         done,
         text=done.text + _OPENED_BOX + ending.text[: None if end is None else end + 1],

@@ -17,7 +17,8 @@ def _equal(a: str, b: str) -> bool:
     )
     if not math_verify.verify(first, second, timeout_seconds=None):
         return False
-    x, y = first[0], second[0]
+    x = first[0]
+    y = second[0]
     if all(
         isinstance(value, sympy.Expr) and value.is_number and value.is_finite for value in (x, y)
     ):

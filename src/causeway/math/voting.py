@@ -38,7 +38,8 @@ class Vote:
         return len(self.winners) / self.drawn
 
     def is_settled(self, most: int) -> bool:
-        lead, second = len(self.winners), len(self.groups[1].samples) if self.groups[1:] else 0
+        lead = len(self.winners)
+        second = len(self.groups[1].samples) if self.groups[1:] else 0
         if lead - second > most - self.drawn or self.drawn >= most:
             return True
         # Beta(lead + 1, second + 1) above one half, which is a binomial sum.

@@ -1,4 +1,4 @@
-"""LoRA adapters on the native runners. They stay beside the weights, so any mix shares a batch."""
+"""LoRA adapters on the native runners. They are not merged, so any mix shares a batch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +12,10 @@ from causeway.checkpoint.tensors import Tensor
 from causeway.models.program import Linear, Program
 from causeway.models.weights import short_name
 
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_DOWN = ".lora_A.weight"
+_UP = ".lora_B.weight"
 _VARIANTS = ("lora_bias", "layer_replication", "target_parameters", "trainable_token_indices")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base too
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base too
 
 
 def check_plain(config: Mapping[str, Any]) -> None:
@@ -23,7 +24,7 @@ def check_plain(config: Mapping[str, Any]) -> None:
         variant = key in _VARIANTS or key.startswith("use_") or key.endswith("_config")
         if (
             (key == "peft_type" and value != "LORA")
-            or (key == "init_lora_weights" and value not in _PLAIN_STARTS)
+            or (key == "init_lora_weights" and value not in _PLAIN_INITS)
             or (variant and value and key not in ("use_rslora", "eva_config"))
         ):
             raise UnsupportedError(f"its adapter sets {key} to {brief(value)}")

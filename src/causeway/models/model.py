@@ -32,7 +32,8 @@ class Model:
         loras = {number: Lora(adapter, alone) for number, adapter in checkpoint.adapters.items()}
         weights = Weights(read_tensors(checkpoint.base))
         program = program_of(checkpoint)
-        embedding, head = f"{program.embedding.name}.weight", "lm_head.weight"
+        embedding = f"{program.embedding.name}.weight"
+        head = "lm_head.weight"
         if program.tied:
             weights.tie(embedding, head)
         if 0 in loras and (saved := loras[0].replacements):

@@ -103,7 +103,8 @@ class Program:
 
     def count_weights(self) -> int:
         """Those of the matrices. The rest are too few to matter."""
-        shape, operations = self.shape, [*self.operations, *([] if self.tied else [self.head])]
+        shape = self.shape
+        operations = [*self.operations, *([] if self.tied else [self.head])]
         tables = sum(op.rows * shape.width for op in operations if isinstance(op, Embed))
         linears = (op for op in operations if isinstance(op, Linear))
         return tables + sum(sum(op.parts.values()) * shape.width_of(op.source) for op in linears)

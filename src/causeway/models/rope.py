@@ -22,7 +22,8 @@ def make_rope(theta: float, scaling: Mapping[str, Any] | None, shape: Shape) -> 
     frequencies: Floats = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
     unread = {key: value for key, value in (scaling or {}).items() if value is not None}
     kind = unread.pop("rope_type", unread.pop("type", "default"))
-    original, scale = unread.pop(_ORIGINAL, shape.context), 1.0
+    original = unread.pop(_ORIGINAL, shape.context)
+    scale = 1.0
     try:
         if kind == "linear":
             frequencies = frequencies / unread.pop("factor")
@@ -40,15 +41,20 @@ def make_rope(theta: float, scaling: Mapping[str, Any] | None, shape: Shape) -> 
 
 
 def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:
-    """Slow each frequency down by `factor`, but for the share of it that is `kept`."""
+    """Each frequency as it is where `kept` is 1, and divided by `factor` where it is 0."""
     kept = kept.clip(0, 1)
     return np.asarray(frequencies / factor * (1 - kept) + frequencies * kept, np.float32)
 
 
 def _llama3(frequencies: Floats, original: int, unread: dict[str, Any]) -> Floats:
-    few, many = unread.pop("low_freq_factor"), unread.pop("high_freq_factor")
+    low_freq_factor = unread.pop("low_freq_factor")
+    high_freq_factor = unread.pop("high_freq_factor")
     turns = original * frequencies / (2 * math.pi)
-    return _blend(frequencies, unread.pop("factor"), (turns - few) / (many - few))
+    return _blend(
+        frequencies,
+        unread.pop("factor"),
+        (turns - low_freq_factor) / (high_freq_factor - low_freq_factor),
+    )
 
 
 def _yarn(
@@ -57,22 +63,25 @@ def _yarn(
     factor = unread.pop("factor", context / original)
     pairs = len(frequencies)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(original / (2 * math.pi * times), theta)
+    def correction_dim(rotations: float) -> float:
+        return pairs * math.log(original / (2 * math.pi * rotations), theta)
 
-    def attention_factor(mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(max(factor, 1))
+    def attention_factor(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    fast = pair_that_turns(unread.pop("beta_fast", 32))
-    slow = pair_that_turns(unread.pop("beta_slow", 1))
+    fast = correction_dim(unread.pop("beta_fast", 32))
+    slow = correction_dim(unread.pop("beta_slow", 1))
     if unread.pop("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, 2 * pairs - 1)
     kept = 1 - (np.arange(pairs, dtype=np.float32) - fast) / (slow - fast or 0.001)
-    above, below = unread.pop("mscale", 0), unread.pop("mscale_all_dim", 0)
+    mscale = unread.pop("mscale", 0)
+    mscale_all_dim = unread.pop("mscale_all_dim", 0)
     scale = (
-        attention_factor(above) / attention_factor(below)
-        if above and below
+        attention_factor(mscale) / attention_factor(mscale_all_dim)
+        if mscale and mscale_all_dim
         else attention_factor(1)
     )
     return _blend(frequencies, factor, kept), unread.pop("attention_factor", scale)

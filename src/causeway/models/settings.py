@@ -16,8 +16,8 @@ _ACTIVATIONS = {
     "relu": "RELU",
 }
 
-# Training tools leave all sorts in config.json. A key with one of these words is taken to change
-# the mathematics, so if it is set and no family read it, the native runner steps aside.
+# Training tools leave many unrelated keys in config.json. A key with one of these words is taken to change
+# the mathematics, so if it is set and no family read it, the checkpoint is declined.
 _MATHEMATICAL = re.compile(
     "rope|rotary|alibi|window|att(entio)?n|scal(e|ing)|cap(ping)?$|clip|multiplier|norm|bias"
     "|expert|quantization|activation|layer_types|per_layer|residual|head_dim"
@@ -35,7 +35,7 @@ class Settings:
         self._read: set[str] = set()
 
     def assume(self, **defaults: Any) -> None:
-        """Give transformers' defaults for absent keys. The first to give one wins."""
+        """Set transformers' defaults for absent keys. An earlier call's default is kept."""
         self._defaults = defaults | self._defaults
 
     def get(self, key: str) -> Any:

@@ -63,7 +63,8 @@ class Weights:
 
     def warn_of_unused(self) -> None:
         if self._unused:
-            count, example = len(self._unused), min(self._unused)
+            count = len(self._unused)
+            example = min(self._unused)
             logger.warning("%d tensors are no part of this model, such as %r", count, example)
 
 

@@ -51,7 +51,8 @@ def payload_of(incoming: Incoming) -> Json:
 
 def _wants_stream(payload: Json) -> bool:
     """Takes the key out, since it is the server's and not the handler's."""
-    inner, stream = payload.get("parameters"), payload.pop("stream", None)
+    inner = payload.get("parameters")
+    stream = payload.pop("stream", None)
     if isinstance(inner, dict) and (own := inner.pop("stream", None)) is not None:
         stream = own
     return validate(_Delivery, {"stream": stream}, "parameter").stream

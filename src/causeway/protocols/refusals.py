@@ -1,4 +1,4 @@
-"""Why a request was not answered, in terms that each protocol puts into its own words."""
+"""Errors with an HTTP status. Each protocol formats them in its own way."""
 
 from collections.abc import Callable
 from typing import Any

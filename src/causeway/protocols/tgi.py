@@ -112,7 +112,8 @@ def parse(body: object) -> tuple[Request, Extras]:
     payload = Payload.parse(body, Extras, lenient=False)
     if not isinstance(payload.inputs, str):
         raise must_be("inputs", "a string", payload.inputs)
-    parameters, extras = payload.parameters, payload.extras
+    parameters = payload.parameters
+    extras = payload.extras
     assert isinstance(extras, Extras)
     if (parameters.num_return_sequences or 1) > 1:
         raise RequestError("this route gives one reply: use best_of, or POST / for n of them", "n")
@@ -164,7 +165,8 @@ def stream(request: Request) -> Stream:
     indices = itertools.count(1)
 
     def events(delta: Delta, generation: Generation) -> Iterator[Json]:
-        token, ending = delta.token or _NO_TOKEN, delta.completion
+        token = delta.token or _NO_TOKEN
+        ending = delta.completion
         shown = replace(token, text=delta.text, special=token.special and not delta.text)
         event: Json = {"index": next(indices), "token": token_json(shown)}
         event |= {"generated_text": None, "details": None}
@@ -191,7 +193,7 @@ def generate_stream(context: Context, incoming: Incoming) -> Answer:
 
 
 def _spans(prompter: Prompter, prompt: Prompt, parameters: Parameters) -> tuple[str, list[Json]]:
-    text, tokens = prompter.spell(prompt, parameters.chat_template_kwargs or {})
+    text, tokens = prompter.tokenize(prompt, parameters.chat_template_kwargs or {})
     placed = zip(tokens, spans(prompter.vocabulary, tokens, text), strict=True)
     found = [{"id": t, "text": text[a:b], "start": a, "stop": b} for t, (a, b) in placed]
     return text, found[-(parameters.truncate or 0) :]
@@ -209,7 +211,8 @@ def chat_tokenize(context: Context, incoming: Incoming) -> Whole:
 
 
 def info(context: Context, incoming: Incoming) -> Whole:
-    model, limits = context.model, context.limits
+    model = context.model
+    limits = context.limits
     facts = {
         "model_id": model.public_name,
         "model_sha": model.commit,

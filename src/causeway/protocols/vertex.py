@@ -27,7 +27,8 @@ def _predict_one(context: Context, instance: Json) -> Exchange[str]:
             raise must_be("parameters", "an object", own)
         instance.pop("@requestFormat", None)  # Vertex's own mark of a chat
         call = ChatCall(instance | own, context.model)
-        request, extras = call.request, tgi.Extras(stream=call.streams)
+        request = call.request
+        extras = tgi.Extras(stream=call.streams)
     else:
         request, extras = tgi.parse(instance)
     if extras.stream or request.samples > 1 or request.parameters.wants_details:
@@ -37,7 +38,8 @@ def _predict_one(context: Context, instance: Json) -> Exchange[str]:
 
 def predict(context: Context, incoming: Incoming) -> Parallel:
     """The body's own `parameters` apply to every instance that does not set them."""
-    instances, shared = incoming.body.get("instances"), incoming.body.get("parameters") or {}
+    instances = incoming.body.get("instances")
+    shared = incoming.body.get("parameters") or {}
     if not isinstance(instances, list) or not is_list_of(instances, dict):
         raise must_be("instances", "a non-empty list of objects", instances)
     if not isinstance(shared, dict):

@@ -15,7 +15,8 @@ from causeway.base.sampling import Sampling, uniform
 BLOCK = 32  # tokens in a block of the KV cache
 
 # A pick's token is one of these when no token could be chosen.
-NOT_FINITE, NONE_ALLOWED = -1, -2
+NOT_FINITE = -1
+NONE_ALLOWED = -2
 
 
 def blocks_for(tokens: int) -> int:

@@ -39,7 +39,8 @@ def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
 
 def _follow(checkpoint: Checkpoint, options: Options, use: Callable[[Backend, Plan], T]) -> T:
     """Use the native runner's plan or, if that runner declines, the torch runner's."""
-    name, device = checkpoint.folder.name, options.device
+    name = checkpoint.folder.name
+    device = options.device
     if options.quantize and options.dtype != "auto":
         raise LoadError("quantize and dtype both set the precision: leave one of them out")
     if device == "auto":

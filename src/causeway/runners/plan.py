@@ -50,7 +50,8 @@ class Plan:
 
         `spare` is the free memory as measured after loading, in place of the estimate.
         """
-        options, needs = self.options, self.needs
+        options = self.options
+        needs = self.needs
         if options.max_context and options.max_context > needs.context:
             raise LoadError(
                 f"max_context is {options.max_context}, but the model has only {needs.context} "
@@ -71,7 +72,8 @@ class Plan:
         return blocks * BLOCK, blocks
 
     def _blocks(self, spare: int, context_blocks: int) -> int:
-        asked, block_bytes = self.options.kv_cache_memory, self.needs.block_bytes
+        asked = self.options.kv_cache_memory
+        block_bytes = self.needs.block_bytes
         if asked and asked > spare:
             raise LoadError(
                 f"kv_cache_memory is {format_bytes(asked)}, but only "

@@ -114,7 +114,8 @@ class Gateway:
     def _flush(self) -> None:
         """On the engine's thread. It wakes the event loop once a step, not once a token."""
         if self._outbox and self._events and not self._events.is_closed():
-            batch, self._outbox = self._outbox, []
+            batch = self._outbox
+            self._outbox = []
             self._events.call_soon_threadsafe(self._distribute, batch)
 
     def _distribute(self, batch: list[tuple[Run, Delta]]) -> None:

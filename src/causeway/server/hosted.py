@@ -35,12 +35,13 @@ class Host:
     """Calls it on a worker thread: by default one call at a time, as its author assumed."""
 
     def __init__(self, handler: Called, settings: Settings) -> None:
-        self._handler, self.settings = handler, settings
+        self._handler = handler
+        self.settings = settings
         self._threads = anyio.CapacityLimiter(settings.handler_threads)
         self.metrics = Metrics(self._queued, lambda: self._threads.borrowed_tokens)
 
     def check_health(self) -> None:
-        """It has loaded, which is all that can be known of it."""
+        """A user's handler has no health to report beyond having loaded."""
 
     async def respond(self, route: Route, incoming: Incoming, http: fastapi.Request) -> Response:
         if self._queued() >= self.settings.max_queue:

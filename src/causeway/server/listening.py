@@ -1,4 +1,4 @@
-"""The socket, and the process's life around it."""
+"""Binding the port, and serving until a signal comes."""
 
 import logging
 import signal
@@ -17,7 +17,8 @@ _KEEP_ALIVE = 75  # seconds: longer than load balancers', so that they are the o
 
 def bind(settings: Settings) -> socket.socket:
     """Done before the model loads, so that a port in use is found at once."""
-    host, port = settings.host, chosen_port(settings)
+    host = settings.host
+    port = chosen_port(settings)
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )

@@ -1,4 +1,4 @@
-"""What Prometheus sees."""
+"""The server's Prometheus metrics."""
 
 from collections.abc import Callable
 
@@ -30,7 +30,7 @@ class Metrics:
                     lambda: loop.engine.scheduler.blocks.used,
                 ),
                 "causeway_preemptions": (
-                    "Sequences set aside so far.",
+                    "Sequences preempted so far.",
                     lambda: loop.engine.scheduler.preemptions,
                 ),
             }

@@ -1,4 +1,4 @@
-"""What surrounds every request: an id, the key, errors in its protocol's words, and a log line."""
+"""Middleware: a request id, the API key check, errors in the protocol's format, and a log line."""
 
 import hashlib
 import hmac
@@ -41,7 +41,8 @@ class Envelope:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, state = time.perf_counter(), scope.setdefault("state", {})
+        began = time.perf_counter()
+        state = scope.setdefault("state", {})
         state.update(id=secrets.token_hex(8), status=None, closers=[], sequences=[])
         state["wording"] = self._wording_for(_route(scope))
 
@@ -81,7 +82,8 @@ class Envelope:
             )
 
     def _record(self, scope: Scope, seconds: float) -> None:
-        state, status = scope["state"], scope["state"]["status"] or 499
+        state = scope["state"]
+        status = scope["state"]["status"] or 499
         self._backend.metrics.count_request(getattr(scope.get("route"), "path", "other"), status)
         sequences = state.pop("sequences")
         prompt = sum(sequence.rules.prompt_length for sequence in sequences)

@@ -18,7 +18,8 @@ _SMALL_BODY = 2**16  # parsed on the event loop: a thread would take longer to w
 
 async def read_object(http: Request, settings: Settings) -> dict[str, Any]:
     """The body as a JSON object, whatever its content type says."""
-    most, body = int(settings.max_body_bytes), bytearray()
+    most = int(settings.max_body_bytes)
+    body = bytearray()
 
     def check(size: int) -> None:
         if size > most:
@@ -74,7 +75,9 @@ class EventStream(Response):
         super().__init__(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         del self.headers["content-length"]
         self.headers["content-type"] = "text/event-stream; charset=utf-8"
-        self._events, self._wording, self._closing = events, wording, closing
+        self._events = events
+        self._wording = wording
+        self._closing = closing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})

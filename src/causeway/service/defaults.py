@@ -119,7 +119,8 @@ class Resolved:
 
     def _sampling(self) -> Sampling:
         """As runners take it: greedy is a temperature of 0, and a top_k of 0 keeps all."""
-        p, asked = self.parameters, self._request.parameters
+        p = self.parameters
+        asked = self._request.parameters
         values = {name: getattr(p, name) for name in Sampling.model_fields}
         samples = asked.do_sample
         if samples is None:

@@ -142,7 +142,8 @@ def parse_parameters(*layers: Mapping[str, Any]) -> Parameters:
             rival = spelling.get(name, written)
             if rival != written and layer.get(rival) not in (None, value):
                 raise RequestError(f"{rival} and {written} are one parameter: give one", written)
-            values[name], spelling[name] = value, written
+            values[name] = value
+            spelling[name] = written
     for name in values.keys() & NEUTRAL.keys():
         if not is_neutral(name, value := values.pop(name)):
             raise RequestError(f"{name} is not supported, got {brief(value)}: leave it out", name)

@@ -89,7 +89,8 @@ class Reply:
             self.prompt_tokens.append(self._table.scored(pick))
 
     def generated(self, pick: Pick, last: bool) -> bool:
-        rules, cutter = self._rules, self._cutter
+        rules = self._rules
+        cutter = self._cutter
         if self._first_token_time is None:
             self._first_token_time = time.perf_counter()
         token = self._table[pick.token] if rules.alternatives is None else self._table.scored(pick)
@@ -106,7 +107,8 @@ class Reply:
         return cutter.stop is not None
 
     def ended(self, sequence: Sequence) -> None:
-        now, cutter = time.perf_counter(), self._cutter
+        now = time.perf_counter()
+        cutter = self._cutter
         tail = "" if cutter.stop else cutter.add(self._detokenizer.flush())
         self._pieces.append(tail + cutter.flush())
         opening = self.prompt.text + cutter.stripped if self._full_text else ""

@@ -103,7 +103,8 @@ class Service:
     @functools.cached_property
     def fingerprint(self) -> str:
         """The same for the same weights, tokenizer and precision, wherever their files lie."""
-        options, checkpoint = self.options, self.checkpoint
+        options = self.options
+        checkpoint = self.checkpoint
         shaping = [
             options.dtype,
             options.quantize,
@@ -119,8 +120,9 @@ class Service:
         return Compiler(self.vocabulary, self.capacity.vocabulary, self.defaults.end_tokens)
 
     def _guide(self, grammar: Grammar, is_chat: bool, prompt: str) -> Guide:
-        """A model that reasons is left free until it has done so."""
-        opened, closed = opens_thinking(prompt), prompt.rstrip().endswith(THINK_END)
+        """A reasoning model's thinking is not constrained; its answer is."""
+        opened = opens_thinking(prompt)
+        closed = prompt.rstrip().endswith(THINK_END)
         if opened or (is_chat and THINK_END in self.prompter.template.source and not closed):
             grammar = grammar.after_thinking(opened)
         return self._compiler.guide(grammar)

@@ -15,7 +15,7 @@ class Detokenizer:
     def __init__(
         self, vocabulary: Vocabulary, continues: bool, markers: Sequence[str] = ()
     ) -> None:
-        """`continues` says that there is text before these tokens, so a first space is real.
+        """`continues` means that text precedes these tokens, so a leading space is kept.
 
         `markers` are special tokens that are shown all the same.
         """
@@ -33,7 +33,8 @@ class Detokenizer:
             return ""
         data = self._vocabulary.bytes_of(token)
         if self._drop_space and data:
-            data, self._drop_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._drop_space = False
         return self._decoder.decode(data)
 
     def flush(self) -> str:
@@ -55,7 +56,8 @@ def spans(vocabulary: Vocabulary, tokens: Sequence[int], text: str) -> list[tupl
     data = text.encode()
     begins = (np.frombuffer(data, np.uint8) & 0xC0) != 0x80
     begun = [0, *np.cumsum(begins).tolist()]  # characters that begin before each byte
-    found, at = [], 0
+    found = []
+    at = 0
     for token in tokens:
         piece = vocabulary.bytes_of(token)
         if not data.startswith(piece, at):

@@ -9,7 +9,7 @@ from causeway.base.errors import RequestError, must_be
 
 LARGEST = 100_000  # characters
 _KINDS = "text, json_object, json_schema, json, regex, choice or lark"
-# Unbounded white space would let a model that has lost its way never finish.
+# With unbounded white space, a model could emit it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 

@@ -22,7 +22,8 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary, size: int, end_token: int) -> None:
-        self._vocabulary, self.eos_token_id = vocabulary, end_token
+        self._vocabulary = vocabulary
+        self.eos_token_id = end_token
         self.tokens = [vocabulary.bytes_of(token) for token in range(size)]
         special = (token for token in {*vocabulary.special, end_token} if token < size)
         self.special_token_ids = [
@@ -45,7 +46,8 @@ class Guide:
     """One reply's place in a grammar."""
 
     def __init__(self, matcher: Any, end_tokens: Collection[int]) -> None:
-        self._matcher, self._end_tokens = matcher, end_tokens
+        self._matcher = matcher
+        self._end_tokens = end_tokens
 
     def allowed(self, forced: list[int]) -> list[bytes]:
         masks = [(1 << token).to_bytes(token // 8 + 1, "little") for token in forced]

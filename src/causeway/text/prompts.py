@@ -80,7 +80,7 @@ class Prompter:
         self.context = context
 
     def encode(self, prompt: Prompt, fit: Fit) -> Encoded:
-        text, tokens = self.spell(prompt, fit.variables)
+        text, tokens = self.tokenize(prompt, fit.variables)
         if not tokens:
             raise RequestError("the prompt is empty: give at least one token of text", "prompt")
         if fit.truncate:
@@ -91,7 +91,7 @@ class Prompter:
         has_text = not self.vocabulary.special.issuperset(tokens)
         return Encoded(tokens, text, has_text and not isinstance(prompt, Chat))
 
-    def spell(self, prompt: Prompt, variables: Mapping[str, Any]) -> tuple[str, list[int]]:
+    def tokenize(self, prompt: Prompt, variables: Mapping[str, Any]) -> tuple[str, list[int]]:
         """A prompt's text and tokens, at any length."""
         if isinstance(prompt, Chat):
             text = self.template.render(prompt.messages, variables)
@@ -99,7 +99,8 @@ class Prompter:
         if isinstance(prompt, tuple):
             self.check_tokens("prompt", prompt)
             return decode(self.vocabulary, prompt), list(prompt)
-        tokens, bos = self.vocabulary.encode(prompt), self.vocabulary.bos
+        tokens = self.vocabulary.encode(prompt)
+        bos = self.vocabulary.bos
         # A text that the caller templated has its own BOS, after the one that was just added.
         doubled = self.vocabulary.codec.opening == [bos] and tokens[:2] == [bos, bos]
         return prompt, tokens[1:] if doubled else tokens
@@ -127,7 +128,7 @@ class Prompter:
 
     def _keep_end(self, tokens: list[int], count: int) -> list[int]:
         if len(tokens) > count > 1 and tokens[0] == self.vocabulary.bos:
-            return [tokens[0], *tokens[1 - count :]]  # models lose their way without it
+            return [tokens[0], *tokens[1 - count :]]  # models degrade badly without a BOS
         return tokens[-count:]
 
     def _drop_turns(self, chat: Chat, fit: Fit, count: int) -> list[int]:
@@ -137,7 +138,7 @@ class Prompter:
         turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [len(system)]
 
         def tokens_of(kept: Sequence[Message]) -> list[int]:
-            return self.spell(Chat((*system, *kept)), fit.variables)[1]
+            return self.tokenize(Chat((*system, *kept)), fit.variables)[1]
 
         first = bisect.bisect(turns, False, key=lambda i: len(tokens_of(messages[i:])) <= count)
         kept = messages[turns[min(first, len(turns) - 1)] :]

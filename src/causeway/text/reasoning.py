@@ -1,6 +1,7 @@
 """The tags that a reasoning model puts around its thinking."""
 
-THINK_START, THINK_END = "<think>", "</think>"
+THINK_START = "<think>"
+THINK_END = "</think>"
 
 
 def opens_thinking(prompt: str) -> bool:

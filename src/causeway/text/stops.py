@@ -19,14 +19,15 @@ def partial_match(text: str, marks: Sequence[str]) -> int:
 
 
 class Cutter:
-    """Passes text on as soon as nothing that may follow could remove it."""
+    """Holds back only text that may yet become a stop string, or be stripped."""
 
     def __init__(
         self, stops: Sequence[str], strip: Strip = "none", keep_stop: bool = False
     ) -> None:
         self._keep_stop = keep_stop
         self.stops = stops
-        self._strip_left, self._strip_right = strip != "none", strip == "both"
+        self._strip_left = strip != "none"
+        self._strip_right = strip == "both"
         self._held = ""
         self.stripped = ""  # the white space taken from the start
         self.stop: str | None = None  # the stop string, once one has matched
@@ -35,7 +36,8 @@ class Cutter:
         if self._strip_left:
             rest = text.lstrip()
             self.stripped += text[: len(text) - len(rest)]
-            text, self._strip_left = rest, not rest
+            text = rest
+            self._strip_left = not rest
         if not self.stops and not self._strip_right:
             return text
         text = self._held + text
@@ -52,5 +54,6 @@ class Cutter:
 
     def flush(self) -> str:
         """What was held back, now that nothing more will come."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held.rstrip() if self._strip_right else held

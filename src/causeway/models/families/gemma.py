@@ -17,7 +17,8 @@ def _gemma(settings: Settings, period: int) -> Decoder:
     local = [(layer + 1) % period != 0 for layer in range(decoder.shape.layers)]
     decoder.slide(settings, settings.get("sliding_window"), local)
     decoder.qkv_bias = decoder.out_bias = bool(settings.get("attention_bias"))
-    decoder.branch_norms, decoder.norm_offset = True, 1.0
+    decoder.branch_norms = True
+    decoder.norm_offset = 1.0
     decoder.embedding_scale = decoder.shape.width**0.5
     decoder.attention_scale = settings.number("query_pre_attn_scalar") ** -0.5
     decoder.logit_cap = settings.number("final_logit_softcapping", 0)

@@ -49,7 +49,8 @@ class Decoder:
         settings.assume(hidden_act="silu", rms_norm_eps=1e-6, rope_theta=10_000.0)
         settings.assume(hidden_size=4096, num_hidden_layers=32, num_attention_heads=32)
         settings.require("partial_rotary_factor", 1)
-        width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+        width = settings.size("hidden_size")
+        heads = settings.size("num_attention_heads")
         shape = Shape(
             vocabulary=settings.size("vocab_size"),
             context=settings.size("max_position_embeddings"),
@@ -91,8 +92,10 @@ class Decoder:
         return Program(self.shape, operations, head, self.tied)
 
     def _attention(self, layer: int) -> Iterator[Operation]:
-        at, size = f"layers.{layer}.self_attn", self.shape.head_size
-        queries, keys = self.shape.heads * size, self.shape.key_heads * size
+        at = f"layers.{layer}.self_attn"
+        size = self.shape.head_size
+        queries = self.shape.heads * size
+        keys = self.shape.key_heads * size
         parts = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
         yield Linear(
             HIDDEN, QKV, parts, self._norm(f"layers.{layer}.input_layernorm"), self.qkv_bias
@@ -107,7 +110,7 @@ class Decoder:
             key_norm=self._norm(f"{at}.k_norm") if self.head_norms else None,
         )
         norm = f"layers.{layer}.post_attention_layernorm"
-        yield from self._rejoin(ATTENDED, f"{at}.o_proj", self.out_bias, norm)
+        yield from self._project_out(ATTENDED, f"{at}.o_proj", self.out_bias, norm)
 
     def _mlp(self, layer: int) -> Iterator[Operation]:
         at = f"layers.{layer}"
@@ -116,10 +119,12 @@ class Decoder:
         norm = self._norm(f"{at}.{before}")
         yield Linear(HIDDEN, INNER, parts, norm, self.mlp_bias, self.activation, gated=True)
         after = f"{at}.post_feedforward_layernorm"
-        yield from self._rejoin(INNER, f"{at}.mlp.down_proj", self.mlp_bias, after)
+        yield from self._project_out(INNER, f"{at}.mlp.down_proj", self.mlp_bias, after)
 
-    def _rejoin(self, source: Register, name: str, bias: bool, norm: str) -> Iterator[Operation]:
-        """Project a branch back onto the residual stream."""
+    def _project_out(
+        self, source: Register, name: str, bias: bool, norm: str
+    ) -> Iterator[Operation]:
+        """A branch's output projection, added to the residual stream."""
         target = BRANCH if self.branch_norms else HIDDEN
         yield Linear(source, target, {name: self.shape.width}, bias=bias)
         if self.branch_norms:

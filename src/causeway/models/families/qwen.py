@@ -9,7 +9,8 @@ def _qwen(settings: Settings) -> Decoder:
     settings.assume(vocab_size=151_936, intermediate_size=22_016, num_key_value_heads=32)
     settings.assume(max_position_embeddings=32_768, sliding_window=4096, max_window_layers=28)
     decoder = Decoder.read(settings)
-    window, first = settings.get("sliding_window"), settings.number("max_window_layers", 0)
+    window = settings.get("sliding_window")
+    first = settings.number("max_window_layers", 0)
     decoder.slide(
         settings,
         window if settings.get("use_sliding_window") else None,

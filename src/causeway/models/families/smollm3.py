@@ -13,7 +13,8 @@ def smollm3(settings: Settings) -> Program:
     decoder = Decoder.read(settings)
     decoder.qkv_bias = decoder.out_bias = bool(settings.get("attention_bias"))
     decoder.mlp_bias = bool(settings.get("mlp_bias"))
-    layers, period = range(decoder.shape.layers), settings.size("no_rope_layer_interval", 4)
+    layers = range(decoder.shape.layers)
+    period = settings.size("no_rope_layer_interval", 4)
     rotates = settings.get("no_rope_layers") or [(layer + 1) % period for layer in layers]
     decoder.ropes = [decoder.ropes[layer] if rotates[layer] else None for layer in layers]
     slides = bool(settings.get("use_sliding_window"))

@@ -31,7 +31,8 @@ _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 def wording(error: CausewayError) -> tuple[int, Json]:
-    status, field = status_of(error, invalid=400, failed=500), getattr(error, "field", None)
+    status = status_of(error, invalid=400, failed=500)
+    field = getattr(error, "field", None)
     code = (
         "context_length_exceeded" if isinstance(error, PromptTooLongError) else _CODES.get(status)
     )
@@ -107,7 +108,9 @@ class Call(ABC):
         self.streams: bool = self.fields.stream
         prompts = self._prompts(rest.pop(self._prompt_key, None))
 
-        model_name, adapters, asked = model.public_name, model.adapters, self.fields.model
+        model_name = model.public_name
+        adapters = model.adapters
+        asked = self.fields.model
         # Clients send any name to a server with one model. With several, a typo must show.
         if adapters and asked not in (None, "", "tgi", model_name, *adapters):
             known = ", ".join([model_name, *adapters])
@@ -148,7 +151,8 @@ class Call(ABC):
         }
 
     def _chunks(self, delta: Delta, generation: Generation) -> Iterator[Json]:
-        head, ending = {**self._head, "object": self._objects[2]}, delta.completion
+        head = {**self._head, "object": self._objects[2]}
+        ending = delta.completion
         first = delta.index not in self._begun
         self._begun.add(delta.index)
         if ending:

@@ -69,7 +69,9 @@ class ChatCall(Call):
 
     def __init__(self, body: Mapping[str, Any], model: ModelView) -> None:
         super().__init__(body, model)
-        fields, request, template = self.fields, self.request, model.prompter.template
+        fields = self.fields
+        request = self.request
+        template = model.prompter.template
         self._tools = tools = Tools.read(
             fields.tools, fields.tool_choice, fields.parallel_tool_calls
         )

@@ -51,7 +51,8 @@ class CompletionCall(Call):
         return parse_texts(value, "prompt")[0]
 
     def _reports(self) -> Json:
-        echo, count = self.fields.echo or None, self.fields.logprobs
+        echo = self.fields.echo or None
+        count = self.fields.logprobs
         scored = None if count is None else echo
         return {"return_full_text": echo, "top_n_tokens": count, "decoder_input_details": scored}
 
@@ -60,7 +61,8 @@ class CompletionCall(Call):
         return {"text": completion.text, "logprobs": self._logprobs(tokens, 0)}
 
     def _piece(self, delta: Delta, first: bool, generation: Generation) -> Json:
-        tokens, offset = [delta.token] if delta.token else [], self._offsets.get(delta.index, 0)
+        tokens = [delta.token] if delta.token else []
+        offset = self._offsets.get(delta.index, 0)
         if first and self.fields.echo:
             reply = generation.replies[delta.index]
             delta = replace(delta, text=reply.prompt.text + delta.text)

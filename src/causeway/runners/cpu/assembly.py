@@ -42,7 +42,8 @@ class Assembler:
         return self._kernels.Model(pool, cache, widths, operations, head)
 
     def _bind(self, op: Operation) -> Any:
-        kernels, shape = self._kernels, self._shape
+        kernels = self._kernels
+        shape = self._shape
         match op:
             case Embed():
                 table = self._weights.take(f"{op.name}.weight", op.rows, shape.width)
@@ -63,7 +64,8 @@ class Assembler:
 
     def _linear(self, op: Linear) -> Any:
         is_head = op is self._program.head
-        inputs, take = self._shape.width_of(op.source), self._weights.take
+        inputs = self._shape.width_of(op.source)
+        take = self._weights.take
         parts = [
             take(f"{name}.weight", *((inputs, outputs) if op.transposed else (outputs, inputs)))
             for name, outputs in op.parts.items()

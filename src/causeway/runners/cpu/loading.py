@@ -24,7 +24,8 @@ _USUAL_STEP_OVERHEAD_ROWS = 4
 
 def plan(checkpoint: Checkpoint, options: Options, device: str = "cpu") -> Plan:
     program = program_of(checkpoint)
-    shape, kernels = program.shape, load_kernels()[1]
+    shape = program.shape
+    kernels = load_kernels()[1]
     if shape.head_size > kernels.MAX_HEAD_SIZE:
         raise UnsupportedError(f"its attention heads are {shape.head_size} wide")
     stored = _STORED.get(str(checkpoint.config.get("torch_dtype")), "F32")
@@ -43,8 +44,10 @@ def _weight_bytes(program: Program, options: Options, stored: str) -> int:
 
 
 def load(plan: Plan) -> CpuRunner:
-    options, model = plan.options, Model.open(plan.checkpoint)
-    shape, exact = model.program.shape, options.dtype == "float32"
+    options = plan.options
+    model = Model.open(plan.checkpoint)
+    shape = model.program.shape
+    exact = options.dtype == "float32"
     # The tensors themselves know their type better than the config does.
     weight_bytes = _weight_bytes(model.program, options, model.weights.main_dtype())
     context, blocks = replace(plan, needs=replace(plan.needs, weight_bytes=weight_bytes)).cache()

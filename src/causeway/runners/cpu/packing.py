@@ -78,10 +78,8 @@ class Packer:
         stored = {part.dtype for part in parts}
         dtype = self._rounded_to or (stored.pop() if len(stored) == 1 else "F32")
         shapes = [part.shape[::-1] if transposed else part.shape for part in parts]
-        outputs, inputs = (
-            sum(rows + (-rows % PANEL if gated else 0) for rows, _ in shapes),
-            shapes[0][1],
-        )
+        outputs = sum(rows + (-rows % PANEL if gated else 0) for rows, _ in shapes)
+        inputs = shapes[0][1]
 
         def packed(layout: str, read_as: str) -> Any:
             return self.fill(outputs, inputs, layout, _pieces(parts, read_as, gated, transposed))
@@ -100,10 +98,12 @@ class Packer:
 
     def fill(self, outputs: int, inputs: int, layout: str, pieces: Iterable[Array]) -> Any:
         matrix = self._kernels.Matrix(outputs, inputs, self._kernels.Format[layout])
-        done, rest = 0, None
+        done = 0
+        rest = None
         for piece in pieces:
             rows = piece if rest is None else np.concatenate([rest, piece])
             count = len(rows) if done + len(rows) == outputs else len(rows) // PANEL * PANEL
             matrix.fill(self._pool, done, np.ascontiguousarray(rows[:count]))
-            done, rest = done + count, rows[count:] if count < len(rows) else None
+            done = done + count
+            rest = rows[count:] if count < len(rows) else None
         return matrix

@@ -30,7 +30,8 @@ class CpuRunner:
         self._sequences.pop(slot, None)
 
     def launch(self, chunks: Sequence[Chunk]) -> FinishedStep:
-        rules, sequences = self._rules, self._sequences
+        rules = self._rules
+        sequences = self._sequences
         self._model.forward([sequences[chunk.slot] for chunk in chunks], chunks)
         rows = [(chunk.slot, *asked) for chunk in chunks for asked in chunk.asked()]
         picks = []

@@ -28,7 +28,8 @@ class Slots(dict[int, Slot]):
     def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
         biases = None
         if given := rules.sampling.biases():
-            ids, values = torch.tensor(list(given)), torch.tensor(list(given.values())).float()
+            ids = torch.tensor(list(given))
+            values = torch.tensor(list(given.values())).float()
             biases = to_device(ids, self.device), to_device(values, self.device)
         self[slot] = Slot(rules, list(tokens), list(blocks), biases)
         if tokens and rules.sampling.has_penalties:

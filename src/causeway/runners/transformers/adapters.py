@@ -42,7 +42,8 @@ class Adapters:
     def select(self, chunks: Sequence[tuple[int, int]]) -> None:
         """Takes each chunk's adapter and length. Unless adapters `mix`, all have the same one."""
         if self.mix:
-            self._spans, first = [], 0
+            self._spans = []
+            first = 0
             for number, run in groupby(chunks, key=lambda chunk: chunk[0]):
                 end = first + sum(length for _, length in run)
                 self._spans.append((self._names.get(number, ""), slice(first, end)))
@@ -61,7 +62,8 @@ class Adapters:
     def _add_low_ranks(self, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
         for name, rows in self._spans:
             if name in layer.lora_A:
-                down, up = layer.lora_A[name], layer.lora_B[name]
+                down = layer.lora_A[name]
+                up = layer.lora_B[name]
                 change = up(down(inputs[0][..., rows, :].to(down.weight.dtype)))
                 output[..., rows, :] += change * layer.scaling[name]
 

@@ -26,7 +26,8 @@ class _Group:
     def __init__(self, slots: Slots, chunks: dict[int, Chunk], upload: Upload) -> None:
         """`chunks` are keyed by their first row in the batch."""
         listed = list(chunks.values())
-        self.count, self.length = len(listed), len(listed[0].tokens)
+        self.count = len(listed)
+        self.length = len(listed[0].tokens)
         self._reach = max(chunk.start for chunk in listed) + self.length
         self._ragged = self.length > 1 or len({chunk.start for chunk in listed}) > 1
         width = -(-self._reach // BLOCK)
@@ -39,10 +40,8 @@ class _Group:
         """Rows [count * length], slots [count * reach] and mask, made once for all like layers."""
         key = (like.device, like.dtype, window, group)
         if key not in self._views:
-            starts, tables = (
-                self._starts.tensor.to(like.device),
-                self._tables.tensor.to(like.device),
-            )
+            starts = self._starts.tensor.to(like.device)
+            tables = self._tables.tensor.to(like.device)
             seen = torch.arange(self._reach, device=like.device)
             # Padding reads the sequence's own first slot. A stale one might hold NaN.
             at = seen * (seen < starts + self.length)
@@ -86,7 +85,8 @@ class PagedAttention:
         self.layers_run = 0
 
     def begin(self, layout: Layout) -> None:
-        self._layout, self.layers_run = layout, 0
+        self._layout = layout
+        self.layers_run = 0
 
     def block_bytes(self) -> dict[torch.device, int]:
         sizes: dict[torch.device, int] = {}
@@ -114,7 +114,8 @@ class PagedAttention:
         for pool, new in zip(pools, (key, value), strict=True):
             pool.index_copy_(0, written, new)
 
-        heads, group = key.shape[1], query.shape[1] // key.shape[1]
+        heads = key.shape[1]
+        group = query.shape[1] // key.shape[1]
         result = query.new_empty(*query.shape[:2], value.shape[2])
         for part in self._layout.groups:
             rows, slots, mask = part.view(query, window, group)

@@ -42,7 +42,7 @@ class Forward:
         self.attention: PagedAttention | None = None
         configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}
         self._configs = [c for c in configs.values() if hasattr(c, "_attn_implementation")]
-        # Dynamic RoPE remembers the longest text that it has seen, whoever's that was.
+        # Dynamic RoPE keeps the longest length of any request, so it is reset before each call.
         self._rope_state = [
             (module, name, getattr(module, name))
             for module in model.modules()

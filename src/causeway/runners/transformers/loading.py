@@ -41,7 +41,8 @@ def explained(name: str) -> Iterator[None]:
 
 
 def load_config(checkpoint: Checkpoint, options: Options) -> Any:
-    name, kind = checkpoint.folder.name, checkpoint.config.get("model_type")
+    name = checkpoint.folder.name
+    kind = checkpoint.config.get("model_type")
     trusted = options.trust_remote_code and checkpoint.has_own_code
     if trusted:
         checkpoint.base.fetch("*.py")
@@ -82,7 +83,8 @@ def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Nee
         arguments = _arguments(checkpoint, config, options, device)
         model = AutoModelForCausalLM.from_config(config, **arguments)
         model.tie_weights()
-    text, size = config.get_text_config(), model.dtype.itemsize
+    text = config.get_text_config()
+    size = model.dtype.itemsize
     quantization = checkpoint.config.get("quantization_config")
     weight_size = (quantization.get("bits") or 4) / 8 if quantization else size
     heads = getattr(text, "num_attention_heads", None) or 1
@@ -113,7 +115,8 @@ def _fetch_weights(folder: Folder) -> None:
 
 
 def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
-    name, config = checkpoint.folder.name, load_config(checkpoint, options)
+    name = checkpoint.folder.name
+    config = load_config(checkpoint, options)
     _fetch_weights(checkpoint.base)
     with explained(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(

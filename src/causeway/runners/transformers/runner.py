@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from causeway.base import machine
-from causeway.checkpoint.config import steady_rope_length
+from causeway.checkpoint.config import static_rope_length
 from causeway.runners.base import Capacity, Chunk, Rules
 from causeway.runners.plan import Plan
 from causeway.runners.torch.devices import free_memory
@@ -36,7 +36,9 @@ class _Pass:
 
 class TransformersRunner:
     def __init__(self, plan: Plan) -> None:
-        checkpoint, options, device = plan.checkpoint, plan.options, plan.device
+        checkpoint = plan.checkpoint
+        options = plan.options
+        device = plan.device
         plan.spare()  # refuses a model that cannot fit, before its weights are fetched
         threads = options.threads or machine.usable_cores()
         torch.set_num_threads(threads)
@@ -51,11 +53,11 @@ class TransformersRunner:
         self.device = torch.device(device) if table.is_meta else table.device
         self._forward = Forward(model)
 
-        steady = steady_rope_length(checkpoint.config)
+        static_length = static_rope_length(checkpoint.config)
         with explained(checkpoint.folder.name), torch.inference_mode():
             check = SelfCheck(model, self._forward, self.device, len(table))
             obstacle = paging_obstacle(model) or check.try_paging()
-            if obstacle or steady:
+            if obstacle or static_length:
                 check.try_private_cache()
         context, blocks = self._size_cache(plan)
         if not obstacle:
@@ -66,7 +68,7 @@ class TransformersRunner:
             blocks,
             step_tokens=512 if device == "cpu" else 2048,
             sequences=16 if obstacle else 64 if device == "cpu" else 256,
-            paged_length=0 if obstacle else steady,
+            paged_length=0 if obstacle else static_length,
         )
         self._slots = Slots(self.capacity.sequences, self.device)
         self.description = (
@@ -137,7 +139,8 @@ class TransformersRunner:
     def _run(self, one: _Pass) -> list[list[torch.Tensor]]:
         if self._adapters:
             self._adapters.select([(self._adapter_of(c), len(c.tokens)) for c in one.chunks])
-        forward, inputs = self._forward, one.inputs
+        forward = self._forward
+        inputs = one.inputs
         logits = forward.paged(inputs) if isinstance(inputs, Layout) else forward.unpaged(inputs)
         tiles = logits[:, : self.capacity.vocabulary].split(LOGIT_ROWS)
         return [answers.compute(tile) for answers, tile in zip(one.answers, tiles, strict=False)]

@@ -1,4 +1,4 @@
-"""Which way of running a model gives its own answers: read from its config, then tried."""
+"""Whether a model gives its own results when paged, or with a private cache: tried at load."""
 
 import logging
 from collections.abc import Callable
@@ -34,7 +34,8 @@ class SelfCheck:
     """Runs two short texts in pieces, and compares with the model's plain forward pass."""
 
     def __init__(self, model: Any, forward: Forward, device: torch.device, vocabulary: int) -> None:
-        self._forward, self._device = forward, device
+        self._forward = forward
+        self._device = device
         self._texts = [[(7 * n + 13 * at * at) % vocabulary for at in range(n)] for n in (11, 6)]
         self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
         self._expected = [

@@ -63,7 +63,8 @@ class Splitter:
 
     def _starting(self, char: str) -> None:
         self._held += char
-        begun, has_tools = self._held.lstrip(), bool(self._by_opener)
+        begun = self._held.lstrip()
+        has_tools = bool(self._by_opener)
         if self._may_think and begun == THINK_START:
             self._switch(self._thinking)
         elif (
