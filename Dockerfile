@@ -11,7 +11,7 @@ RUN python -m venv /opt/causeway \
     && pip wheel --no-cache-dir --no-deps --wheel-dir /wheels . \
     && /opt/causeway/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[math]"
 
-# PyTorch's wheels bring their own CUDA libraries. The driver is the host's.
+# PyTorch's wheels bring Triton and their own CUDA libraries. The driver is the host's.
 FROM build AS build-cuda
 RUN /opt/causeway/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[torch]"
 
@@ -29,6 +29,12 @@ ENTRYPOINT ["causeway"]
 CMD ["serve"]
 
 FROM runtime AS cuda
+# Triton compiles a small launcher in C for each kernel, at run time.
+USER root
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+USER 1000
 # Kubernetes and Vertex AI mount the driver in /usr/local/nvidia.
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(CURDIR)/.venv/bin
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))
 CSRC := CMakeLists.txt $(wildcard csrc/*)
 # Tests run two at a time, so more threads would only spin in each other's way. A test of threads
 # asks for them.
@@ -11,7 +12,7 @@ CMAKE := MAKEFLAGS= PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
 	-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 
-.PHONY: help demo test test-installs test-builds lint format bench
+.PHONY: help demo test test-installs test-builds lint format bench gpu
 
 help:  ## List these habits
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -25,7 +26,7 @@ test: .venv/.installed .venv/.tools  ## Run the tests
 test-installs: .venv/.tools  ## Test a wheel: installed plain, then beside the hosting runtime's pins
 	$(TESTING) bash .ci/installs.sh
 
-test-builds: .venv/.installed .venv/.tools  ## Test NEON under qemu-user, and run the sanitizers (Debian)
+test-builds: .venv/.installed .venv/.tools  ## Test NEON under qemu-user, the sanitizers and the GPU builds (Debian)
 	bash .ci/arm64.sh
 	$(CONFIGURE) -B build/arm64/kernels -DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/.ci/arm64.cmake
 	$(CMAKE) --build build/arm64/kernels
@@ -48,6 +49,10 @@ format: .venv/.tools  ## Format the Python and the C++
 bench: .venv/.installed .venv/.tools  ## Time Causeway beside its peers: see docs/performance.md
 	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \
 		$(if $(OPENVINO),--openvino $(OPENVINO)) $(ARGS)
+
+# It uses the Python that has torch already, as a machine with a GPU may have no network.
+gpu:  ## On a GPU: run its tests, then time a 7B model beside transformers and vLLM
+	PYTHON=$(GPU_PYTHON) bash benchmarks/gpu.sh $(ARGS)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -19,5 +19,6 @@ echo "== Beside the hosting runtime's pins"
 install --group hosted --group oracle "$work"/*.whl
 run -m pip check
 run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/compat tests/runners/transformers \
+  tests/runners/gpu \
   tests/runners/test_adapters.py tests/runners/cpu/test_accuracy.py \
-  -k 'not real_checkpoint'
+  -k 'not real_checkpoint and not descends and not gpu-'

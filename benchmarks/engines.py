@@ -74,7 +74,7 @@ def prepare(made: Path, *command: object) -> Path:
 
 
 @contextmanager
-def _worker(
+def worker(
     python: object, module: str, model: Path, threads: int, options: dict, *_: int
 ) -> Iterator[Running]:
     command = (python, "-m", f"benchmarks.workers.{module}", model, threads, json.dumps(options))
@@ -95,12 +95,12 @@ def _worker(
 
 
 def causeway(model: Path, threads: int, **options: object) -> list[Setting]:
-    start = partial(_worker, sys.executable, "causeway", model, threads, options)
+    start = partial(worker, sys.executable, "causeway", model, threads, options)
     return [Setting("Causeway", json.dumps(options), start)]
 
 
 def transformers(model: Path, threads: int) -> list[Setting]:
-    start = partial(_worker, sys.executable, "transformers", model, threads)
+    start = partial(worker, sys.executable, "transformers", model, threads)
     return [
         Setting("transformers", dtype, partial(start, {"dtype": dtype}))
         for dtype in ("bfloat16", "float32")
@@ -120,7 +120,7 @@ def openvino(model: Path, threads: int, python: Path, name: str, lookup: bool) -
     )
     optimum = python.with_name("optimum-cli")
     prepare(exported / "openvino_model.bin", optimum, *export, "--model", model, exported)
-    start = partial(_worker, python, "openvino", exported, threads)
+    start = partial(worker, python, "openvino", exported, threads)
     caches = {"16-bit cache": {"KV_CACHE_PRECISION": "f16"}, "8-bit cache": {}}
     if lookup:
         caches = {

@@ -63,7 +63,7 @@ def paired(first: Callable[[int], float], second: Callable[[int], float], rounds
 def speculation_cost(model: Path, threads: int) -> float:
     """On sampled prose, which seldom repeats. One model serves both, so its memory is the same."""
     llm = LLM(model, threads=threads)
-    scheduler = llm._service.loop.engine.scheduler
+    scheduler = llm._service.engines.loops[0].engine.scheduler
     proposers = scheduler.proposers
 
     def story(speculating: bool) -> Callable[[int], float]:

@@ -47,7 +47,12 @@ def table(figures: list[Figure]) -> str:
             ratio = f"{ours / max(peers) if unit.endswith('/s') else min(peers) / ours:.2f}×"
         cells = [number(values[engine]) if engine in values else "" for engine in engines]
         lines.append(
-            [f"{work}, {unit}", *cells, ratio, *[f"{ours / limit:.0%}" if limit else ""] * limited]
+            [
+                f"{work}, {unit}",
+                *cells,
+                ratio,
+                *[f"{ours / limit:.0%}" if ours and limit else ""] * limited,
+            ]
         )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

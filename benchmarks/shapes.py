@@ -47,13 +47,16 @@ def write_shape(folder: Path, shape: dict) -> None:
 
     with torch.device("meta"):
         model = Qwen2ForCausalLM(Qwen2Config(**shape))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     shards: dict[str, dict] = {}
     for name, parameter in model.named_parameters():
         part = name.split(".")[2] if ".layers." in name else name.split(".")[-2]
         shards.setdefault(f"model-{part}.safetensors", {})[name] = parameter.shape
 
     def weights(name: str, size: torch.Size) -> torch.Tensor:
-        return (torch.ones(size) if "norm" in name else torch.randn(size).mul_(0.02)).bfloat16()
+        if "norm" in name:
+            return torch.ones(size).bfloat16()
+        return torch.randn(size, device=device).mul_(0.02).bfloat16().cpu()
 
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)

@@ -5,10 +5,19 @@ import pytest
 from hypothesis import settings
 
 from causeway import LLM
+from causeway.base.errors import UnsupportedError
 from causeway.runners.cpu.kernels import instruction_sets
 from tests.support import SMOLLM2, tiny
 
 os.environ["CAUSEWAY_DEVICE"] = "cpu"  # a test that wants a GPU asks for it
+
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ["TRITON_INTERPRET"] = "1"  # read as kernels are defined
+
+try:
+    INSTRUCTION_SETS = instruction_sets()
+except UnsupportedError:  # `make gpu` compiles no kernels
+    INSTRUCTION_SETS = []
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,7 +47,7 @@ def scripted(tmp_path):
     )
 
 
-@pytest.fixture(params=instruction_sets())
+@pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_ISA", request.param)
     return request.param

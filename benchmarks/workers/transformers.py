@@ -9,13 +9,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.workers import serve
 
 torch.set_num_threads(int(sys.argv[2]))
-dtype = getattr(torch, json.loads(sys.argv[3])["dtype"])
+options = json.loads(sys.argv[3])
+dtype = getattr(torch, options["dtype"])
+device = options.get("device", "cpu")
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=dtype)
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], torch_dtype=dtype).to(device)
 
 
 def generate(prompts: list[list[int]], new_tokens: int, sampled: bool) -> int:
-    ids = torch.tensor(prompts)
+    ids = torch.tensor(prompts, device=device)
     made = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),

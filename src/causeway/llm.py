@@ -84,7 +84,7 @@ class LLM:
 
     def close(self) -> None:
         """Cancel what is running, and refuse further calls."""
-        self._service.loop.close()
+        self._service.engines.close()
 
     def _complete(
         self, prompts: tuple[Prompt, ...], several: bool, parameters: dict[str, Any]

@@ -16,7 +16,7 @@ ENDLESS = {"max_new_tokens": 2000, "eos_token_id": []}
 
 def test_calls_from_many_threads_share_batches(tiny_folder):
     llm, sizes = LLM(tiny_folder), []
-    loop = llm._service.loop
+    loop = llm._service.engines.loops[0]
 
     def hold_first_step(chunks):
         eventually(lambda: sizes or len(chunks) + len(loop._arrived) == 8)
@@ -41,13 +41,13 @@ def test_closing_a_stream_cancels_it(scripted):
     assert next(stream) == "a1"
     stream.close()
     closed.set()
-    eventually(lambda: not llm._service.loop.engine.busy)
+    eventually(lambda: not llm._service.engines.loops[0].engine.busy)
     assert len(steps) <= 2
 
 
 def test_a_fault_in_the_scheduler_fails_its_requests_and_no_later_one(tiny_folder):
     llm = LLM(tiny_folder)
-    llm._service.loop.engine.scheduler.next_batch = lambda: 1 / 0
+    llm._service.engines.loops[0].engine.scheduler.next_batch = lambda: 1 / 0
     assert "the engine failed" in llm.generate("Hi").error
     assert llm.generate("Hi", max_new_tokens=2).error is None
 
@@ -124,6 +124,6 @@ try:
     llm.generate("Hi", **{ENDLESS})
 except KeyboardInterrupt:
     llm.generate("Hi", max_new_tokens=2)
-    print(llm._service.loop.engine.busy, len(steps) < 2000)
+    print(llm._service.engines.loops[0].engine.busy, len(steps) < 2000)
 """
     assert python("-c", script).stdout == "False True\n"

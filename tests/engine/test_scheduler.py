@@ -1,11 +1,13 @@
 """Scheduling and paging, over a runner that checks what the cache holds."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from causeway.engine.engine import Engine
+from causeway.engine.proposers.base import Proposal
 from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import BLOCK, Capacity, FinishedStep, Pick, Rules
+from causeway.runners.base import BLOCK, PENDING, Capacity, FinishedStep, Pick, Rules
 
 POISON = 99
 
@@ -14,15 +16,19 @@ def successor(tokens):
     return hash(tuple(tokens)) % 3
 
 
+class FailedStep:
+    def collect(self):
+        raise RuntimeError("poisoned")
+
+
 class PagedRunner:
     """Stores tokens where keys would go, and predicts from what it reads back."""
 
-    def __init__(self, blocks=64, step_tokens=512, step_overhead_rows=0):
-        self.capacity = Capacity(
-            100, blocks * BLOCK, blocks, step_tokens, 6, step_overhead_rows=step_overhead_rows
-        )
+    def __init__(self, blocks=64, step_tokens=512, **traits):
+        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, 6, **traits)
         self.memory = {}
         self.tables = {}
+        self.sampled = {}  # by slot and position
         self.steps = []
 
     def open(self, slot, rules, tokens, blocks):
@@ -34,19 +40,22 @@ class PagedRunner:
 
     def launch(self, chunks):
         if any(POISON in chunk.tokens for chunk in chunks):
-            raise RuntimeError("poisoned")
+            return FailedStep() if self.capacity.overlaps else FailedStep().collect()
         self.steps.append([len(chunk.tokens) for chunk in chunks])
         for chunk in chunks:
             table = self.tables[chunk.slot]
             table[chunk.start // BLOCK :] = chunk.blocks
             for at, token in enumerate(chunk.tokens, chunk.start):
-                self.memory[table[at // BLOCK], at % BLOCK] = token
-        return FinishedStep(
-            [Pick(successor(self._read(c.slot, n))) for c in chunks for n, _ in c.asked()]
-        )
+                known = self.sampled.get((chunk.slot, at)) if token == PENDING else token
+                self.memory[table[at // BLOCK], at % BLOCK] = known
+        asked = [(chunk.slot, length) for chunk in chunks for length, _ in chunk.asked()]
+        self.sampled |= {place: successor(self._read(*place)) for place in asked}
+        return FinishedStep([Pick(self.sampled[place]) for place in asked])
 
     def _read(self, slot, length):
-        return [self.memory[self.tables[slot][at // BLOCK], at % BLOCK] for at in range(length)]
+        return [
+            self.memory.get((self.tables[slot][at // BLOCK], at % BLOCK)) for at in range(length)
+        ]
 
 
 class Quiet:
@@ -76,6 +85,8 @@ def assert_right(sequence):
     tokens = sequence.tokens[: sequence.rules.prompt_length]
     for _ in range(sequence.rules.max_new_tokens):
         tokens.append(successor(tokens))
+        if tokens[-1] in sequence.rules.end_tokens:
+            break
     assert sequence.tokens == tokens
     assert sequence.listener.endings == 1
 
@@ -87,12 +98,12 @@ requests = st.tuples(st.integers(0, 80), st.integers(1, 20), st.integers(1, 28),
     st.lists(requests, min_size=1, max_size=10),
     st.integers(4, 9),
     st.integers(1, 100),
-    st.sampled_from([0, 1000]),
+    st.sampled_from([{}, {"step_overhead_rows": 1000}, {"overlaps": True}]),
 )
-def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens, step_overhead_rows):
-    engine, sequences = Engine(PagedRunner(blocks, step_tokens, step_overhead_rows)), []
+def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens, traits):
+    engine, sequences = Engine(PagedRunner(blocks, step_tokens, **traits)), []
     for shared, own, new_tokens, pause in load:
-        sequences.append(add(engine, [1] * shared + [own] * own, new_tokens))
+        sequences.append(add(engine, [1] * shared + [own] * own, new_tokens, end_tokens={own}))
         for _ in range(pause):
             engine.step()
     drain(engine)
@@ -131,6 +142,72 @@ def test_samples_of_one_prompt_share_its_blocks():
         assert_right(sample)
 
 
+def cached_of(engine, prompt):
+    sequence = add(engine, [*prompt, 0], 1)
+    drain(engine)
+    assert_right(sequence)
+    return sequence.cached // BLOCK
+
+
+A, B, C = ([token] * BLOCK for token in (3, 4, 5))
+
+
+def test_a_block_is_reused_only_after_the_same_prefix():
+    engine = Engine(PagedRunner())
+    assert [cached_of(engine, prompt) for prompt in (A + B, C, C + B)] == [0, 0, 1]
+
+
+def test_the_block_that_was_used_longest_ago_is_evicted_first():
+    engine = Engine(PagedRunner(blocks=3))
+    assert [cached_of(engine, prompt) for prompt in (A, B, A, C, A, B)] == [0, 0, 1, 0, 1, 0]
+
+
+def test_a_texts_end_is_evicted_before_its_start():
+    engine = Engine(PagedRunner(blocks=3))
+    assert [cached_of(engine, prompt) for prompt in (A + B, C, A + B)] == [0, 0, 1]
+
+
+def test_shared_blocks_need_no_room_of_their_own():
+    engine = Engine(PagedRunner(blocks=5))
+    for _ in range(2):
+        add(engine, [*A, *B, *C, 0], 1)
+    engine.step()
+    assert len(engine.runner.steps[0]) == 2
+
+
+def test_a_preempted_sequence_goes_before_those_that_came_later():
+    engine = Engine(PagedRunner(blocks=2))
+    _, preempted, later = (add(engine, [token] * (BLOCK - 1), 5) for token in (3, 4, 5))
+    while not engine.scheduler.preemptions:
+        engine.step()
+    assert list(engine.scheduler.waiting) == [preempted, later]
+
+
+class Eager:
+    def propose(self, sequences, min_chance, reserve):
+        return [(sequence, Proposal([0] * 99, [1.0] * 99)) for sequence in sequences]
+
+
+def test_draft_tokens_share_the_budget_and_stop_short_of_the_replys_end():
+    engine = Engine(PagedRunner(step_tokens=30))
+    engine.scheduler.proposers = [Eager()]
+    sequences = [add(engine, [1], new_tokens) for new_tokens in (50, 50, 4)]
+    drain(engine)
+    assert engine.runner.steps[0] == [10, 10, 4]
+    for sequence in sequences:
+        assert_right(sequence)
+
+
+def test_the_next_step_is_launched_before_this_one_is_collected():
+    engine = Engine(PagedRunner(overlaps=True))
+    sequence = add(engine, [1], 5)
+    engine.step()
+    assert (len(engine.runner.steps), sequence.generated) == (2, 1)
+    drain(engine)
+    assert len(engine.runner.steps) == 5
+    assert_right(sequence)
+
+
 def test_adapters_share_no_prefix():
     engine = Engine(PagedRunner())
     sequences = [add(engine, [1] * 70, 1, adapter=adapter) for adapter in (0, 1, 1)]
@@ -138,8 +215,9 @@ def test_adapters_share_no_prefix():
     assert [sequence.cached for sequence in sequences] == [0, 0, 64]
 
 
-def test_a_failing_step_ends_only_its_cause():
-    engine = Engine(PagedRunner())
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_failing_step_ends_only_its_cause(overlaps):
+    engine = Engine(PagedRunner(overlaps=overlaps))
     early = add(engine, [4] * 40, 9)
     engine.step()
     culprit = add(engine, [1] * 40 + [POISON], 5)

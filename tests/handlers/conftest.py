@@ -12,11 +12,15 @@ def rules_of():
     return first_sequence
 
 
-@pytest.fixture(scope="module", params=["native", "torch"], autouse=True)
+@pytest.fixture(scope="module", params=["native", "torch", "gpu"], autouse=True)
 def runner(request):
-    """The contract holds on both."""
-    if request.param == "torch":
+    """The contract holds on each."""
+    if request.param != "native":
         pytest.importorskip("transformers")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CAUSEWAY_RUNNER", request.param)
+        if request.param == "gpu":
+            from tests.support.gpu import use_gpu_runner
+
+            use_gpu_runner(patch, "torch")
         yield request.param

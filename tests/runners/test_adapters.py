@@ -1,4 +1,4 @@
-"""Adapters on both runners, against PEFT."""
+"""Adapters on every runner, against PEFT."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 from causeway import LLM, EndpointHandler, LoadError, RequestError
 from tests.support import command, eventually, ids, oracle, tiny, tokenizers, watch_steps
+from tests.support.gpu import use_gpu_runner
 
 peft = pytest.importorskip("peft")
 torch = oracle.torch
@@ -26,8 +27,11 @@ KINDS = {
 BEYOND_NATIVE = ("dora", "embedding")
 
 
-@pytest.fixture(params=["auto", "torch"])
-def options(request):
+@pytest.fixture(params=["auto", "torch", "gpu"])
+def options(request, monkeypatch):
+    if request.param == "gpu":
+        use_gpu_runner(monkeypatch, "torch")
+        return {"runner": "auto", "dtype": "float32"}
     return {"runner": request.param, "dtype": "float32"}
 
 
@@ -74,7 +78,7 @@ def test_several_adapters_share_a_batch_and_no_prefix(base, tmp_path, options, s
     }
     llm = LLM(base, adapters={name: tmp_path / name for name in models if name}, **options)
     service, mixes = llm._service, []
-    running = service.loop.engine.scheduler.running
+    running = service.engines.loops[0].engine.scheduler.running
     watch_steps(llm, lambda chunks: mixes.append({s.rules.adapter for s in running[: len(chunks)]}))
     payload = {"inputs": PROMPTS, "max_new_tokens": 5, "eos_token_id": []}
     requests = [
@@ -83,7 +87,7 @@ def test_several_adapters_share_a_batch_and_no_prefix(base, tmp_path, options, s
     ]
     generations = [service.prepare(request) for request in requests]
     # Submitted as one, so that they are sure to meet.
-    service.loop.submit([s for generation in generations for s in generation.sequences])
+    service.engines.loops[0].submit([s for generation in generations for s in generation.sequences])
     eventually(lambda: all(s.ending for generation in generations for s in generation.sequences))
     assert mixes[0] == {0, 1, 2}
     for generation, model in zip(generations, models.values(), strict=True):

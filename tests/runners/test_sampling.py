@@ -50,13 +50,13 @@ class GivenUniform:
 
 
 def torch_pick(rules, uniforms, logits=LOGITS, query=None):
-    slots, upload, query = Slots(2, torch.device("cpu")), Upload(), query or query_for(rules)
-    slots.open(1, rules, [*HISTORY, 100], ())  # with a draft token that must not count
+    slots, upload, query = Slots(2, 64, torch.device("cpu")), Upload(), query or query_for(rules)
+    slots.open(1, rules, [*HISTORY, 100], [0])  # with a draft token that must not count
     rows = [Row(1, GivenUniform(rules, u), len(HISTORY), query) for u in uniforms]
     answers = Answers(slots, rows, upload)
     upload.send(torch.device("cpu"))
     results = answers.compute(torch.tensor(logits).repeat(len(rows), 1))
-    return DeviceStep([answers], [results]).collect()
+    return DeviceStep(slots.device, [answers], [results]).collect()
 
 
 @pytest.fixture(params=[*instruction_sets(), "torch"])
@@ -180,6 +180,10 @@ def test_ties_survive_top_k_and_greedy_takes_the_first(pick):
         4,
     }
     assert pick(rules(temperature=0), [0.9], logits)[0].token == 1
+
+
+def test_min_p_of_1_keeps_the_likeliest(pick):
+    assert {found.token for found in pick(rules(min_p=1), (0, 0.5, 0.99))} == {LOGITS.argmax()}
 
 
 def test_an_impossible_draw_says_why(pick):

@@ -116,7 +116,7 @@ def test_a_client_that_leaves_frees_its_blocks_within_a_step(handler, stream):
         with connect(server, {"inputs": "Go", "stream": stream}):
             gate.reached.wait()
             assert gauges(server)["causeway_kv_blocks_used"] == 1
-        eventually(lambda: handler._service.loop._cancelled)
+        eventually(lambda: handler._service.engines.loops[0]._cancelled)
         gate.open()
         eventually(lambda: gauges(server).get('causeway_replies_total{finish_reason="cancelled"}'))
         assert (gate.steps, gauges(server)["causeway_kv_blocks_used"]) == (1, 0)

@@ -68,7 +68,7 @@ def test_stop_cancels_the_reply_and_keeps_its_start(browser, scripted):
         say(page, "Go")
         expect(page.locator(".assistant")).to_have_text("a1")
         page.get_by_role("button", name="Stop").click()
-        eventually(lambda: handler._service.loop._cancelled)
+        eventually(lambda: handler._service.engines.loops[0]._cancelled)
         gate.open()
         eventually(lambda: gauges(server)["causeway_kv_blocks_used"] == 0)
         expect(page.get_by_role("button", name="Send")).to_be_enabled()

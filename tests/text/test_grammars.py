@@ -138,7 +138,7 @@ def test_forced_tokens_share_a_step_and_neighbours_do_not_notice(tiny_folder):
 
     payload = {"inputs": "Go", "grammar": {"type": "json", "value": array(WORD, 9, minItems=9)}}
     constrained = llm._service.prepare(ChatHandler(llm)._dialect.parse(payload).request)
-    llm._service.loop.submit(constrained.sequences)
+    llm._service.engines.loops[0].submit(constrained.sequences)
     assert ids(neighbour.completions()[0]) == alone
     assert any(len(chunks) == 2 for chunks in steps)
 

@@ -36,6 +36,10 @@ class UnsupportedError(LoadError):
     """A sound checkpoint that one runner cannot serve. The message is the reason alone."""
 
 
+class DeviceLostError(CausewayError):
+    """A fault after which a device runs nothing more in this process."""
+
+
 def brief(value: object) -> str:
     """A user's value, escaped and cut short enough for a message."""
     return _brief.repr(value)

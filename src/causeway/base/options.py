@@ -28,13 +28,18 @@ class Options(Value):
     runner: Literal["auto", "native", "torch"] = Field(
         "auto",
         title="auto, native or torch",
-        description="auto is torch on a GPU, and on a CPU native if it knows the model.",
+        description="auto is native if that knows the model, and torch otherwise.",
     )
     device: str = Field(
         "auto",
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
         title="auto, cpu, mps, cuda or cuda:N",
-        description="auto takes a GPU if there is one. cuda spreads layers over all of them.",
+        description="auto takes a GPU if there is one. cuda spreads a model too large for one.",
+    )
+    replicas: Annotated[Integer, Field(ge=1)] | Literal["all"] = Field(
+        1,
+        title="a whole number, 1 or more, or all",
+        description="Copies of the model, one to a GPU. Default: all for serve and batch, else 1.",
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
@@ -97,6 +102,11 @@ class Options(Value):
 
 def variable_for(option: str) -> str:
     return f"CAUSEWAY_{option.upper()}"
+
+
+def on_every_gpu(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Options for a command that expects many requests at once."""
+    return {"replicas": os.environ.get(variable_for("replicas")) or "all", **given}
 
 
 def read_options(given: Mapping[str, Any]) -> Options:

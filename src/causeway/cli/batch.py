@@ -7,6 +7,7 @@ import typer
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError, must_be
+from causeway.base.options import on_every_gpu
 from causeway.cli import files
 from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
 from causeway.handlers import HANDLERS, handler_named
@@ -59,4 +60,4 @@ def batch(
         return HandlerTask(Deployment(service, dialect(service)), job.source, shared, chat)
 
     settings = {"handler": handler or "standard", "chat": chat, "set of parameters": shared}
-    files.exit_with(job.run(files.workers(build, model, options, ray), settings))
+    files.exit_with(job.run(files.workers(build, model, on_every_gpu(options), ray), settings))

@@ -1,36 +1,58 @@
 """`causeway inspect`: what serving a model would take, without loading its weights."""
 
+from pydantic import ByteSize, Field
+
 from causeway.base.errors import LoadError
 from causeway.base.machine import format_bytes
 from causeway.base.options import read_options
+from causeway.base.validation import Value, validate
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.cli import terminal
-from causeway.cli.flags import Given, Model, engine_flags
+from causeway.cli.flags import Given, Model, engine_flags, flags
 from causeway.runners.base import BLOCK
-from causeway.runners.choice import plan_runner
+from causeway.runners.choice import plan_for_gpu, plan_runner
+from causeway.runners.plan import Plan
+
+
+class _Card(Value):
+    gpu_memory: ByteSize | None = Field(
+        default=None,
+        gt=0,
+        title="a size such as 16GB",
+        description="Judge by a GPU with this much memory, such as 16GB, in place of this machine.",
+    )
 
 
 @engine_flags
-def inspect(model: Model, *, options: Given) -> None:
+@flags("card", _Card, "Planning")
+def inspect(model: Model, *, card: Given, options: Given) -> None:
     """Say which runner will serve a model and why, the memory it needs and its context."""
     checked = read_options(options)
+    memory = validate(_Card, card, "flag").gpu_memory
     checkpoint = Checkpoint.open(model, checked)
-    plan = plan_runner(checkpoint, checked)
-    needs = plan.needs
+    plan = plan_for_gpu(checkpoint, checked, memory) if memory else plan_runner(checkpoint, checked)
     facts = {
         "model": checkpoint.folder.name,
         "base model": checkpoint.base.name if checkpoint.base is not checkpoint.folder else None,
         "architecture": checkpoint.config.get("model_type"),
         "runner": f"{plan.runner}, as {plan.reason}",
         "device": f"{plan.device}, with {format_bytes(plan.free)} free",
-        "weights": format_bytes(needs.weight_bytes),
-        "KV cache": f"{format_bytes(needs.block_bytes / BLOCK)} a token",
+        "weights": format_bytes(plan.needs.weight_bytes),
+        "KV cache": f"{format_bytes(plan.needs.block_bytes / BLOCK)} a token",
+        "context": _context(plan),
     }
-    try:
-        context, blocks = plan.cache()
-        facts["context"] = f"{context} of {needs.context} tokens, in a cache of {blocks * BLOCK}"
-    except LoadError as error:
-        facts["context"] = f"none, as {error}"
+    if memory and plan.runner == "native" and not checked.quantize:
+        for quantize in ("int8", "int4"):
+            smaller = checked.model_copy(update={"quantize": quantize, "dtype": "auto"})
+            facts[f"with {quantize}"] = _context(plan_for_gpu(checkpoint, smaller, memory))
     for name, fact in facts.items():
         if fact:
             print(terminal.harmless(f"{name:<13}{fact}"))
+
+
+def _context(plan: Plan) -> str:
+    try:
+        context, blocks = plan.cache()
+    except LoadError as error:
+        return f"none, as {error}"
+    return f"{context} of {plan.needs.context} tokens, in a cache of {blocks * BLOCK}"

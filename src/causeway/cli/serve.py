@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from causeway.base.options import read_settings
+from causeway.base.options import on_every_gpu, read_settings
 from causeway.cli.flags import Given, engine_flags, flags
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader
@@ -37,4 +37,4 @@ def serve(
         model, revision = platform_model()
         options.setdefault("revision", revision)
     with listening.bind(checked) as listener:
-        listening.serve(app.create_app(load(model, options), checked), listener)
+        listening.serve(app.create_app(load(model, on_every_gpu(options)), checked), listener)

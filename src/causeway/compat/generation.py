@@ -153,7 +153,7 @@ class _Columns:
     """The rows' tokens in step with each other, with padding for a row that has ended."""
 
     def __init__(self, service: Service, sequences: list[Sequence], pad: int) -> None:
-        self._loop = service.loop
+        self._engines = service.engines
         self._sequences = sequences
         self._pad = pad
         self.inbox: queue.SimpleQueue[Delta] = queue.SimpleQueue()
@@ -183,4 +183,4 @@ class _Columns:
         for row in rows.nonzero().flatten().tolist():
             self._open.discard(row)
             self._tokens[row].clear()
-            self._loop.cancel([self._sequences[row]])
+            self._engines.cancel([self._sequences[row]])

@@ -2,14 +2,22 @@
 
 import logging
 import traceback
+from dataclasses import dataclass
 
-from causeway.base.errors import first_line
+from causeway.base.errors import DeviceLostError, first_line
 from causeway.engine.proposers import PROPOSERS
 from causeway.engine.scheduler import Batch, Scheduler
 from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import Runner, Step
+from causeway.runners.base import FinishedStep, Runner, Step
 
 logger = logging.getLogger("causeway")
+
+
+@dataclass(frozen=True)
+class _Launched:
+    batch: Batch
+    step: Step | None  # None if the runner refused it
+    error: str | None = None
 
 
 class Engine:
@@ -17,16 +25,19 @@ class Engine:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(
-            runner.capacity, (make(runner) for make in PROPOSERS), runner.close
-        )
+        proposers = (make(runner) for make in PROPOSERS)
+        self.scheduler = Scheduler(runner.capacity, proposers, runner.close)
+        self.fault: str | None = None  # why it can serve nothing more
+        self._in_flight: _Launched | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.unanswered < sequence.needed:
+        if self.fault:
+            self.end(sequence, Ending.ERROR, self.fault)
+        elif sequence.unanswered < sequence.needed:
             self.scheduler.add(sequence)
         else:
             self.end(sequence, Ending.LENGTH)  # nothing to generate and nothing to score
@@ -38,49 +49,79 @@ class Engine:
             self._retire(sequence)
 
     def end_all(self, ending: Ending, error: str | None = None) -> None:
+        self._in_flight = None
         for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
             self.end(sequence, ending, error)
 
     def step(self) -> None:
         """Advance every scheduled sequence by one forward pass."""
-        batch = self.scheduler.next_batch()
-        if len(batch) > 1 and self._attempt(batch) is None:
-            return
-        # Run the chunks one at a time, to find the sequence that makes the step fail.
-        for sequence, chunk in batch.items():
-            if (error := self._attempt({sequence: chunk})) is not None:
-                self.end(sequence, Ending.ERROR, error)
-                self.scheduler.start_over()
-                return
-
-    def _attempt(self, batch: Batch) -> str | None:
-        """Run a batch. If the runner fails, nothing has advanced, and this says why."""
         try:
-            picks = self._launch(batch).collect()
-        except Exception as error:
-            # As text: a log record that kept the traceback would keep the step's tensors alive.
-            logger.warning("a step of %d sequences failed\n%s", len(batch), traceback.format_exc())
-            return f"the model failed on this request: {first_line(error)}"
-        first = 0
+            self._step()
+        except DeviceLostError as error:
+            logger.error("%s", error)
+            self.fault = str(error)
+            self.end_all(Ending.ERROR, self.fault)
+
+    def _step(self) -> None:
+        current = self._in_flight or self._launch(self.scheduler.next_batch())
+        self._in_flight = None
+        if current.step and (following := self.scheduler.batch_after(current.batch)):
+            self._in_flight = self._launch(following)
+        if (error := self._finish(current)) is not None:
+            self._isolate(current.batch, error)
+
+    def _isolate(self, batch: Batch, error: str | None) -> None:
+        """Run a failed batch's chunks one at a time, to find the sequence that is the cause."""
+        cache_is_sound = self._in_flight is None
+        self._in_flight = None
         for sequence, chunk in batch.items():
-            end = first + len(chunk.queries)
+            if sequence.ending is None:
+                if len(batch) > 1:
+                    error = self._finish(self._launch({sequence: chunk}))
+                if error is not None:
+                    self.end(sequence, Ending.ERROR, error)
+                    cache_is_sound = False
+                    break
+            elif len(chunk.tokens) > 1:  # others may count on the blocks that it was to fill
+                cache_is_sound = False
+                break
+        if not cache_is_sound:
+            self.scheduler.start_over()
+
+    def _launch(self, batch: Batch) -> _Launched:
+        try:
+            for sequence in batch:
+                if not sequence.is_open:
+                    cached = sequence.tokens[: sequence.computed]
+                    self.runner.open(sequence.slot, sequence.rules, cached, sequence.blocks)
+                    sequence.is_open = True
+            chunks = list(batch.values())
+            return _Launched(batch, self.runner.launch(chunks) if chunks else FinishedStep([]))
+        except Exception as error:
+            return _Launched(batch, None, _failure(batch, error))
+
+    def _finish(self, launched: _Launched) -> str | None:
+        """Take in a step's answers. If it failed, nothing has advanced, and this says why."""
+        if launched.step is None:
+            return launched.error
+        try:
+            picks = launched.step.collect()
+        except Exception as error:
+            return _failure(launched.batch, error)
+        end = 0
+        for sequence, chunk in launched.batch.items():
+            first = end
+            end += len(chunk.queries)
+            if sequence.ending is not None:  # it ended while this step was in flight
+                continue
             try:
                 sequence.advance(chunk, picks[first:end])
             except Exception as error:
                 logger.exception("a request's listener failed")
                 sequence.fail(f"the request's own code failed: {first_line(error)}")
-            first = end
             if sequence.ending is not None:
                 self._retire(sequence)
         return None
-
-    def _launch(self, batch: Batch) -> Step:
-        for sequence in batch:
-            if not sequence.is_open:
-                cached = sequence.tokens[: sequence.computed]
-                self.runner.open(sequence.slot, sequence.rules, cached, sequence.blocks)
-                sequence.is_open = True
-        return self.runner.launch(list(batch.values()))
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
@@ -88,3 +129,11 @@ class Engine:
             sequence.listener.ended(sequence)
         except Exception:
             logger.exception("a request's listener failed")
+
+
+def _failure(batch: Batch, error: Exception) -> str:
+    if isinstance(error, DeviceLostError):
+        raise error
+    # As text: a log record that kept the traceback would keep the step's tensors alive.
+    logger.warning("a step of %d sequences failed\n%s", len(batch), traceback.format_exc())
+    return f"the model failed on this request: {first_line(error)}"

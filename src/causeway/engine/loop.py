@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import math
 import os
 import threading
 import time
@@ -37,6 +38,13 @@ class Loop:
         self._cancelled: list[Sequence] = []
         self._thread: threading.Thread | None = None
 
+    @property
+    def load(self) -> float:
+        """Its unfinished sequences. A replica whose device is lost is the last to be chosen."""
+        scheduler = self.engine.scheduler
+        count = len(self._arrived) + len(scheduler.waiting) + len(scheduler.running)
+        return math.inf if self.engine.fault else count
+
     def submit(self, sequences: Iterable[Sequence]) -> None:
         with self._changed:
             if self._closed:
@@ -67,6 +75,8 @@ class Loop:
         with self._changed:
             if self._closed or (self._thread and not self._thread.is_alive()):
                 return "the engine has stopped: restart the server"
+        if self.engine.fault:
+            return self.engine.fault
         began = self._step_began
         if began is not None and time.monotonic() - began > patience:
             return f"the engine has been in one step for over {patience:g} seconds"

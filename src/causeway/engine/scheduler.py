@@ -37,11 +37,40 @@ class Scheduler:
         self.waiting.pop(sequence, None)
 
     def next_batch(self) -> Batch:
-        counts: dict[Sequence, int] = {}
-        budget = self._capacity.step_tokens
+        counts = self._share_out(0, self._capacity.step_tokens)
+        drafts = self._propose(list(counts), self._capacity.step_tokens - sum(counts.values()))
+        return {s: s.chunk(count, drafts.get(s, ())) for s, count in counts.items()}
+
+    def batch_after(self, in_flight: Batch) -> Batch:
+        """The step after one that is still running, if it does not depend on that one's tokens.
+
+        Empty otherwise, and where draft tokens pay better. It preempts no sequence.
+        """
         running = self.running
-        while budget > 0 and (len(counts) < len(running) or self._admit()):
-            sequence = running[len(counts)]
+        capacity = self._capacity
+        if (
+            not capacity.overlaps
+            or min_chance(capacity, len(running)) < 1
+            or self.blocks.free < len(running)
+            or not all(s in in_flight and s.can_run_ahead(in_flight[s]) for s in running)
+        ):
+            return {}
+        batch: Batch = {}
+        for sequence in running:
+            if not sequence.has_one_token_left:
+                if sequence.needed % BLOCK == 0:
+                    self.blocks.grow(sequence, sequence.needed + 1)
+                    self.blocks.publish(sequence, sequence.needed)
+                batch[sequence] = sequence.pending_chunk()
+        admitted = self._share_out(len(running), capacity.step_tokens - len(batch))
+        return batch | {sequence: sequence.chunk(count) for sequence, count in admitted.items()}
+
+    def _share_out(self, first: int, budget: int) -> dict[Sequence, int]:
+        """Tokens for the running sequences from the `first` on, and for any that are admitted."""
+        counts: dict[Sequence, int] = {}
+        running = self.running
+        while budget > 0 and (first + len(counts) < len(running) or self._admit()):
+            sequence = running[first + len(counts)]
             if sequence.needed > len(sequence.blocks) * BLOCK and not self._make_room(sequence):
                 break
             count = sequence.needed - sequence.computed
@@ -53,8 +82,7 @@ class Scheduler:
                 self.blocks.publish(sequence, end)
             counts[sequence] = count
             budget -= count
-        drafts = self._propose(list(counts), budget)
-        return {s: s.chunk(count, drafts.get(s, ())) for s, count in counts.items()}
+        return counts
 
     def start_over(self) -> None:
         """Forget the cache, which a step that failed has left half written."""

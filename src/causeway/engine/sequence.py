@@ -7,7 +7,16 @@ from enum import Enum
 from typing import Protocol
 
 from causeway.engine.bans import BadWords, RepeatedNgrams
-from causeway.runners.base import BLOCK, NONE_ALLOWED, NOT_FINITE, Chunk, Pick, Query, Rules
+from causeway.runners.base import (
+    BLOCK,
+    NONE_ALLOWED,
+    NOT_FINITE,
+    PENDING,
+    Chunk,
+    Pick,
+    Query,
+    Rules,
+)
 
 NO_TOKEN_ALLOWED = "the request's constraints leave no token allowed: loosen them"
 _FAILURES = {
@@ -114,6 +123,20 @@ class Sequence:
             masks = self.guide.allowed(list(drafts)) if self.guide else [b""] * (len(drafts) + 1)
             queries += [Query(None, self._banned(drafts[:n]), mask) for n, mask in enumerate(masks)]
         return Chunk(self.slot, start, (*tokens[start:end], *drafts), blocks, tuple(queries))
+
+    def can_run_ahead(self, in_flight: Chunk) -> bool:
+        """Whether its next chunk can be written before the token that this one samples is known."""
+        samples_one = in_flight.start + len(in_flight.tokens) == len(self.tokens)
+        return samples_one and self._is_plain and self.choose is None
+
+    @property
+    def has_one_token_left(self) -> bool:
+        return self.needed + 1 >= self._longest
+
+    def pending_chunk(self) -> Chunk:
+        start = len(self.tokens)
+        blocks = tuple(self.blocks[start // BLOCK :])
+        return Chunk(self.slot, start, (PENDING,), blocks, _SAMPLE_ONE)
 
     def _banned(self, drafts: Tokens[int]) -> tuple[int, ...]:
         return tuple(token for ban in self._bans for token in ban.after(self.tokens, drafts))

@@ -101,6 +101,14 @@ class Program:
     def embedding(self) -> Embed:
         return next(op for op in self.operations if isinstance(op, Embed))
 
+    def weight_bytes(self, quantize: str | None, size: float) -> int:
+        """`size` is the bytes of a weight that is not quantised. Tables stay at 8 bits or more."""
+        if not quantize:
+            return int(self.count_weights() * size)
+        tables = self.shape.vocabulary * self.shape.width * (1 if self.tied else 2)
+        bits = {"int8": 8.5, "int4": 4.5}[quantize]  # with their groups' scales
+        return int((tables * 8.5 + (self.count_weights() - tables) * bits) / 8)
+
     def count_weights(self) -> int:
         """Those of the matrices. The rest are too few to matter."""
         shape = self.shape

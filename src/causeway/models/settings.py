@@ -16,8 +16,8 @@ _ACTIVATIONS = {
     "relu": "RELU",
 }
 
-# Training tools leave many unrelated keys in config.json. A key with one of these words is taken to change
-# the mathematics, so if it is set and no family read it, the checkpoint is declined.
+# Training tools leave many unrelated keys in config.json. A key with one of these words is taken to
+# change the mathematics, so if it is set and no family read it, the checkpoint is declined.
 _MATHEMATICAL = re.compile(
     "rope|rotary|alibi|window|att(entio)?n|scal(e|ing)|cap(ping)?$|clip|multiplier|norm|bias"
     "|expert|quantization|activation|layer_types|per_layer|residual|head_dim"

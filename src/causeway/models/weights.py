@@ -6,9 +6,11 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from causeway.base.errors import LoadError, UnsupportedError
 from causeway.checkpoint.tensors import STORAGE, Tensor
+from causeway.models.program import Linear, Norm
 
 logger = logging.getLogger("causeway")
 
@@ -16,6 +18,8 @@ logger = logging.getLogger("causeway")
 _PREFIX = re.compile(r"^(model|transformer)\.")
 _BUFFER = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")  # derived, not learned
 _COMPARED_ROWS = 1024
+
+Floats = NDArray[np.float32]
 
 
 def short_name(name: str) -> str:
@@ -60,6 +64,19 @@ class Weights:
             )
         self._unused.discard(name)
         return tensor
+
+    def of_linear(self, op: Linear, inputs: int) -> tuple[list[Tensor], list[Floats]]:
+        """The matrices that it fuses, and their biases if it has any."""
+        matrices = [
+            self.take(f"{name}.weight", *((inputs, size) if op.transposed else (size, inputs)))
+            for name, size in op.parts.items()
+        ]
+        parts = op.parts.items() if op.bias else ()
+        return matrices, [self.take(f"{name}.bias", size).floats() for name, size in parts]
+
+    def of_norm(self, norm: Norm, width: int) -> tuple[Floats, Floats | None]:
+        weight = self.take(f"{norm.name}.weight", width).floats() + np.float32(norm.offset)
+        return weight, self.take(f"{norm.name}.bias", width).floats() if norm.centred else None
 
     def warn_of_unused(self) -> None:
         if self._unused:

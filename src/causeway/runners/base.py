@@ -17,6 +17,8 @@ BLOCK = 32  # tokens in a block of the KV cache
 # A pick's token is one of these when no token could be chosen.
 NOT_FINITE = -1
 NONE_ALLOWED = -2
+# In a chunk, this stands for the token that the slot's last step samples, which is not known yet.
+PENDING = -3
 
 
 def blocks_for(tokens: int) -> int:
@@ -88,6 +90,7 @@ class Capacity:
     # Rows that take as long to compute as a step's fixed cost. 0 turns speculation off.
     step_overhead_rows: float = 0
     speculating_sequences: int = 32  # with more running, draft tokens do not pay
+    overlaps: bool = False  # takes a step with PENDING tokens while the one before it runs
     # A longer sequence cannot use the paged cache: its prompt comes whole, and it shares no prefix.
     paged_length: int | None = None
 

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.runners import cpu, discovery, transformers
+from causeway.runners import cpu, discovery, gpu, transformers
 from causeway.runners.base import Runner
 from causeway.runners.plan import Plan
 
@@ -26,25 +27,57 @@ class Backend(Protocol):
         """May raise that too, if the weights turn out otherwise than the config says."""
 
 
-NATIVE: dict[str, Backend] = {"cpu": cpu}  # by the kind of device
+NATIVE: dict[str, Backend] = {"cpu": cpu, "cuda": gpu}  # by the kind of device
 
 
 def plan_runner(checkpoint: Checkpoint, options: Options) -> Plan:
     return _follow(checkpoint, options, lambda _, plan: plan)
 
 
+def plan_for_gpu(checkpoint: Checkpoint, options: Options, memory: int) -> Plan:
+    """For an NVIDIA GPU of that size, which this machine need not have."""
+    try:
+        _native_backend(checkpoint, options, "cuda")
+        return gpu.plan_for_card(checkpoint, options, "cuda", memory)
+    except UnsupportedError as refusal:
+        on_gpu = {"dtype": "float32" if options.dtype == "float32" else "bfloat16"}
+        plan = transformers.plan(checkpoint, options.model_copy(update=on_gpu), "cpu", str(refusal))
+        return replace(plan, device="cuda", free=memory)
+
+
 def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
     return _follow(checkpoint, options, lambda backend, plan: backend.load(plan))
+
+
+def load_replicas(checkpoint: Checkpoint, options: Options) -> list[Runner]:
+    """One runner on each GPU that the model fits on, up to `replicas`; otherwise just one."""
+    wanted = options.replicas
+    placed = []
+    if wanted != 1 and _device_of(options) == "cuda":
+        names = (f"cuda:{index}" for index in range(discovery.count_gpus()))
+        placed = [options.model_copy(update={"device": name}) for name in names]
+        placed = [one for one in placed if plan_runner(checkpoint, one).fits()]
+    if wanted != "all":
+        if wanted > max(1, len(placed)):
+            raise LoadError(
+                f"replicas is {wanted}, but the model fits on {len(placed)} GPUs here: lower it"
+            )
+        del placed[wanted:]
+    return [load_runner(checkpoint, one) for one in placed or [options]]
+
+
+def _device_of(options: Options) -> str:
+    if options.device != "auto":
+        return options.device
+    return "cpu" if options.runner == "native" else discovery.find_gpu() or "cpu"
 
 
 def _follow(checkpoint: Checkpoint, options: Options, use: Callable[[Backend, Plan], T]) -> T:
     """Use the native runner's plan or, if that runner declines, the torch runner's."""
     name = checkpoint.folder.name
-    device = options.device
+    device = _device_of(options)
     if options.quantize and options.dtype != "auto":
         raise LoadError("quantize and dtype both set the precision: leave one of them out")
-    if device == "auto":
-        device = "cpu" if options.runner == "native" else discovery.find_gpu() or "cpu"
     try:
         native = _native_backend(checkpoint, options, device)
         result = use(native, native.plan(checkpoint, options, device))

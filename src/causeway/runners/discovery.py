@@ -40,3 +40,9 @@ def find_gpu() -> str | None:
         "this machine has a GPU that this build of torch cannot use: install one that can"
     )
     return None
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()

@@ -12,6 +12,8 @@ from causeway.runners.base import BLOCK, blocks_for
 logger = logging.getLogger("causeway")
 
 _WORKING_MEMORY = 256 * 2**20  # activations, logits and the interpreter
+_GPU_WORKING_MEMORY = 2**30  # and the CUDA context
+_USEFUL_CONTEXT = 2048
 _USUAL_TOKENS = 2**17  # on a CPU, a cache larger than this, or than one context, must be asked for
 _GPU_SHARE = 0.75  # of the memory beside the weights; the rest is for activations and logits
 
@@ -35,20 +37,32 @@ class Plan:
     needs: Needs
     free: int  # bytes, on the device
 
+    @property
+    def _needed(self) -> int:
+        working = _WORKING_MEMORY if self.device == "cpu" else _GPU_WORKING_MEMORY
+        return self.needs.weight_bytes + working
+
+    def fits(self) -> bool:
+        """Whether there is room for the weights and a useful context."""
+        context = self.options.max_context or min(self.needs.context, _USEFUL_CONTEXT)
+        return self._needed + blocks_for(context) * self.needs.block_bytes < self.free
+
     def spare(self) -> int:
         """The memory that is left once the weights are loaded."""
-        needed = self.needs.weight_bytes + _WORKING_MEMORY
+        needed = self._needed
         if needed >= self.free:
             raise LoadError(
                 f"the model needs {format_bytes(needed)} of memory and "
-                f"{format_bytes(self.free)} is free: use a machine with more, or a smaller model"
+                f"{format_bytes(self.free)} is free: use a machine with more, a smaller model, "
+                "or quantize"
             )
         return self.free - needed
 
-    def cache(self, spare: int | None = None) -> tuple[int, int]:
+    def cache(self, spare: int | None = None, share: float = _GPU_SHARE) -> tuple[int, int]:
         """The context and the number of blocks. A full context always fits, so nothing is stuck.
 
-        `spare` is the free memory as measured after loading, in place of the estimate.
+        `spare` is the free memory as measured after loading, in place of the estimate. On a GPU,
+        the cache takes that `share` of it.
         """
         options = self.options
         needs = self.needs
@@ -58,7 +72,7 @@ class Plan:
                 "positions: lower it or leave it out"
             )
         context = options.max_context or needs.context
-        blocks = self._blocks(self.spare() if spare is None else spare, blocks_for(context))
+        blocks = self._blocks(self.spare() if spare is None else spare, blocks_for(context), share)
         if blocks >= blocks_for(context):
             return context, blocks
         shortfall = (
@@ -71,7 +85,7 @@ class Plan:
         logger.warning("%s, so the context is %d", shortfall, blocks * BLOCK)
         return blocks * BLOCK, blocks
 
-    def _blocks(self, spare: int, context_blocks: int) -> int:
+    def _blocks(self, spare: int, context_blocks: int, share: float) -> int:
         asked = self.options.kv_cache_memory
         block_bytes = self.needs.block_bytes
         if asked and asked > spare:
@@ -82,6 +96,6 @@ class Plan:
         if asked:
             return asked // block_bytes
         if self.device != "cpu":
-            return int(spare * _GPU_SHARE) // block_bytes
+            return int(spare * share) // block_bytes
         usual = min(spare // 2 // block_bytes, _USUAL_TOKENS // BLOCK)
         return max(usual, min(context_blocks, int(spare * 0.9) // block_bytes))

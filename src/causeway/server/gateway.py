@@ -1,6 +1,7 @@
 """Between the event loop and the engine: limits, the queue, delivery and disconnection."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
@@ -62,20 +63,20 @@ class Gateway:
     def __init__(self, service: Service, settings: Settings) -> None:
         self.service = service
         self.settings = settings
-        self.metrics = Metrics(self.queued, self._running, service.loop)
+        self.metrics = Metrics(self.queued, self._running, service.engines)
         self._unfinished = 0  # sequences, from before they are tokenised
-        self._outbox: list[tuple[Run, Delta]] = []  # used only on the engine's thread
+        self._outbox: deque[tuple[Run, Delta]] = deque()  # filled on the engines' threads
         self._events: asyncio.AbstractEventLoop | None = None
-        service.loop.observers.append(self._flush)
+        service.engines.observe(self._flush)
 
     def queued(self) -> int:
         return max(0, self._unfinished - self._running())
 
     def _running(self) -> int:
-        return len(self.service.loop.engine.scheduler.running)
+        return sum(len(scheduler.running) for scheduler in self.service.engines.schedulers)
 
     def check_health(self) -> None:
-        if trouble := self.service.loop.trouble(self.settings.stall_seconds):
+        if trouble := self.service.engines.trouble(self.settings.stall_seconds):
             raise Refusal(503, trouble)
 
     async def start(self, request: Request, http: fastapi.Request, streaming: bool = False) -> Run:
@@ -114,12 +115,11 @@ class Gateway:
     def _flush(self) -> None:
         """On the engine's thread. It wakes the event loop once a step, not once a token."""
         if self._outbox and self._events and not self._events.is_closed():
-            batch = self._outbox
-            self._outbox = []
-            self._events.call_soon_threadsafe(self._distribute, batch)
+            self._events.call_soon_threadsafe(self._distribute)
 
-    def _distribute(self, batch: list[tuple[Run, Delta]]) -> None:
-        for run, delta in batch:
+    def _distribute(self) -> None:
+        for _ in range(len(self._outbox)):
+            run, delta = self._outbox.popleft()
             run.inbox.put_nowait(delta)
             if delta.completion:
                 self._unfinished -= 1

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from causeway.engine.loop import Loop
+from causeway.engine.replicas import Replicas
 from causeway.service.results import Completion
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120)
@@ -12,26 +12,29 @@ _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 
 
 class Metrics:
     def __init__(
-        self, queued: Callable[[], float], running: Callable[[], float], loop: Loop | None = None
+        self,
+        queued: Callable[[], float],
+        running: Callable[[], float],
+        engines: Replicas | None = None,
     ) -> None:
         registry = self._registry = CollectorRegistry()
         gauges = {  # which the autoscaler of Inference Endpoints reads
             "inf_queue_size": ("Sequences that are waiting.", queued),
             "inf_batch_current_size": ("Sequences in the batch.", running),
         }
-        if loop:
+        if engines:
             gauges |= {
                 "causeway_kv_blocks": (
                     "Blocks in the KV cache.",
-                    lambda: loop.engine.scheduler.blocks.size,
+                    lambda: sum(scheduler.blocks.size for scheduler in engines.schedulers),
                 ),
                 "causeway_kv_blocks_used": (
                     "Blocks that sequences hold.",
-                    lambda: loop.engine.scheduler.blocks.used,
+                    lambda: sum(scheduler.blocks.used for scheduler in engines.schedulers),
                 ),
                 "causeway_preemptions": (
                     "Sequences preempted so far.",
-                    lambda: loop.engine.scheduler.preemptions,
+                    lambda: sum(scheduler.preemptions for scheduler in engines.schedulers),
                 ),
             }
         for name, (meaning, read) in gauges.items():

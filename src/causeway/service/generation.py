@@ -4,7 +4,7 @@ import queue
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from causeway.engine.loop import Loop
+from causeway.engine.replicas import Replicas
 from causeway.engine.sequence import Sequence
 from causeway.service.reply import Reply
 from causeway.service.results import Completion, Delta
@@ -16,8 +16,8 @@ class Generation:
     It does nothing until it is iterated or started. Leaving early cancels what remains.
     """
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, engines: Replicas) -> None:
+        self._engines = engines
         self.sequences: list[Sequence] = []
         self.replies: list[Reply] = []
 
@@ -26,10 +26,10 @@ class Generation:
         for reply in self.replies:
             reply.sink = sink
             reply.streaming = streaming
-        self._loop.submit(self.sequences)
+        self._engines.submit(self.sequences)
 
     def cancel(self) -> None:
-        self._loop.cancel(self.sequences)
+        self._engines.cancel(self.sequences)
 
     def deltas(self, streaming: bool = True) -> Iterator[Delta]:
         inbox: queue.SimpleQueue[Delta] = queue.SimpleQueue()

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from causeway.base.errors import must_be
@@ -13,9 +14,9 @@ from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
 from causeway.engine.bans import BadWords
-from causeway.engine.loop import Loop
+from causeway.engine.replicas import Replicas
 from causeway.engine.sequence import Sequence
-from causeway.runners.choice import load_runner
+from causeway.runners.choice import load_replicas
 from causeway.service.defaults import ModelDefaults, Resolved
 from causeway.service.exchange import Exchange, Finished, T, advance
 from causeway.service.generation import Generation
@@ -51,13 +52,19 @@ class Service:
         generation = checkpoint.generation_config()
         self.defaults = ModelDefaults(checkpoint.config, generation, self.vocabulary.eos)
 
-        self.runner = load_runner(checkpoint, options)
-        self.capacity = self.runner.capacity
+        runners = load_replicas(checkpoint, options)
+        self.runner = runners[0]
+        self.capacity = replace(
+            self.runner.capacity,
+            context=min(runner.capacity.context for runner in runners),
+            sequences=sum(runner.capacity.sequences for runner in runners),
+        )
         self.prompter = Prompter(
             self.vocabulary, template, self.capacity.vocabulary, self.capacity.context
         )
-        self.loop = Loop(self.runner)
-        logger.info("%s: %s, context %d", self.name, self.runner.description, self.capacity.context)
+        self.engines = Replicas(runners)
+        for runner in runners:
+            logger.info("%s: %s, context %d", self.name, runner.description, self.capacity.context)
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> "Service":
@@ -72,7 +79,7 @@ class Service:
         bad_words = BadWords(resolved.sampling)
         grammar = request.grammar or request.parameters.constraint()
         markers = request.markers or ((THINK_START, THINK_END) if grammar else ())
-        generation = Generation(self.loop)
+        generation = Generation(self.engines)
         for index, prompt in enumerate(request.prompts):
             encoded = self.prompter.encode(prompt, resolved.fit())
             is_chat = isinstance(prompt, Chat)

@@ -19,8 +19,8 @@ def prompts(*lengths):
 def with_capacity(llm, **changes):
     service = llm._service
     service.runner.capacity = dataclasses.replace(service.capacity, **changes)
-    service.loop = Loop(service.runner)
-    return service.loop.engine.scheduler
+    service.engines.loops[0] = Loop(service.runner)
+    return service.engines.loops[0].engine.scheduler
 
 
 def check_invariance(folder, length, new_tokens, **options):

@@ -58,3 +58,11 @@ def test_a_quantised_model_still_answers():
 def test_quantize_is_never_ignored(tiny_folder, conflict):
     with pytest.raises(LoadError, match="quantize"):
         LLM(tiny_folder, quantize="int8", **conflict)
+
+
+def test_keys_beyond_the_caches_range_stay_finite(isa, tmp_path):
+    def enlarge(tensors):
+        tensors["model.layers.0.self_attn.k_proj.weight"] *= 1e6
+
+    scores = LLM(tiny.random_model(tmp_path, changes=enlarge)).score(TOKENS)
+    assert np.isfinite(scores.logprobs).all()

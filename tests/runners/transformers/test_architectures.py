@@ -7,7 +7,7 @@ import pytest
 from causeway import LLM, LoadError
 from tests.runners.transformers import architectures
 from tests.runners.transformers.architectures import GROUPED, PROMPTS, REMOTE
-from tests.support import SMOLLM2, ids, oracle, tiny
+from tests.support import SMOLLM2, ids, oracle, tiny, watch_steps
 
 torch = oracle.torch
 PAGED, ALONE = "paged", "per sequence"
@@ -36,7 +36,41 @@ def test_chunks_the_prefix_cache_and_preemption_change_nothing(tmp_path):
     replies = llm.generate(prompts, max_new_tokens=40, eos_token_id=[])
     assert list(map(ids, replies)) == [oracle.greedy(model, prompt, 40) for prompt in prompts]
     assert replies[1].cached_length == 32
-    assert llm._service.loop.engine.scheduler.preemptions > 0
+    assert llm._service.engines.loops[0].engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("name", ["olmo2", "bloom"])
+def test_a_repetition_penalty_counts_the_prompt_the_cache_and_the_reply(name, tmp_path):
+    folder, prompt = architectures.build(tmp_path, name), oracle.random_tokens(70)
+    asked = {"max_new_tokens": 30, "min_new_tokens": 30, "repetition_penalty": 1.5}
+    theirs = oracle.load(folder).generate(torch.tensor([prompt]), **asked)[0, 70:].tolist()
+    llm = LLM(folder)
+    assert [ids(llm.generate(prompt, **asked)) for _ in range(2)] == [theirs] * 2
+
+
+def test_speculation_saves_steps_and_changes_nothing(tiny_folder):
+    repetitive = {"max_new_tokens": 60, "logit_bias": {5: 50, 6: 50}}
+    llm, steps = LLM(tiny_folder, runner="torch"), []
+    watch_steps(llm, steps.append)
+    plain = LLM(tiny_folder, runner="torch", speculate=False)
+    assert ids(llm.generate("Hi", **repetitive)) == ids(plain.generate("Hi", **repetitive))
+    assert len(steps) < 60
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_tritons_attention_is_used_if_it_passes_the_self_check(is_right, tmp_path, monkeypatch):
+    kernels = pytest.importorskip("causeway.runners.gpu.kernels.attention")
+    if torch.cuda.is_available():
+        pytest.skip("this needs Triton's interpreter")
+    monkeypatch.setattr("causeway.runners.transformers.selfcheck.can_run_triton", lambda _: True)
+    monkeypatch.setenv("CAUSEWAY_GPU_KERNELS", "triton")
+    monkeypatch.setattr(kernels, "_PROGRAMS", 8)
+    if not is_right:
+        monkeypatch.setattr(kernels, "attention", lambda query, *_: query)
+    llm = LLM(folder := architectures.build(tmp_path, "mixtral"))
+    assert "paged" in llm._service.runner.description
+    assert ("Triton" in llm._service.runner.description) == is_right
+    oracle.assert_matches(llm, oracle.load(folder), PROMPTS[:2], new_tokens=2)
 
 
 def test_a_prompt_longer_than_a_step_matches(tmp_path):
@@ -84,9 +118,9 @@ def test_a_reply_may_cross_the_original_context(tmp_path):
 
 
 def test_a_model_that_fails_the_self_check_falls_back(tmp_path, monkeypatch, caplog):
-    from causeway.runners.transformers import attention
+    from causeway.runners.torch import attention
 
-    monkeypatch.setattr(attention, "_attention", lambda q, *_: q)
+    monkeypatch.setattr(attention, "_attend", lambda q, *_: q)
     assert architectures.check(architectures.build(tmp_path, "olmo2"), "olmo2", "auto") == ALONE
     assert "self-check" in caplog.text
 

@@ -49,12 +49,12 @@ def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(name, tm
     from causeway.runners.torch.slots import Slots
     from causeway.runners.transformers.attention import PagedAttention
 
-    llm, steps = LLM(architectures.build(tmp_path, name), runner="torch"), []
+    llm, steps = LLM(architectures.build(tmp_path, name), runner="torch", speculate=False), []
     runner = llm._service.runner
     runner.model.to("meta")
     runner.device = torch.device("meta")
     runner._forward.use(PagedAttention(16))
-    runner._slots = Slots(runner.capacity.sequences, runner.device)
+    runner._slots = Slots(runner.capacity.sequences, 640, runner.device)
     launch = runner.launch
 
     def watched(chunks):
@@ -118,7 +118,7 @@ def test_gpu_matches_the_cpu(name, tmp_path):
     folder = architectures.build(tmp_path, name)
     model, small = (
         oracle.load(folder),
-        {"device": "auto", "kv_cache_memory": "64MiB", "max_context": 256},
+        {"runner": "torch", "device": "auto", "kv_cache_memory": "64MiB", "max_context": 256},
     )
     exact = LLM(folder, dtype="float32", **small)
     assert GPU in exact._service.runner.description

@@ -65,12 +65,7 @@ class Assembler:
     def _linear(self, op: Linear) -> Any:
         is_head = op is self._program.head
         inputs = self._shape.width_of(op.source)
-        take = self._weights.take
-        parts = [
-            take(f"{name}.weight", *((inputs, outputs) if op.transposed else (outputs, inputs)))
-            for name, outputs in op.parts.items()
-        ]
-        biases = [take(f"{name}.bias", size).floats() for name, size in op.parts.items() if op.bias]
+        parts, biases = self._weights.of_linear(op, inputs)
         return self._kernels.Linear(
             op.source,
             op.target,
@@ -103,11 +98,9 @@ class Assembler:
     def _norm(self, norm: Norm | None, width: int) -> Any:
         if norm is None:
             return None
-        weight = self._weights.take(f"{norm.name}.weight", width).floats() + norm.offset
-        bias = (
-            self._weights.take(f"{norm.name}.bias", width).floats().tolist() if norm.centred else []
-        )
-        return self._kernels.Norm(weight.tolist(), bias, norm.epsilon, norm.centred)
+        weight, bias = self._weights.of_norm(norm, width)
+        biases = [] if bias is None else bias.tolist()
+        return self._kernels.Norm(weight.tolist(), biases, norm.epsilon, norm.centred)
 
     def _rope(self, rope: Rope | None) -> Any:
         if rope and rope not in self._ropes:

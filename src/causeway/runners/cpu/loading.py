@@ -40,7 +40,9 @@ def plan(checkpoint: Checkpoint, options: Options, device: str = "cpu") -> Plan:
 
 
 def _weight_bytes(program: Program, options: Options, stored: str) -> int:
-    return int(program.count_weights() * bytes_per_weight(load_kernels()[1], options, stored))
+    return program.weight_bytes(
+        options.quantize, bytes_per_weight(load_kernels()[1], options, stored)
+    )
 
 
 def load(plan: Plan) -> CpuRunner:

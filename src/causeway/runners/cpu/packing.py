@@ -25,8 +25,6 @@ def compacts(kernels: ModuleType, options: Options) -> bool:
 
 
 def bytes_per_weight(kernels: ModuleType, options: Options, stored: str) -> float:
-    if options.quantize:
-        return {"int8": 8.5, "int4": 4.5}[options.quantize] / 8
     dtype = _ROUNDED_TO.get(options.dtype, stored)
     return 4 if dtype == "F32" else 1.5 if dtype == "BF16" and compacts(kernels, options) else 2
 

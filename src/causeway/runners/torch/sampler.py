@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Pick
+from causeway.runners.torch.devices import working_on
 from causeway.runners.torch.processors import Processors, Row
 from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Download, Upload
@@ -134,17 +135,20 @@ class DeviceStep:
 
     def __init__(
         self,
+        device: torch.device,
         tiles: Sequence[Answers],
         results: Sequence[list[torch.Tensor]],
         order: Sequence[int] | None = None,
     ) -> None:
         """`order` has each query's row, if the rows were not computed in the queries' order."""
+        self._device = device
         self._tiles = tiles
         self._download = Download([tensor for tensors in results for tensor in tensors])
         self._order = order
 
     def collect(self) -> list[Pick]:
-        arrays = self._download.wait()
+        with working_on(self._device):
+            arrays = self._download.wait()
         picks = []
         for index, tile in enumerate(self._tiles):
             picks += tile.read(arrays[index * _RESULTS : (index + 1) * _RESULTS])

@@ -9,27 +9,11 @@ import torch
 
 from causeway.base.errors import UnsupportedError
 from causeway.runners.base import Chunk
-from causeway.runners.torch.slots import Slot
-from causeway.runners.torch.transfer import Upload
-from causeway.runners.transformers.attention import IMPLEMENTATION, Layout, PagedAttention
+from causeway.runners.torch.layout import Layout
+from causeway.runners.torch.slots import Slots
+from causeway.runners.transformers.attention import IMPLEMENTATION, PagedAttention
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-
-
-class Unpaged:
-    """The part of a sequence that its private cache lacks: all of it, if it has none that fits."""
-
-    def __init__(self, slot: Slot, chunk: Chunk, upload: Upload) -> None:
-        self.slot = slot
-        self.cache, self.start = slot.private_cache
-        slot.private_cache = (None, 0)  # until the step succeeds: a failure leaves it half updated
-        if self.cache is None or self.start != chunk.start:
-            self.cache = None
-            self.start = 0
-        self.end = chunk.start + len(chunk.tokens)
-        self.tokens = upload.ints([slot.tokens[self.start : self.end]])
-        count = self.end - self.start
-        self.outputs = upload.ints(range(count - len(chunk.queries), count))
 
 
 class Forward:
@@ -61,38 +45,44 @@ class Forward:
         self.attention.begin(layout)
         with self._paging():
             logits, _ = self._call(
-                layout.outputs.tensor,
-                input_ids=layout.tokens.tensor,
-                position_ids=layout.positions.tensor,
+                slice(None) if layout.outputs is None else layout.outputs,
+                input_ids=layout.tokens[None],
+                position_ids=layout.positions[None],
                 use_cache=False,
             )
         if not self.attention.layers_run:
             raise UnsupportedError("it has attention of its own")
         return logits
 
-    def unpaged(self, inputs: Unpaged) -> torch.Tensor:
-        tokens = inputs.tokens.tensor
+    def unpaged(self, slots: Slots, chunk: Chunk) -> torch.Tensor:
+        """Runs what the sequence's private cache lacks: all of it, if it has none that fits."""
+        slot = slots[chunk.slot]
+        cache, start = slot.private_cache
+        slot.private_cache = (None, 0)  # until this succeeds: a failure leaves it half updated
+        if cache is None or start != chunk.start:
+            cache = None
+            start = 0
+        end = chunk.start + len(chunk.tokens)
+        tokens = slots.history[chunk.slot, start:end].long()[None]
         arguments = {"input_ids": tokens, "use_cache": self.cache_name is not None}
-        if self.cache_name and inputs.cache is not None:
-            arguments[self.cache_name] = inputs.cache
+        if self.cache_name and cache is not None:
+            arguments[self.cache_name] = cache
         if "cache_position" in self._parameters:
             # Older state-space models take it as a place in their convolution's window.
-            start = inputs.start and inputs.start + getattr(self._model.config, "conv_kernel", 0)
-            arguments["cache_position"] = (
-                torch.arange(tokens.shape[1], device=tokens.device) + start
-            )
-        logits, output = self._call(inputs.outputs.tensor, **arguments)
+            first = start and start + getattr(self._model.config, "conv_kernel", 0)
+            arguments["cache_position"] = torch.arange(end - start, device=tokens.device) + first
+        logits, output = self._call(slice(end - start - len(chunk.queries), None), **arguments)
         if self.cache_name:
-            inputs.slot.private_cache = getattr(output, self.cache_name, None), inputs.end
+            slot.private_cache = getattr(output, self.cache_name, None), end
         return logits
 
-    def _call(self, rows: torch.Tensor, **arguments: Any) -> tuple[torch.Tensor, Any]:
+    def _call(self, rows: torch.Tensor | slice, **arguments: Any) -> tuple[torch.Tensor, Any]:
         selected = False
 
         def select(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
             nonlocal selected
             selected = True
-            return (inputs[0][:, rows.to(inputs[0].device)],)
+            return (inputs[0][:, rows if isinstance(rows, slice) else rows.to(inputs[0].device)],)
 
         for module, name, value in self._rope_state:
             setattr(module, name, value)
@@ -100,7 +90,7 @@ class Forward:
             if (head := self._model.get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(select))
             output = self._model(**arguments, return_dict=True)
-        logits = output.logits[0].to(rows.device)
+        logits = output.logits[0].to(arguments["input_ids"].device)
         return logits if selected else logits[rows], output
 
     @contextlib.contextmanager

@@ -12,15 +12,16 @@ from causeway.base import machine
 from causeway.checkpoint.config import static_rope_length
 from causeway.runners.base import Capacity, Chunk, Rules
 from causeway.runners.plan import Plan
-from causeway.runners.torch.devices import free_memory
+from causeway.runners.torch.devices import free_memory, working_on
+from causeway.runners.torch.layout import StagedLayout
 from causeway.runners.torch.processors import rows_of
 from causeway.runners.torch.sampler import LOGIT_ROWS, Answers, DeviceStep
-from causeway.runners.torch.slots import NewTokens, Slots
+from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Upload
-from causeway.runners.transformers.attention import Layout, PagedAttention
-from causeway.runners.transformers.forward import Forward, Unpaged
+from causeway.runners.transformers.attention import PagedAttention
+from causeway.runners.transformers.forward import Forward
 from causeway.runners.transformers.loading import explained, load_model
-from causeway.runners.transformers.selfcheck import SelfCheck, paging_obstacle
+from causeway.runners.transformers.selfcheck import SelfCheck, paging_obstacle, with_triton
 
 logger = logging.getLogger("causeway")
 
@@ -30,7 +31,7 @@ class _Pass:
     """One call of the model, and the answers to its chunks' queries."""
 
     chunks: list[Chunk]
-    inputs: Layout | Unpaged
+    staged: StagedLayout
     answers: list[Answers]
 
 
@@ -54,29 +55,38 @@ class TransformersRunner:
         self._forward = Forward(model)
 
         static_length = static_rope_length(checkpoint.config)
-        with explained(checkpoint.folder.name), torch.inference_mode():
+        with explained(checkpoint.folder.name), working_on(self.device):
             check = SelfCheck(model, self._forward, self.device, len(table))
-            obstacle = paging_obstacle(model) or check.try_paging()
+            attention = PagedAttention(blocks=2)
+            obstacle = paging_obstacle(model) or check.try_paging(attention)
+            if not obstacle:
+                attention = with_triton(model, check, attention) or attention
+                self._forward.use(attention)
             if obstacle or static_length:
                 check.try_private_cache()
         context, blocks = self._size_cache(plan)
         if not obstacle:
-            self._forward.use(PagedAttention(blocks))
+            self._forward.use(attention.resized(blocks))
+        self._tile_tokens = attention.tile_tokens()
         self.capacity = Capacity(
             min(len(table), check.vocabulary),
             context,
             blocks,
             step_tokens=512 if device == "cpu" else 2048,
             sequences=16 if obstacle else 64 if device == "cpu" else 256,
+            step_overhead_rows=(2 if device == "cpu" else 48)
+            * (options.speculate and not obstacle),
             paged_length=0 if obstacle else static_length,
         )
-        self._slots = Slots(self.capacity.sequences, self.device)
+        self._slots = Slots(self.capacity.sequences, context, self.device)
         self.description = (
             f"torch runner, {_places(model, device)}, {threads} thread{'s' * (threads > 1)}, "
             f"{str(model.dtype).removeprefix('torch.')}, "
             + (f"one sequence at a time (as {obstacle})" if obstacle else "paged")
         )
-        if device == "cpu" and options.runner == "auto":
+        if self._tile_tokens:
+            self.description += ", with Triton's attention"
+        if device != "mps" and options.runner == "auto":
             self.description += f" (not native, as {plan.reason})"
 
     def _size_cache(self, plan: Plan) -> tuple[int, int]:
@@ -87,27 +97,30 @@ class TransformersRunner:
         fitting = min(free_memory(device) // size for device, size in sizes.items())
         return replace(plan, needs=needs).cache(spare=fitting * needs.block_bytes)
 
-    @torch.inference_mode()
     def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
-        self._slots.open(slot, rules, tokens, blocks)
+        with working_on(self.device):
+            self._slots.open(slot, rules, tokens, blocks)
 
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
-    @torch.inference_mode()
     def launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
+        with working_on(self.device):
+            return self._launch(chunks)
+
+    def _launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
         upload = Upload()
-        new_tokens = NewTokens(self._slots, chunks, upload)
         passes = [self._prepare(members, upload) for members in self._split(chunks)]
         upload.send(self.device)
-        new_tokens.record()
         results = [tensors for one in passes for tensors in self._run(one)]
 
         ran = [chunk for one in passes for chunk in one.chunks]
         starts = accumulate((len(chunk.queries) for chunk in ran), initial=0)
         first_row = {chunk.slot: start for chunk, start in zip(ran, starts, strict=False)}
         order = [first_row[chunk.slot] + n for chunk in chunks for n in range(len(chunk.queries))]
-        return DeviceStep([tile for one in passes for tile in one.answers], results, order)
+        return DeviceStep(
+            self.device, [tile for one in passes for tile in one.answers], results, order
+        )
 
     def _is_paged(self, chunk: Chunk) -> bool:
         limit = self.capacity.paged_length
@@ -129,19 +142,17 @@ class TransformersRunner:
 
     def _prepare(self, chunks: list[Chunk], upload: Upload) -> _Pass:
         slots = self._slots
-        inputs: Layout | Unpaged
-        if self._is_paged(chunks[0]):
-            inputs = Layout(slots, chunks, upload)
-        else:
-            inputs = Unpaged(slots[chunks[0].slot], chunks[0], upload)
-        return _Pass(chunks, inputs, Answers.in_tiles(slots, rows_of(slots, chunks), upload))
+        staged = StagedLayout(slots, chunks, upload, self._tile_tokens)
+        return _Pass(chunks, staged, Answers.in_tiles(slots, rows_of(slots, chunks), upload))
 
     def _run(self, one: _Pass) -> list[list[torch.Tensor]]:
         if self._adapters:
             self._adapters.select([(self._adapter_of(c), len(c.tokens)) for c in one.chunks])
-        forward = self._forward
-        inputs = one.inputs
-        logits = forward.paged(inputs) if isinstance(inputs, Layout) else forward.unpaged(inputs)
+        layout = one.staged.arrive()
+        if self._is_paged(one.chunks[0]):
+            logits = self._forward.paged(layout)
+        else:
+            logits = self._forward.unpaged(self._slots, one.chunks[0])
         tiles = logits[:, : self.capacity.vocabulary].split(LOGIT_ROWS)
         return [answers.compute(tile) for answers, tile in zip(one.answers, tiles, strict=False)]
 

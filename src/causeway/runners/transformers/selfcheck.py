@@ -8,11 +8,16 @@ import torch
 
 from causeway.base.errors import UnsupportedError, first_line
 from causeway.checkpoint.config import FULL, SLIDING
-from causeway.runners.base import Chunk, Query, Rules
-from causeway.runners.torch.slots import NewTokens, Slots
+from causeway.models.families import describe
+from causeway.runners.base import BLOCK, Chunk, Query, Rules
+from causeway.runners.gpu.ladder import Rung, Trial, climb
+from causeway.runners.gpu.loading import highest_rung
+from causeway.runners.gpu.operations import triton_operations
+from causeway.runners.torch.layout import Layout, StagedLayout
+from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Upload
-from causeway.runners.transformers.attention import Layout, PagedAttention
-from causeway.runners.transformers.forward import Forward, Unpaged
+from causeway.runners.transformers.attention import PagedAttention
+from causeway.runners.transformers.forward import Forward
 
 logger = logging.getLogger("causeway")
 
@@ -47,10 +52,10 @@ class SelfCheck:
         ]
         self.vocabulary = self._expected[0].shape[1]
 
-    def try_paging(self) -> str | None:
+    def try_paging(self, attention: PagedAttention) -> str | None:
         """Leaves the forward pass paged, or says why not."""
-        self._forward.use(PagedAttention(blocks=2))
-        if obstacle := self._problem(self._paged):
+        self._forward.use(attention)
+        if obstacle := self._problem(self._paged, attention.tile_tokens()):
             self._forward.use(None)
         return obstacle
 
@@ -61,8 +66,12 @@ class SelfCheck:
             )
             self._forward.cache_name = None
 
-    def _problem(self, run: Callable[[Slots, list[Chunk], Upload], torch.Tensor]) -> str | None:
-        slots = Slots(len(self._texts), self._device)
+    def _problem(
+        self,
+        run: Callable[[Slots, list[Chunk], Layout], torch.Tensor],
+        tile_tokens: int | None = None,
+    ) -> str | None:
+        slots = Slots(len(self._texts), BLOCK, self._device)
         for slot, text in enumerate(self._texts):
             slots.open(slot, Rules(len(text), 0), (), ())
         try:
@@ -71,11 +80,14 @@ class SelfCheck:
                     Chunk(slot, start % len(text), tuple(text[start:end]), (slot,), (Query(),))
                     for slot, text in enumerate(self._texts)
                 ]
-                NewTokens(slots, chunks, upload := Upload())
+                staged = StagedLayout(slots, chunks, upload := Upload(), tile_tokens)
+                upload.send(self._device)
                 expected = torch.stack([logits[row] for logits in self._expected]).nan_to_num(
                     0, 0, 0
                 )
-                error = (run(slots, chunks, upload).float().nan_to_num(0, 0, 0) - expected).std()
+                error = (
+                    run(slots, chunks, staged.arrive()).float().nan_to_num(0, 0, 0) - expected
+                ).std()
                 if not error <= self._tolerance * expected.std():
                     logger.warning(
                         "a way of running this model fails its self-check, and is not used"
@@ -87,12 +99,29 @@ class SelfCheck:
             return f"it raises {type(error).__name__}: {first_line(error)}"
         return None
 
-    def _paged(self, slots: Slots, chunks: list[Chunk], upload: Upload) -> torch.Tensor:
-        layout = Layout(slots, chunks, upload)
-        upload.send(self._device)
+    def _paged(self, slots: Slots, chunks: list[Chunk], layout: Layout) -> torch.Tensor:
         return self._forward.paged(layout)
 
-    def _unpaged(self, slots: Slots, chunks: list[Chunk], upload: Upload) -> torch.Tensor:
-        inputs = [Unpaged(slots[chunk.slot], chunk, upload) for chunk in chunks]
-        upload.send(self._device)
-        return torch.cat([self._forward.unpaged(one) for one in inputs])
+    def _unpaged(self, slots: Slots, chunks: list[Chunk], layout: Layout) -> torch.Tensor:
+        return torch.cat([self._forward.unpaged(slots, chunk) for chunk in chunks])
+
+
+def with_triton(model: Any, check: SelfCheck, plain: PagedAttention) -> PagedAttention | None:
+    """Attention by the Triton kernel, if it passes the GPU runner's probe and then this check."""
+    device, *others = plain.block_bytes()
+    shape, *other_shapes = plain.shapes
+    heads, key_heads, size, value_size = shape
+    if others or other_shapes or size != value_size or size > 256 or not can_run_triton(device):
+        return None
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": size}
+    small = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    program = describe({"model_type": "llama", **sizes, **small})
+    dtype = str(model.dtype).removeprefix("torch.")
+    if climb(Trial(program, str(device), dtype, None, Rung.TRITON)) is not Rung.TRITON:
+        return None
+    attention = PagedAttention(2, triton_operations(fast_dot=True), heads // key_heads)
+    return None if check.try_paging(attention) else attention
+
+
+def can_run_triton(device: torch.device) -> bool:
+    return not torch.version.hip and highest_rung(device) is Rung.GRAPHS

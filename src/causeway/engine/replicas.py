@@ -1,0 +1,50 @@
+"""Several engines behind the calls of one: a replica of the model on each GPU."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from weakref import WeakKeyDictionary
+
+from causeway.engine.loop import Loop
+from causeway.engine.scheduler import Scheduler
+from causeway.engine.sequence import Sequence
+from causeway.runners.base import Runner
+
+
+class Replicas:
+    def __init__(self, runners: Iterable[Runner]) -> None:
+        self.loops = [Loop(runner) for runner in runners]
+        self._homes: WeakKeyDictionary[Sequence, Loop] = WeakKeyDictionary()
+
+    @property
+    def schedulers(self) -> list[Scheduler]:
+        return [loop.engine.scheduler for loop in self.loops]
+
+    def observe(self, observer: Callable[[], None]) -> None:
+        """It is called on an engine's thread, whenever listeners may have been."""
+        for loop in self.loops:
+            loop.observers.append(observer)
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Each prompt goes to the least busy replica, with its samples, which share its blocks."""
+        loads = {loop: loop.load for loop in self.loops}
+        shares: dict[Loop, list[Sequence]] = {}
+        for _, run in groupby(sequences, key=lambda sequence: sequence.tokens):
+            samples = list(run)
+            loop = min(loads, key=loads.__getitem__)
+            loads[loop] += len(samples)
+            shares.setdefault(loop, []).extend(samples)
+        for loop, share in shares.items():
+            self._homes.update(dict.fromkeys(share, loop))
+            loop.submit(share)
+
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        for loop, share in groupby(sequences, key=self._homes.get):
+            if loop:
+                loop.cancel(share)
+
+    def close(self) -> None:
+        for loop in self.loops:
+            loop.close()
+
+    def trouble(self, patience: float) -> str | None:
+        return next(filter(None, (loop.trouble(patience) for loop in self.loops)), None)

@@ -1,0 +1,102 @@
+"""Loading a network onto a GPU, and sizing its KV cache from a measured worst step."""
+
+import gc
+import importlib.util
+from dataclasses import replace
+
+import torch
+
+from causeway.base.errors import LoadError, UnsupportedError
+from causeway.base.sampling import Sampling
+from causeway.models.model import Model
+from causeway.runners.base import BLOCK, Capacity, Chunk, Query, Rules, blocks_for
+from causeway.runners.gpu.forward import Network
+from causeway.runners.gpu.ladder import Rung, Trial, climb
+from causeway.runners.gpu.operations import TWINS, Operations, has_fast_dot, triton_operations
+from causeway.runners.gpu.runner import GpuRunner
+from causeway.runners.gpu.tensors import Loader
+from causeway.runners.plan import Plan
+from causeway.runners.torch.devices import choose_dtype, free_memory, working_on
+
+STEP_TOKENS = 2048
+SEQUENCES = 256
+_STEP_OVERHEAD_ROWS = {None: 48, 8: 12, 4: 8}  # by the weights' bits
+_SPECULATING_SEQUENCES = 8  # with more, it pays better to overlap the host's work
+_MEASURED_SHARE = 0.92  # of the memory that the worst step leaves; the rest is for fragmentation
+
+
+def highest_rung(device: torch.device) -> Rung:
+    if not importlib.util.find_spec("triton"):
+        return Rung.TORCH
+    return Rung.GRAPHS if device.type == "cuda" and has_fast_dot(device) else Rung.TRITON
+
+
+def load(plan: Plan) -> GpuRunner:
+    options = plan.options
+    plan.spare()  # refuses a model that cannot fit, before its weights are fetched
+    model = Model.open(plan.checkpoint)
+    device = torch.device(plan.device)
+    dtype = choose_dtype(options.dtype, plan.device, plan.checkpoint.config.get("torch_dtype"))
+    dtype_name = str(dtype).removeprefix("torch.")
+    bits = int(options.quantize.removeprefix("int")) if options.quantize else None
+
+    rung = climb(Trial(model.program, plan.device, dtype_name, bits, highest_rung(device)))
+    if rung is None:
+        raise UnsupportedError("the native runner fails its self-check on this GPU")
+    run = TWINS if rung is Rung.TORCH else triton_operations(has_fast_dot(device))
+    capacity = Capacity(
+        model.program.shape.vocabulary,
+        context=min(options.max_context or plan.needs.context, plan.needs.context),
+        blocks=1,
+        step_tokens=STEP_TOKENS,
+        sequences=SEQUENCES,
+        step_overhead_rows=_STEP_OVERHEAD_ROWS[bits] if options.speculate else 0,
+        speculating_sequences=_SPECULATING_SEQUENCES,
+        overlaps=True,
+    )
+    try:
+        with working_on(device):
+            network = Network(model, Loader(model, device, dtype, bits))
+            model.weights.warn_of_unused()
+            spare = _spare_after_worst_step(network, run, capacity, rung, plan.needs.block_bytes)
+            context, blocks = plan.cache(spare, _MEASURED_SHARE)
+            network.resize_cache(blocks + 1)
+            capacity = replace(capacity, context=context, blocks=blocks)
+            runner = GpuRunner(network, run, capacity, use_graphs=rung is Rung.GRAPHS)
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            f"{plan.checkpoint.folder.name} does not fit on {plan.device}: "
+            "set quantize to int8 or int4, lower max_context, or use a larger GPU"
+        ) from None
+    weights = f"{options.quantize} weights, " if bits else ""
+    runner.description = f"native runner, {plan.device}, {rung.title}, {weights}{dtype_name}"
+    return runner
+
+
+def _spare_after_worst_step(
+    network: Network, run: Operations, capacity: Capacity, rung: Rung, block_bytes: int
+) -> int:
+    """The free memory while the graphs and the working memory of the largest step are held.
+
+    The step's results mean nothing, so all its tokens share one block of the cache.
+    """
+    # No sequence can be longer than a cache that took all the memory.
+    context = min(capacity.context, (free_memory(network.device) // block_bytes + 1) * BLOCK)
+    network.resize_cache(2)
+    runner = GpuRunner(network, run, capacity, use_graphs=rung is Rung.GRAPHS)
+    # Only attention in PyTorch takes more memory at the end of a long text than at its start.
+    end = context if run.attention is TWINS.attention else min(context, capacity.step_tokens)
+    count = min(end, capacity.step_tokens)
+    costly = Sampling(top_k=0, top_p=0.9, typical_p=0.9, frequency_penalty=1)
+    chunks = []
+    for slot in range(min(capacity.sequences, capacity.step_tokens // count)):
+        rules = Rules(1, context, costly, alternatives=1)
+        runner.open(slot, rules, [0] * (end - count), [0] * blocks_for(end))
+        blocks = (0,) * (blocks_for(end) - (end - count) // BLOCK)
+        queries = (Query(),) * min(count, capacity.sequences)
+        chunks.append(Chunk(slot, end - count, (0,) * count, blocks, queries))
+    runner.launch(chunks).collect()
+    spare = free_memory(network.device, reclaim=False)
+    del runner
+    gc.collect()  # the graphs and their runner refer to each other
+    return min(spare, free_memory(network.device))

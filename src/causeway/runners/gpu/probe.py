@@ -1,0 +1,105 @@
+"""The self-check's process. It tries each rung in turn, on a few layers with random weights."""
+
+import math
+import pickle
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from causeway.checkpoint.tensors import Tensor
+from causeway.models.model import Model
+from causeway.models.program import Attend, Embed, Operation, Program
+from causeway.models.weights import Weights
+from causeway.runners.base import BLOCK, Capacity, Chunk, Query, Rules, blocks_for
+from causeway.runners.gpu.forward import Network
+from causeway.runners.gpu.ladder import PASSED, Rung, Trial
+from causeway.runners.gpu.operations import TWINS, has_fast_dot, triton_operations
+from causeway.runners.gpu.runner import GpuRunner
+from causeway.runners.gpu.tensors import Loader
+
+_VOCABULARY = 256
+_SEQUENCE_BLOCKS = 6
+# The tokens of each sequence in each step: a prefill, a mixed step, decodes, and a verify step.
+_STEPS = ((75, 1, 30), (40, 1, 1), (1, 1, 1), (1,), (3, 2))
+_NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+
+
+@dataclass(frozen=True)
+class _RandomTensor(Tensor):
+    shift: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        shape = (min(stop or self.shape[0], self.shape[0]) - start, *self.shape[1:])
+        values = np.resize(np.roll(_NOISE, self.shift + 7 * start), shape)
+        return values / np.float32(math.sqrt(shape[1])) if shape[1:] else 1 + values / 10
+
+
+class _RandomWeights(Weights):
+    def take(self, name: str, *shape: int) -> Tensor:
+        self.tensors[name] = _RandomTensor("F32", shape, 9973 * len(self.tensors))
+        return self.tensors[name]
+
+
+def abridged(program: Program) -> Program:
+    """One layer of each kind and a small vocabulary. Its kernels are the same as the model's."""
+    embeds = [op for op in program.operations if isinstance(op, Embed)]
+    rest = program.operations[len(embeds) :]
+    size = len(rest) // program.shape.layers
+    kinds: dict[object, list[Operation]] = {}
+    for layer in (rest[first : first + size] for first in range(0, len(rest), size)):
+        attend = next(op for op in layer if isinstance(op, Attend))
+        kinds.setdefault((attend.window, attend.rope is None), layer)
+    operations: list[Operation] = [replace(op, rows=_VOCABULARY) for op in embeds]
+    operations += [op for layer in kinds.values() for op in layer]
+    shape = replace(program.shape, vocabulary=_VOCABULARY, layers=len(kinds))
+    return Program(shape, operations, replace(program.head, parts={"head": _VOCABULARY}), False)
+
+
+def _logits(network: Network, rung: Rung) -> Iterator[NDArray[np.float32]]:
+    run = TWINS if rung is Rung.TORCH else triton_operations(has_fast_dot(network.device))
+    count = max(map(len, _STEPS))
+    capacity = Capacity(
+        _VOCABULARY, _SEQUENCE_BLOCKS * BLOCK, count * _SEQUENCE_BLOCKS, sequences=8
+    )
+    network.resize_cache(capacity.blocks + 1)
+    runner = GpuRunner(network, run, capacity, use_graphs=rung is Rung.GRAPHS)
+    for slot in range(count):
+        runner.open(slot, Rules(capacity.context, 0, keep_logits=True), (), ())
+    lengths = [0] * count
+    for step in _STEPS:
+        chunks = []
+        for slot, added in enumerate(step):
+            start = lengths[slot]
+            lengths[slot] += added
+            tokens = tuple((at * at + slot) % _VOCABULARY for at in range(start, lengths[slot]))
+            # The sequences' blocks are interleaved, so that a wrong table shows.
+            blocks = range(slot, count * blocks_for(lengths[slot]), count)[start // BLOCK :]
+            chunks.append(Chunk(slot, start, tokens, tuple(blocks), (Query(0),) * min(added, 3)))
+        yield np.array([pick.logits for pick in runner.launch(chunks).collect()])
+
+
+def check(trial: Trial) -> Iterator[Rung]:
+    """Yields each rung that passes, and ends the process at the first that does not."""
+    model = Model(abridged(trial.program), _RandomWeights({}), {})
+    dtype = getattr(torch, trial.dtype)
+    network = Network(model, Loader(model, torch.device(trial.device), dtype, trial.bits))
+    expected = np.concatenate(list(_logits(network, Rung.TORCH)))
+    if not np.isfinite(expected).all():
+        sys.exit("their results are not finite")
+    yield Rung.TORCH
+    tolerance = (1e-3 if dtype == torch.float32 else 0.05) * expected.std()
+    for rung in (rung for rung in Rung if Rung.TORCH < rung <= trial.highest):
+        errors = np.concatenate(list(_logits(network, rung))) - expected
+        if not np.sqrt(np.square(errors).mean(1)).max() <= tolerance:
+            sys.exit("their results differ from PyTorch's")
+        yield rung
+
+
+if __name__ == "__main__":
+    for passed in check(pickle.load(sys.stdin.buffer)):
+        print(f"{PASSED}{passed.name}", flush=True)

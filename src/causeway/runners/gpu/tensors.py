@@ -1,0 +1,150 @@
+"""A program's weights and KV cache on a device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from causeway.checkpoint import tensors as stored
+from causeway.models.model import Model
+from causeway.models.program import Attend, Embed, Linear, Norm
+from causeway.runners.base import BLOCK
+from causeway.runners.gpu.quantization import Quantized
+
+_READ_WEIGHTS = 2**23  # at a time, so that the host never holds a whole matrix
+
+Matrix = Tensor | Quantized  # [outputs, inputs]
+
+
+@dataclass(frozen=True)
+class NormWeights:
+    weight: Tensor  # float32
+    bias: Tensor | None  # a layer norm has one, and an RMS norm has none
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Every adapter's LoRA factors side by side, so that any mix of adapters is two products."""
+
+    down: Tensor  # [ranks, inputs]
+    up: Tensor  # [outputs, ranks]
+    owners: Tensor | None  # [ranks]: each one's adapter; None if every sequence uses them all
+
+
+@dataclass(frozen=True)
+class LinearWeights:
+    matrix: Matrix
+    bias: Tensor | None
+    norm: NormWeights | None
+    low_rank: LowRank | None
+
+
+@dataclass
+class AttentionLayer:
+    heads: int
+    keys: Tensor  # [places, key heads, size], like the values
+    values: Tensor
+    query_norm: NormWeights | None
+    key_norm: NormWeights | None
+
+    def resize(self, blocks: int) -> None:
+        self.keys = self.keys.new_zeros(blocks * BLOCK, *self.keys.shape[1:])
+        self.values = torch.zeros_like(self.keys)
+
+
+class Loader:
+    def __init__(
+        self, model: Model, device: torch.device, dtype: torch.dtype, bits: int | None
+    ) -> None:
+        self._model = model
+        self._shape = model.program.shape
+        self._take = model.weights.take
+        self.device = device
+        self.dtype = dtype
+        self._bits = bits
+        self._matrices: dict[tuple[stored.Tensor, ...], Matrix] = {}  # so a tied head loads once
+
+    def table(self, op: Embed) -> Matrix:
+        return self._matrix([self._take(f"{op.name}.weight", op.rows, self._shape.width)], True)
+
+    def linear(self, op: Linear) -> LinearWeights:
+        inputs = self._shape.width_of(op.source)
+        parts, biases = self._model.weights.of_linear(op, inputs)
+        return LinearWeights(
+            self._matrix(parts, op is self._model.program.head, op.transposed),
+            self._send(np.concatenate(biases), self.dtype) if biases else None,
+            self.norm(op.norm, inputs) if op.norm else None,
+            self._low_rank(op),
+        )
+
+    def attention(self, op: Attend) -> AttentionLayer:
+        """With a cache of no blocks yet."""
+        shape = self._shape
+        empty = torch.empty(
+            0, shape.key_heads, shape.head_size, dtype=self.dtype, device=self.device
+        )
+        norms = (
+            self.norm(norm, shape.head_size) if norm else None
+            for norm in (op.query_norm, op.key_norm)
+        )
+        return AttentionLayer(shape.heads, empty, empty, *norms)
+
+    def norm(self, norm: Norm, width: int) -> NormWeights:
+        weight, bias = self._model.weights.of_norm(norm, width)
+        sent_bias = None if bias is None else self._send(bias, torch.float32)
+        return NormWeights(self._send(weight, torch.float32), sent_bias, norm.epsilon)
+
+    def _send(self, values: NDArray[Any], dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(values).to(self.device, dtype)
+
+    def _low_rank(self, op: Linear) -> LowRank | None:
+        loras = self._model.loras
+        found = {number: pair for number, lora in loras.items() if (pair := lora.factors(op))}
+        if not found:
+            return None
+        down = np.concatenate([down for down, _ in found.values()])
+        up = np.concatenate([np.concatenate(ups) for _, ups in found.values()], axis=1)
+        owners = np.repeat(list(found), [len(down) for down, _ in found.values()])
+        return LowRank(
+            self._send(down, self.dtype),
+            self._send(up, self.dtype),
+            None if list(loras) == [0] else self._send(owners, torch.int32),
+        )
+
+    def _matrix(
+        self, parts: Sequence[stored.Tensor], is_table: bool, transposed: bool = False
+    ) -> Matrix:
+        """A table embeds or predicts tokens. At 4 bits those would cost the most accuracy."""
+        if (key := tuple(parts)) in self._matrices:
+            return self._matrices[key]
+        outputs = sum(part.shape[transposed] for part in parts)
+        inputs = parts[0].shape[not transposed]
+        matrix: Matrix
+        if self._bits:
+            matrix = Quantized.empty(outputs, inputs, 8 if is_table else self._bits, self.device)
+        else:
+            matrix = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
+        done = 0
+        for rows in (rows for part in parts for rows in self._pieces(part, transposed)):
+            if isinstance(matrix, Quantized):
+                matrix.fill(done, rows)
+            else:
+                matrix[done : done + len(rows)] = rows
+            done += len(rows)
+        self._matrices[key] = matrix
+        return matrix
+
+    def _pieces(self, part: stored.Tensor, transposed: bool) -> Iterator[Tensor]:
+        count = part.shape[0] if transposed else max(1, _READ_WEIGHTS // part.shape[1])
+        for first in range(0, part.shape[0], count):
+            values = part.read(first, first + count)
+            if part.dtype == "BF16":
+                rows = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+            else:
+                rows = torch.from_numpy(values)
+            yield rows.to(self.device).T if transposed else rows.to(self.device)

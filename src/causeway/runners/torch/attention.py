@@ -1,0 +1,65 @@
+"""Paged attention in plain PyTorch: the twin of the Triton kernel, and what runs without it."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from causeway.runners.base import BLOCK
+from causeway.runners.torch.layout import Group, Layout
+
+
+def attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int,
+    cap: float,
+) -> Tensor:
+    """query, result: [rows, heads, size]. keys, values: [places in the cache, key heads, size]."""
+    key_heads = keys.shape[1]
+    per_key = query.shape[1] // key_heads
+    result = query.new_empty(*query.shape[:2], values.shape[2])
+    for group in layout.groups:
+        rows, places, mask = _view(group, layout, query, window, per_key)
+        count, length = rows.shape
+        # The queries of a key head stand in for positions, so keys are never repeated.
+        q = query[rows].unflatten(2, (key_heads, per_key)).permute(0, 2, 3, 1, 4).flatten(2, 3)
+        k, v = (
+            cache.index_select(0, places).unflatten(0, (count, -1)).transpose(1, 2)
+            for cache in (keys, values)
+        )
+        attended = _attend(q, k, v, mask, scale, cap).unflatten(2, (per_key, length))
+        result[rows] = attended.permute(0, 3, 1, 2, 4).flatten(2, 3)
+    return result
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, cap: float) -> Tensor:
+    if not cap:
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    scores = (q @ k.transpose(2, 3) * (scale / cap)).tanh() * cap
+    return (scores + mask).float().softmax(-1).to(v.dtype) @ v
+
+
+def _view(
+    group: Group, layout: Layout, like: Tensor, window: int, per_key: int
+) -> tuple[Tensor, ...]:
+    """Rows, the places of their keys, and a mask [sequences, 1, per_key * tokens, reach]."""
+    key = (like.device, like.dtype, window, per_key)
+    if key not in group.views:
+        positions = layout.positions[group.rows]
+        seen = torch.arange(group.reach, device=positions.device)
+        # Padding reads the sequence's own first key. A stale one might hold NaN.
+        at = seen * (seen <= positions[:, -1:])
+        blocks = layout.block_table[layout.slots[group.rows[:, :1]], at // BLOCK]
+        places = blocks.long() * BLOCK + at % BLOCK
+        age = positions[:, None, :, None] - seen
+        hidden = (age < 0) | (age >= (window or group.reach))
+        mask = torch.zeros_like(hidden, dtype=like.dtype).masked_fill(hidden, -math.inf)
+        made = (group.rows, places.flatten(), mask.repeat(1, 1, per_key, 1))
+        group.views[key] = tuple(tensor.to(like.device) for tensor in made)
+    view: tuple[Tensor, ...] = group.views[key]
+    return view
