@@ -47,7 +47,8 @@ format: .venv/.tools  ## Format the Python and the C++
 	$(BIN)/clang-format -i csrc/* benchmarks/*.cpp
 
 bench: .venv/.installed .venv/.tools  ## Time Causeway beside its peers: see docs/performance.md
-	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \
+	$(BIN)/python -m benchmarks.compare $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) \
+		$(if $(IK_LLAMA_CPP),--ik-llama-cpp $(IK_LLAMA_CPP)) \
 		$(if $(OPENVINO),--openvino $(OPENVINO)) $(ARGS)
 
 # It uses the Python that has torch already, as a machine with a GPU may have no network.

@@ -10,6 +10,7 @@ from benchmarks.report import number
 COLOURS = {
     "Causeway": "#0b7285",
     "llama.cpp": "#e8890c",
+    "ik_llama.cpp": "#c2255c",
     "OpenVINO": "#9775fa",
     "transformers": "#adb5bd",
 }

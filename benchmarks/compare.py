@@ -1,36 +1,41 @@
 """Time Causeway and its peers on the same weights, tokens and threads, each at its best setting."""
 
 import argparse
+import re
 import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import engines
-from benchmarks.engines import LlamaCpp, Running, Setting
+from benchmarks.engines import Running, Setting
+from benchmarks.llama import QUANTIZED, IkLlamaCpp, LlamaCpp
 from benchmarks.report import LIMIT, Figure, publish
 from benchmarks.roofline import Roofline
-from benchmarks.rows import ROWS, Row, cold_start, random_prompts, timed
-from benchmarks.shapes import CACHE, SHAPES, SMOLLM2, checkpoint
+from benchmarks.rows import ROWS, Row, cold_start, random_prompts, sustained_memory, timed
+from benchmarks.shapes import CACHE, HEADLINE, SHAPES, SMOLLM2, checkpoint
 from causeway.base.machine import usable_cores
 from causeway.runners.cpu.kernels import load_kernels
 
 
-def _start(stack: ExitStack, setting: Setting, row: Row) -> Running:
+def start(stack: ExitStack, setting: Setting, row: Row) -> Running:
     engine = stack.enter_context(setting.start(row.sequences, row.context))
     timed(engine, random_prompts(row.sequences, min(row.prompt, 64), seed=-1), 4)  # warms it up
+    engine.wait_until_idle()
     return engine
 
 
-def _best(settings: list[Setting], row: Row) -> Setting:
+def best(settings: list[Setting], row: Row) -> Setting:
     """By a short trial of each."""
+    brief = replace(row, new_tokens=min(row.new_tokens, 24)) if not row.editing else row
 
     def trial(setting: Setting) -> float:
         with ExitStack() as stack:
-            engine = _start(stack, setting, row)
-            value = max(row.measure(engine, 1000 + n) for n in range(1 if row.is_long else 2))
-        print(f"  {setting.engine}, {setting.name}: {value:.1f}", file=sys.stderr)
+            engine = start(stack, setting, row)
+            value = max(brief.measure(engine, 1000 + n) for n in range(1 if row.is_long else 2))
+        print(f"  {setting.engine}, {setting.name}: {value:.2f}", file=sys.stderr)
         return value
 
     return max(settings, key=trial) if len(settings) > 1 else settings[0]
@@ -40,10 +45,10 @@ def run_row(
     row: Row, contenders: list[list[Setting]], rounds: int, apart: bool
 ) -> Iterator[Figure]:
     print(row.title, file=sys.stderr)
-    chosen = [_best(settings, row) for settings in contenders]
-    for group in [[setting] for setting in chosen] if apart else [chosen]:
+    winners = [best(settings, row) for settings in contenders]
+    for group in [[setting] for setting in winners] if apart else [winners]:
         with ExitStack() as stack:
-            running = [_start(stack, setting, row) for setting in group]
+            running = [start(stack, setting, row) for setting in group]
             results = [[row.measure(engine, seed) for engine in running] for seed in range(rounds)]
         for setting, values in zip(group, zip(*results, strict=True), strict=True):
             median = statistics.median(values)
@@ -51,49 +56,69 @@ def run_row(
 
 
 def run_cold(contenders: list[list[Setting]], rounds: int) -> Iterator[Figure]:
-    """At each engine's first setting, which loads the weights as they are stored."""
+    """At each engine's first setting."""
     for setting, *_ in contenders:
-        times, peaks = zip(*(cold_start(setting) for _ in range(rounds)), strict=True)
-        for work, unit, values in (("cold start", "s", times), ("peak memory", "MiB", peaks)):
-            median = statistics.median(values)
-            yield Figure(work, unit, setting.engine, setting.name, median, list(values))
+        times = [cold_start(setting) for _ in range(rounds)]
+        yield Figure(
+            "cold start", "s", setting.engine, setting.name, statistics.median(times), times
+        )
+
+
+def run_memory(contenders: list[list[Setting]]) -> Iterator[Figure]:
+    for setting, *_ in contenders:
+        peak = sustained_memory(setting)
+        yield Figure("peak memory in use", "MiB", setting.engine, setting.name, peak, [peak])
+
+
+def llama_peers(args: argparse.Namespace) -> list[LlamaCpp]:
+    sources = {LlamaCpp: args.llama_cpp, IkLlamaCpp: args.ik_llama_cpp}
+    return [peer(source) for peer, source in sources.items() if source]
+
+
+def chosen(args: argparse.Namespace, engines: list[list[Setting]]) -> list[list[Setting]]:
+    """The peers' settings that `--settings` leaves."""
+    kept = ([s for s in one if re.search(args.settings, f"{s.engine} {s.name}")] for one in engines)
+    return list(filter(None, kept))
 
 
 def contenders(args: argparse.Namespace, model: Path, row: Row | None) -> list[list[Setting]]:
     """Each engine's settings for a row, or for a cold start."""
-    name = Path(args.model).name
     threads = args.threads
     lookup = bool(row and row.editing)
     quantize = row and row.quantize
-    found = [engines.causeway(model, threads, speculate=lookup or not row, quantize=quantize)]
-    if args.llama_cpp:
-        kinds = [engines.QUANTIZED[quantize]] if quantize else args.llama_types
-        peer = LlamaCpp(args.llama_cpp, args.llama_build)
-        found.append(peer.settings(model, threads, name, kinds, args.llama_flash, lookup))
+    options = {"speculate": lookup or not row, "quantize": quantize}
+    peers = []
+    for peer in llama_peers(args):
+        ggufs = [
+            peer.gguf(model, args.model, kind) for kind in QUANTIZED.get(quantize, ["f16", "bf16"])
+        ]
+        peers.append(peer.settings(ggufs, threads, peer.lookups() if lookup else [()]))
     if args.openvino and not quantize:
-        found.append(engines.openvino(model, threads, args.openvino, name, lookup))
+        peers.append(engines.openvino(model, threads, args.openvino, Path(args.model).name, lookup))
     if not (args.no_transformers or quantize or (row and row.is_long)):
-        found.append(engines.transformers(model, threads))
-    return found
+        peers.append(engines.transformers(model, threads))
+    if args.baseline:
+        peers.append(engines.baseline(args.baseline, model, threads, **options))
+    return [engines.causeway(model, threads, **options), *chosen(args, peers)]
 
 
-def add_common_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=SMOLLM2, help=f"a model, or one of {', '.join(SHAPES)}")
+def add_common_flags(parser: argparse.ArgumentParser, model: str = SMOLLM2) -> None:
+    parser.add_argument("--model", default=model, help=f"a model, or one of {', '.join(SHAPES)}")
     parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source folder, built")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="an ik_llama.cpp source folder, built")
+    parser.add_argument("--settings", default="", help="try only peers' settings that match this")
     parser.add_argument("--threads", type=int, default=usable_cores())
 
 
 def main() -> None:
+    every_row = [*ROWS, "cold", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
-    add_common_flags(parser)
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "cold"], default=[*ROWS, "cold"])
+    add_common_flags(parser, HEADLINE)
+    parser.add_argument("--rows", nargs="+", choices=every_row, default=every_row)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--llama-build", default="build", help="the build folder inside it")
-    parser.add_argument("--llama-types", nargs="+", default=["bf16", "f16"])
-    parser.add_argument(
-        "--openvino", type=Path, help="a Python that has OpenVINO GenAI and optimum"
-    )
-    parser.add_argument("--llama-flash", nargs="+", default=["on", "off"], help="flash attention")
+    parser.add_argument("--new-tokens", type=int, help="in place of a decode's 128")
+    parser.add_argument("--openvino", type=Path, help="a Python with OpenVINO GenAI and optimum")
+    parser.add_argument("--baseline", type=Path, help="the folder that holds another Causeway")
     parser.add_argument("--no-transformers", action="store_true")
     parser.add_argument("--apart", action="store_true", help="one engine in memory at a time")
     parser.add_argument("--json", type=Path, default=CACHE / "compare.json")
@@ -109,7 +134,11 @@ def main() -> None:
     for key in args.rows:
         if key == "cold":
             figures += run_cold(contenders(args, model, None), args.rounds)
-        elif not (row := ROWS[key]).editing or args.model == SMOLLM2:
+        elif key == "memory":
+            figures += run_memory(contenders(args, model, None))
+        elif not (row := ROWS[key]).editing or "SmolLM2" in args.model:
+            if args.new_tokens and row.new_tokens == 128:
+                row = replace(row, new_tokens=args.new_tokens)
             figures += run_row(row, contenders(args, model, row), args.rounds, args.apart)
             if not (row.editing or row.quantize):
                 limit = roofline.limit(model, row)

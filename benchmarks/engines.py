@@ -13,22 +13,11 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import psutil
 
 from benchmarks.shapes import CACHE
 
 Prompts = list[list[int]]
-QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}  # llama.cpp's formats of the same size
-_LOOKUPS = [
-    ("--spec-type", "ngram-simple"),
-    (
-        "--spec-type",
-        "ngram-simple",
-        "--spec-ngram-simple-size-n",
-        "3",
-        "--spec-ngram-simple-size-m",
-        "16",
-    ),
-]
 
 
 def peak_memory(pid: int) -> int:
@@ -39,10 +28,16 @@ def peak_memory(pid: int) -> int:
 @dataclass(frozen=True)
 class Running:
     process: subprocess.Popen
-    generate: Callable[[Prompts, int, bool], int]
+    # (prompts, new tokens, sampled, seed). Only with a seed may a reply end early.
+    generate: Callable[..., int]
 
     def peak_memory(self) -> int:
         return peak_memory(self.process.pid)
+
+    def wait_until_idle(self) -> None:
+        """For work that it does in the background, such as making a draft."""
+        while psutil.Process(self.process.pid).cpu_percent(interval=0.5) > 20:
+            pass
 
 
 @dataclass(frozen=True)
@@ -77,7 +72,8 @@ def prepare(made: Path, *command: object) -> Path:
 def worker(
     python: object, module: str, model: Path, threads: int, options: dict, *_: int
 ) -> Iterator[Running]:
-    command = (python, "-m", f"benchmarks.workers.{module}", model, threads, json.dumps(options))
+    python = python if isinstance(python, tuple) else (python,)
+    command = (*python, "-m", f"benchmarks.workers.{module}", model, threads, json.dumps(options))
     with spawn(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def answer() -> str:
@@ -85,8 +81,10 @@ def worker(
                 raise RuntimeError(f"{module} ended early: see {CACHE}/engines.log")
             return line
 
-        def generate(prompts: Prompts, new_tokens: int, sampled: bool) -> int:
-            job = {"prompts": prompts, "new_tokens": new_tokens, "sampled": sampled}
+        def generate(
+            prompts: Prompts, new_tokens: int, sampled: bool, seed: int | None = None
+        ) -> int:
+            job = {"prompts": prompts, "new_tokens": new_tokens, "sampled": sampled, "seed": seed}
             print(json.dumps(job), file=process.stdin, flush=True)
             return int(answer())
 
@@ -97,6 +95,12 @@ def worker(
 def causeway(model: Path, threads: int, **options: object) -> list[Setting]:
     start = partial(worker, sys.executable, "causeway", model, threads, options)
     return [Setting("Causeway", json.dumps(options), start)]
+
+
+def baseline(packages: Path, model: Path, threads: int, **options: object) -> list[Setting]:
+    """Another version of Causeway, as `pip install --target` lays it out."""
+    python = ("env", f"PYTHONPATH={packages}", sys.executable)
+    return [Setting("baseline", "", partial(worker, python, "causeway", model, threads, options))]
 
 
 def transformers(model: Path, threads: int) -> list[Setting]:
@@ -154,63 +158,3 @@ def http_server(*command: object) -> Iterator[tuple[subprocess.Popen, str]]:
         else:
             raise RuntimeError(f"{command[0]} ended early: see {CACHE}/engines.log")
         yield process, url
-
-
-@dataclass(frozen=True)
-class LlamaCpp:
-    """A llama.cpp source folder, with its programs in `build`."""
-
-    source: Path
-    build: str = "build"
-
-    def program(self, name: str) -> Path:
-        return self.source / self.build / "bin" / name
-
-    def gguf(self, model: Path, name: str, kind: str) -> Path:
-        file = CACHE / f"{name}-{kind}.gguf"
-        if kind in ("bf16", "f16", "f32"):
-            convert = self.source / "convert_hf_to_gguf.py"
-            return prepare(
-                file, sys.executable, convert, model, "--outtype", kind, "--outfile", file
-            )
-        whole = self.gguf(model, name, "bf16")
-        return prepare(file, self.program("llama-quantize"), whole, file, kind)
-
-    def command(self, gguf: Path, threads: int, flash: str, sequences: int, context: int) -> tuple:
-        sizes = ("--parallel", sequences, "--ctx-size", sequences * context, "--threads", threads)
-        return self.program("llama-server"), "--model", gguf, "--flash-attn", flash, *sizes
-
-    def settings(
-        self,
-        model: Path,
-        threads: int,
-        name: str,
-        kinds: list[str],
-        flashes: list[str],
-        lookup: bool,
-    ) -> list[Setting]:
-        return [
-            Setting(
-                "llama.cpp",
-                " ".join([kind, "flash attention", flash, *more]),
-                partial(self._serve, more, self.gguf(model, name, kind), threads, flash),
-            )
-            for kind in kinds
-            for flash in flashes
-            for more in (_LOOKUPS if lookup else [()])
-        ]
-
-    @contextmanager
-    def _serve(self, more: tuple[str, ...], *arguments: object) -> Iterator[Running]:
-        # --cache-ram 0 spares it from copying each finished prompt's cache aside.
-        command = (*self.command(*arguments), "--cache-ram", 0, *more)
-        with http_server(*command) as (process, url), httpx.Client(timeout=None) as client:
-
-            def generate(prompts: Prompts, new_tokens: int, sampled: bool) -> int:
-                body = {"prompt": prompts, "n_predict": new_tokens, "ignore_eos": True, "min_p": 0}
-                body |= {"temperature": 0.7 * sampled, "top_p": 0.9, "top_k": 50}
-                reply = client.post(f"{url}/completion", json=body).raise_for_status().json()
-                replies = reply if isinstance(reply, list) else [reply]
-                return sum(one["tokens_predicted"] for one in replies)
-
-            yield Running(process, generate)

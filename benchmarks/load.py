@@ -14,7 +14,8 @@ import numpy as np
 
 from benchmarks.client import events, post
 from benchmarks.compare import add_common_flags
-from benchmarks.engines import LlamaCpp, http_server
+from benchmarks.engines import http_server
+from benchmarks.llama import LlamaCpp
 from benchmarks.report import Figure, publish, table
 from benchmarks.shapes import CACHE, checkpoint
 from causeway import LLM
@@ -78,8 +79,9 @@ def servers(args: argparse.Namespace, model: Path, clients: int) -> Iterator[tup
     yield "Causeway", (sys.executable, "-m", "causeway", "serve", model, "--threads", args.threads)
     if args.llama_cpp:
         peer = LlamaCpp(args.llama_cpp)
-        gguf = peer.gguf(model, Path(args.model).name, args.llama_type)
-        yield "llama-server", peer.command(gguf, args.threads, args.flash_attention, clients, 2048)
+        gguf = peer.gguf(model, args.model, args.llama_type)
+        for name, flags in (("llama-server", ()), ("llama-server with lookup", peer.lookups()[1])):
+            yield name, peer.command(gguf, args.threads, ("-fa", "on", *flags), clients, 2048)
 
 
 def main() -> None:
@@ -89,7 +91,6 @@ def main() -> None:
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--llama-type", default="bf16", help="the one that `make bench` finds best")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--flash-attention", default="on")
     parser.add_argument("--json", type=Path, default=CACHE / "load.json")
     args = parser.parse_args()
 
@@ -114,7 +115,7 @@ def main() -> None:
         ]
     served = [figure for figure in figures if figure.engine != "in-process"]
     publish(served, args.json, model=args.model, threads=args.threads)
-    print("\n" + table([f for f in figures if f.engine != "llama-server" and f.unit == "tokens/s"]))
+    print("\n" + table([f for f in figures if "llama" not in f.engine and f.unit == "tokens/s"]))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.compare import add_common_flags
-from benchmarks.engines import QUANTIZED, LlamaCpp
+from benchmarks.llama import QUANTIZED, LlamaCpp
 from benchmarks.report import Figure, publish
 from benchmarks.shapes import CACHE, checkpoint
 from causeway import LikelihoodHandler
@@ -41,7 +41,7 @@ def theirs(args: argparse.Namespace, model: Path) -> dict[str, float]:
     base = CACHE / "kl-base.bin"
 
     def perplexity(kind: str, *more: object) -> str:
-        gguf = peer.gguf(model, Path(args.model).name, kind)
+        gguf = peer.gguf(model, args.model, kind)
         flags = (
             "-m",
             gguf,
@@ -58,7 +58,8 @@ def theirs(args: argparse.Namespace, model: Path) -> dict[str, float]:
         return subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True)
 
     perplexity("f32")
-    reports = {name: perplexity(kind, "--kl-divergence") for name, kind in QUANTIZED.items()}
+    kinds = [kind for several in QUANTIZED.values() for kind in several]
+    reports = {kind: perplexity(kind, "--kl-divergence") for kind in kinds}
     return {
         name: float(re.search(r"Mean\s+KLD:\s+(\S+)", text)[1]) for name, text in reports.items()
     }

@@ -39,15 +39,19 @@ PASSAGE = (
 PLACES = ("Marwick", "Elsby", "Torran", "Kelda", "Brenish", "Saltcote", "Aldern")
 
 
+def chat_prompt(text: str) -> list[int]:
+    """As SmolLM2 takes a user's turn, at every size."""
+    files = read_tokenizer(Folder.find(SMOLLM2), "llama")
+    return files.codec.encode(
+        ChatTemplate(files, None).render([{"role": "user", "content": text}], {})
+    )
+
+
 def editing_prompt(seed: int) -> list[int]:
     """A request to copy a passage with a correction. Only a real model's reply is meaningful."""
-    folder = Folder.find(SMOLLM2)
-    files = read_tokenizer(folder, "llama")
     passage = PASSAGE.format(PLACES[seed % len(PLACES)])
     task = "Repeat the text above word for word, changing 'granite' to 'basalt'."
-    ask = f"Text {seed}:\n{passage}\n\n{task}"
-    text = ChatTemplate(files, None).render([{"role": "user", "content": ask}], {})
-    return files.codec.encode(text)
+    return chat_prompt(f"Text {seed}:\n{passage}\n\n{task}")
 
 
 @dataclass(frozen=True)
@@ -87,15 +91,23 @@ ROWS = {
     "batch": Row("16 requests at once", 16, 8, 128),
     "editing": Row("a reply that repeats its prompt", 1, 200, 120, editing=True),
     "int8": Row("decode, int8 against Q8_0", 1, 8, 128, quantize="int8"),
-    "int4": Row("decode, int4 against Q4_0", 1, 8, 128, quantize="int4"),
+    "int4": Row("decode, int4 against Q4_0 and IQ4_NL", 1, 8, 128, quantize="int4"),
 }
 
 
-def cold_start(setting: Setting) -> tuple[float, float]:
-    """Seconds from a new process to a reply of 16 tokens, and its peak MiB after 128 more."""
+def cold_start(setting: Setting) -> float:
+    """Seconds from a new process to a reply of 16 tokens."""
     began = time.perf_counter()
     with setting.start(1, 2048) as engine:
         timed(engine, random_prompts(1, 32, seed=0), 16)
-        seconds = time.perf_counter() - began
-        timed(engine, random_prompts(1, 32, seed=1), 128)
-        return seconds, engine.peak_memory() / 2**20
+        return time.perf_counter() - began
+
+
+def sustained_memory(setting: Setting) -> float:
+    """The peak in MiB over 20 unlike requests, alone and four at once, with a pause among them."""
+    with setting.start(4, 2048) as engine:
+        for seed, (count, length) in enumerate([(1, 32), (4, 64), (1, 512), (4, 16)] * 2):
+            timed(engine, random_prompts(count, length, seed), 16)
+            if seed == 0:
+                engine.wait_until_idle()
+        return engine.peak_memory() / 2**20

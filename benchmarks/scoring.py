@@ -13,7 +13,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from benchmarks.compare import add_common_flags
-from benchmarks.engines import LlamaCpp
+from benchmarks.llama import LlamaCpp
 from benchmarks.overheads import seconds
 from benchmarks.report import Figure, publish
 from benchmarks.shapes import CACHE, checkpoint

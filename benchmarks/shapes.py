@@ -9,6 +9,7 @@ from causeway.checkpoint.folder import Folder
 from tests.support import tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HEADLINE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CACHE = Path("build/bench")
 
 _KEYS = (

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 def serve(generate: Callable[..., int]) -> None:
-    """`generate(prompts, new_tokens, sampled)` returns the number of tokens that it made."""
+    """`generate(prompts, new_tokens, sampled, seed)` returns the number of tokens that it made."""
     print("ready", flush=True)
     for line in sys.stdin:
         print(generate(**json.loads(line)), flush=True)

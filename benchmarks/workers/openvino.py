@@ -17,7 +17,7 @@ scheduler.max_num_batched_tokens = 512
 pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", properties)
 
 
-def generate(prompts: list[list[int]], new_tokens: int, sampled: bool) -> int:
+def generate(prompts: list[list[int]], new_tokens: int, sampled: bool, seed: None) -> int:
     config = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, do_sample=sampled)
     config.temperature = 0.7
     config.top_p = 0.9

@@ -16,7 +16,7 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], torch_dtype=dtype).to(device)
 
 
-def generate(prompts: list[list[int]], new_tokens: int, sampled: bool) -> int:
+def generate(prompts: list[list[int]], new_tokens: int, sampled: bool, seed: None) -> int:
     ids = torch.tensor(prompts, device=device)
     made = model.generate(
         ids,

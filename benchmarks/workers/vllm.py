@@ -8,7 +8,7 @@ from benchmarks.workers import serve
 os.environ |= {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1"}  # it logs to stdout
 
 
-def generate(prompts: list[list[int]], new_tokens: int, sampled: bool) -> int:
+def generate(prompts: list[list[int]], new_tokens: int, sampled: bool, seed: None) -> int:
     parameters = vllm.SamplingParams(
         max_tokens=new_tokens, ignore_eos=True, temperature=0.7 * sampled, top_p=0.9, top_k=50
     )
