@@ -25,6 +25,7 @@ CASES = {
 
 
 class IdleRunner:
+    draft = None
     capacity = Capacity(49_152, 8192, SEQUENCES * 40, 2048, SEQUENCES, step_overhead_rows=4)
 
     def __init__(self) -> None:

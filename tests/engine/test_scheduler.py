@@ -24,6 +24,8 @@ class FailedStep:
 class PagedRunner:
     """Stores tokens where keys would go, and predicts from what it reads back."""
 
+    draft = None
+
     def __init__(self, blocks=64, step_tokens=512, **traits):
         self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, 6, **traits)
         self.memory = {}
@@ -184,8 +186,8 @@ def test_a_preempted_sequence_goes_before_those_that_came_later():
 
 
 class Eager:
-    def propose(self, sequences, min_chance, reserve):
-        return [(sequence, Proposal([0] * 99, [1.0] * 99)) for sequence in sequences]
+    def propose(self, offer):
+        return [(sequence, Proposal([0] * 99, [1.0] * 99)) for sequence in offer.sequences]
 
 
 def test_draft_tokens_share_the_budget_and_stop_short_of_the_replys_end():

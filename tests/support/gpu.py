@@ -22,6 +22,6 @@ def use_gpu_runner(patch, kernels):
     if not HAS_GPU:
         patch.setitem(choice.NATIVE, "cpu", gpu)
         patch.setattr(loading, "SEQUENCES", 16)
-        patch.setattr(loading, "STEP_TOKENS", 128)
+        patch.setattr(loading, "STEP_TOKENS", 256)
     if not HAS_GPU and kernels != "torch":  # the interpreter would take long over it
         patch.setattr(loading, "_spare_after_worst_step", lambda *_: 2**30)

@@ -26,78 +26,98 @@ def _named_paths(value: object) -> object:
 
 class Options(Value):
     runner: Literal["auto", "native", "torch"] = Field(
-        "auto",
+        default="auto",
         title="auto, native or torch",
         description="auto is native if that knows the model, and torch otherwise.",
     )
     device: str = Field(
-        "auto",
+        default="auto",
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
         title="auto, cpu, mps, cuda or cuda:N",
         description="auto takes a GPU if there is one. cuda spreads a model too large for one.",
     )
     replicas: Annotated[Integer, Field(ge=1)] | Literal["all"] = Field(
-        1,
+        default=1,
         title="a whole number, 1 or more, or all",
         description="Copies of the model, one to a GPU. Default: all for serve and batch, else 1.",
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto",
+        default="auto",
         title="auto, float32, bfloat16 or float16",
         description="Precision. auto keeps the weights as stored; float32 rounds nothing.",
     )
     quantize: Literal["int8", "int4"] | None = Field(
-        None, title="int8 or int4", description="Round the weights as they load: faster, and lossy."
+        default=None,
+        title="int8 or int4",
+        description="Round the weights as they load: faster, and lossy.",
     )
     compact_weights: bool = Field(
-        True, title="true or false", description="Hold bf16 weights in 12 bits, without loss."
+        default=True,
+        title="true or false",
+        description="Hold bf16 weights in 12 bits, without loss.",
     )
     speculate: bool = Field(
-        True, title="true or false", description="Speculative decoding. It never changes a reply."
+        default=True,
+        title="true or false",
+        description="Speculative decoding. It never changes a reply.",
+    )
+    draft_model: str | os.PathLike[str] = Field(
+        default="auto",
+        title="a folder, a Hub id, auto, self or none",
+        description="A smaller model with the same tokenizer, to guess tokens. Or self, or none.",
     )
     threads: Integer | None = Field(
-        None,
+        default=None,
         ge=1,
         le=1024,
         title="a whole number from 1 to 1024",
         description="CPU threads. Default: the physical cores that this process may use.",
     )
     max_context: Integer | None = Field(
-        None,
+        default=None,
         ge=2,
         title="a whole number, 2 or more",
         description="Most tokens in a prompt and its reply. Default: the model's, if it fits.",
     )
     kv_cache_memory: ByteSize | None = Field(
-        None,
+        default=None,
         gt=0,
         title="a size such as 512MB or 2GiB",
         description="Memory for the KV cache, such as 2GiB. Default: a share of what is free.",
     )
     revision: str | None = Field(
-        None, title="a string", description="Branch, tag or commit of a Hub model."
+        default=None, title="a string", description="Branch, tag or commit of a Hub model."
     )
     token: str | None = Field(
-        None, title="a string", repr=False, description="Hub token, for a private or gated model."
+        default=None,
+        title="a string",
+        repr=False,
+        description="Hub token, for a private or gated model.",
     )
     trust_remote_code: bool = Field(
-        False, title="true or false", description="Run the Python code that a checkpoint brings."
+        default=False,
+        title="true or false",
+        description="Run the Python code that a checkpoint brings.",
     )
     base_model: str | os.PathLike[str] | None = Field(
-        None,
+        default=None,
         title="a folder or a Hub id",
         description="An adapter's base, if not the one it names.",
     )
     adapters: Annotated[dict[str, str | os.PathLike[str]], BeforeValidator(_named_paths)] = Field(
-        {},
+        default={},
         title="distinct names with their paths, as name=path",
         description="name=path of a LoRA adapter that requests choose by adapter_id. Repeatable.",
     )
     chat_template: str | os.PathLike[str] | None = Field(
-        None,
+        default=None,
         title="a Jinja template or the path of one",
         description="A chat template, or a file that holds one, in place of the checkpoint's.",
     )
+
+    @property
+    def draft_checkpoint(self) -> str | os.PathLike[str] | None:
+        return None if self.draft_model in ("auto", "self", "none") else self.draft_model
 
 
 def variable_for(option: str) -> str:

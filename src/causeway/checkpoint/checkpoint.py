@@ -20,6 +20,7 @@ class Checkpoint:
     config: dict[str, Any]
     adapters: dict[int, Adapter]  # number 0, if present, serves requests that name no adapter
     adapter_numbers: dict[str, int]
+    draft: "Checkpoint | None" = None
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], options: Options) -> "Checkpoint":
@@ -38,7 +39,10 @@ class Checkpoint:
         numbers = {name: number for number, name in enumerate(options.adapters, 1)}
         for name, path in options.adapters.items():
             adapters[numbers[name]] = Adapter.read(Folder.find(path, token=options.token))
-        return cls(folder, base, read_config(base), adapters, numbers)
+        draft = None
+        if name_or_path := options.draft_checkpoint:
+            draft = cls.open(name_or_path, Options(token=options.token))
+        return cls(folder, base, read_config(base), adapters, numbers, draft)
 
     @property
     def tokenizer_folder(self) -> Folder:

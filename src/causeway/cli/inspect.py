@@ -37,6 +37,7 @@ def inspect(model: Model, *, card: Given, options: Given) -> None:
         "architecture": checkpoint.config.get("model_type"),
         "runner": f"{plan.runner}, as {plan.reason}",
         "device": f"{plan.device}, with {format_bytes(plan.free)} free",
+        "draft": plan.draft and plan.draft_name,
         "weights": format_bytes(plan.needs.weight_bytes),
         "KV cache": f"{format_bytes(plan.needs.block_bytes / BLOCK)} a token",
         "context": _context(plan),

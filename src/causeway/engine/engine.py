@@ -1,6 +1,7 @@
 """The engine's step, and how it survives one that fails."""
 
 import logging
+import time
 import traceback
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ logger = logging.getLogger("causeway")
 class _Launched:
     batch: Batch
     step: Step | None  # None if the runner refused it
+    began: float
     error: str | None = None
 
 
@@ -89,6 +91,7 @@ class Engine:
             self.scheduler.start_over()
 
     def _launch(self, batch: Batch) -> _Launched:
+        began = time.perf_counter()
         try:
             for sequence in batch:
                 if not sequence.is_open:
@@ -96,9 +99,10 @@ class Engine:
                     self.runner.open(sequence.slot, sequence.rules, cached, sequence.blocks)
                     sequence.is_open = True
             chunks = list(batch.values())
-            return _Launched(batch, self.runner.launch(chunks) if chunks else FinishedStep([]))
+            step = self.runner.launch(chunks) if chunks else FinishedStep([])
+            return _Launched(batch, step, began)
         except Exception as error:
-            return _Launched(batch, None, _failure(batch, error))
+            return _Launched(batch, None, began, _failure(batch, error))
 
     def _finish(self, launched: _Launched) -> str | None:
         """Take in a step's answers. If it failed, nothing has advanced, and this says why."""
@@ -108,6 +112,11 @@ class Engine:
             picks = launched.step.collect()
         except Exception as error:
             return _failure(launched.batch, error)
+        # Only a step that ran by itself, and whose every row has logits, shows what a row costs.
+        if not self._in_flight and all(
+            len(c.tokens) == len(c.queries) for c in launched.batch.values()
+        ):
+            self.scheduler.costs.record(len(picks), time.perf_counter() - launched.began)
         end = 0
         for sequence, chunk in launched.batch.items():
             first = end

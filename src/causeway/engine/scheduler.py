@@ -5,7 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from causeway.engine.blocks import BlockPool
-from causeway.engine.proposers.base import Proposer, min_chance
+from causeway.engine.costs import StepCosts
+from causeway.engine.proposers.base import Offer, Proposer
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import BLOCK, Capacity, Chunk
 
@@ -20,6 +21,7 @@ class Scheduler:
     ) -> None:
         self._capacity = capacity
         self.proposers = list(proposers)
+        self.costs = StepCosts(capacity.step_overhead_rows)
         self._close_slot = close_slot
         self._free_slots = list(reversed(range(capacity.sequences)))
         self.blocks = BlockPool(capacity.blocks)
@@ -50,7 +52,7 @@ class Scheduler:
         capacity = self._capacity
         if (
             not capacity.overlaps
-            or min_chance(capacity, len(running)) < 1
+            or self._speculates(len(running))
             or self.blocks.free < len(running)
             or not all(s in in_flight and s.can_run_ahead(in_flight[s]) for s in running)
         ):
@@ -94,7 +96,8 @@ class Scheduler:
         """Draft tokens use only free blocks, and at most an equal share of the token budget."""
         drafts: dict[Sequence, list[int]] = {}
         share = budget // max(1, len(sequences))
-        threshold = min_chance(self._capacity, len(sequences))
+        costs = self.costs if self._speculates(len(sequences)) else None
+        rows = len(sequences)
 
         def reserve(sequence: Sequence, count: int) -> int:
             count = min(count, share, sequence.draft_room)
@@ -104,10 +107,20 @@ class Scheduler:
 
         for proposer in self.proposers if share > 0 else ():
             undrafted = [s for s in sequences if s not in drafts] if drafts else sequences
-            for sequence, proposal in proposer.propose(undrafted, threshold, reserve):
-                if count := reserve(sequence, sum(c >= threshold for c in proposal.chances)):
+            for sequence, proposal in proposer.propose(Offer(undrafted, costs, reserve)):
+                worth = 0
+                for chance in proposal.chances:
+                    if chance < (costs.min_chance(len(sequences), rows + worth) if costs else 1):
+                        break
+                    worth += 1
+                if count := reserve(sequence, worth):
                     drafts[sequence] = proposal.tokens[:count]
+                    rows += count
         return drafts
+
+    def _speculates(self, sequences: int) -> bool:
+        capacity = self._capacity
+        return capacity.step_overhead_rows > 0 and sequences <= capacity.speculating_sequences
 
     def _is_paged(self, sequence: Sequence) -> bool:
         limit = self._capacity.paged_length

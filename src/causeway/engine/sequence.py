@@ -107,6 +107,11 @@ class Sequence:
         """How many draft tokens could follow the newest. The reply's last needs no row."""
         return self._longest - len(self.tokens) - 1 if self.computed + 1 == len(self.tokens) else 0
 
+    @property
+    def can_speculate(self) -> bool:
+        """Whether it is decoding, with no grammar that a guessed token would have to follow."""
+        return self.draft_room > 0 and self.generated > 0 and not self.guide
+
     def chunk(self, count: int, drafts: Tokens[int] = ()) -> Chunk:
         """The next `count` of its tokens, and then the draft tokens."""
         start = self.computed

@@ -3,7 +3,7 @@
 A sequence is given a slot once, with its rules. After that a step carries only what is new.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -110,9 +110,19 @@ class FinishedStep:
         return self.picks
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A faster model that guesses a runner's tokens. It uses the same slots and block numbers."""
+
+    runner: Callable[[], "Runner | None"]  # None until it is loaded, which a first call begins
+    relative_cost: float  # of its step against the model's, until that is measured
+    shares_cache: bool  # it reads the model's own keys and values, so it needs no prefill
+
+
 class Runner(Protocol):
     capacity: Capacity
     description: str
+    draft: Draft | None
 
     def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
         """Give a slot to a sequence whose first `tokens` are in `blocks` already."""

@@ -78,18 +78,41 @@ def _follow(checkpoint: Checkpoint, options: Options, use: Callable[[Backend, Pl
     device = _device_of(options)
     if options.quantize and options.dtype != "auto":
         raise LoadError("quantize and dtype both set the precision: leave one of them out")
+    wants_draft = options.draft_model not in ("auto", "none")
+    if wants_draft and not options.speculate:
+        raise LoadError("draft_model is for speculation, which is off: leave one of them out")
     try:
         native = _native_backend(checkpoint, options, device)
-        result = use(native, native.plan(checkpoint, options, device))
+        result = use(native, _with_draft(native, native.plan(checkpoint, options, device)))
     except UnsupportedError as refusal:
         reason = str(refusal)
     else:
         if checkpoint.has_own_code:
             logger.warning("%s has code of its own, which is not run: %s", name, REMOTE_CODE_HINT)
         return result
+    if wants_draft:
+        raise LoadError(
+            f"draft_model is for the native runner, which cannot serve {name}, as {reason}: "
+            "leave it out"
+        )
     if options.runner == "native":
         raise LoadError(f"the native runner cannot serve {name}, as {reason}: use runner='auto'")
     return use(transformers, transformers.plan(checkpoint, options, device, reason))
+
+
+def _with_draft(native: Backend, plan: Plan) -> Plan:
+    """A smaller checkpoint drafts in int8, and the model for itself in int4."""
+    draft = plan.checkpoint.draft
+    if draft is None and plan.options.draft_model != "self":
+        return plan
+    options = Options(quantize="int8" if draft else "int4")
+    try:
+        drafts = native.plan(draft or plan.checkpoint, options, plan.device)
+    except UnsupportedError as refusal:
+        raise LoadError(f"draft_model must run natively, but {refusal}: choose another") from None
+    if draft is None:  # it shares the model's cache
+        drafts = replace(drafts, needs=replace(drafts.needs, block_bytes=0))
+    return plan.with_draft(drafts)
 
 
 def _native_backend(checkpoint: Checkpoint, options: Options, device: str) -> Backend:

@@ -1,7 +1,7 @@
 """A runner's plan for a checkpoint, and how it divides memory between weights and KV cache."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from causeway.base.errors import LoadError
 from causeway.base.machine import format_bytes
@@ -36,6 +36,26 @@ class Plan:
     device: str
     needs: Needs
     free: int  # bytes, on the device
+    draft: "Plan | None" = None  # of a `draft_model`, whose memory is counted in `needs`
+
+    def with_draft(self, draft: "Plan") -> "Plan":
+        needs = Needs(
+            self.needs.weight_bytes + draft.needs.weight_bytes,
+            self.needs.block_bytes + draft.needs.block_bytes,
+            self.needs.context,
+        )
+        return replace(self, needs=needs, draft=draft)
+
+    @property
+    def draft_name(self) -> str:
+        draft = self.checkpoint.draft
+        return draft.folder.name if draft else "its own weights in int4"
+
+    @property
+    def draft_cost(self) -> float:
+        """A step of the draft over a step of the model, going by the bytes that they read."""
+        drafts = self.draft.needs.weight_bytes if self.draft else 0
+        return drafts / (self.needs.weight_bytes - drafts)
 
     @property
     def _needed(self) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -9,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from causeway.base.errors import must_be
+from causeway.base.errors import LoadError, must_be
 from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.checkpoint.tokenizer import Codec, read_tokenizer
 from causeway.engine.bans import BadWords
 from causeway.engine.replicas import Replicas
 from causeway.engine.sequence import Sequence
@@ -48,6 +49,8 @@ class Service:
         files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
         template = ChatTemplate(files, options.chat_template)
         self.vocabulary = Vocabulary(files)
+        if checkpoint.draft:
+            _check_same_tokenizer(checkpoint.draft, files.codec)
         self._tokens = TokenTable(self.vocabulary)
         generation = checkpoint.generation_config()
         self.defaults = ModelDefaults(checkpoint.config, generation, self.vocabulary.eos)
@@ -140,3 +143,17 @@ class Service:
             allowed = f"one of {', '.join(numbers)}" if numbers else "unset, as none is loaded"
             raise must_be("adapter_id", allowed, name)
         return numbers[name] if name else 0
+
+
+def _check_same_tokenizer(draft: Checkpoint, codec: Codec) -> None:
+    """Either may have added tokens of its own."""
+    theirs = read_tokenizer(draft.tokenizer_folder, str(draft.config.get("model_type"))).codec
+    for token in itertools.count():
+        pieces = (codec.piece_of(token), theirs.piece_of(token))
+        if None in pieces:
+            return
+        if pieces[0] != pieces[1] and not (token in codec.added and token in theirs.added):
+            raise LoadError(
+                f"the draft_model {draft.folder.name} has another tokenizer, at token {token}: "
+                "use a smaller model of the same family"
+            )

@@ -116,3 +116,16 @@ def test_a_grammar_is_followed(runner, tiny_folder):
     grammar = {"type": "regex", "value": "The answer is [0-9]{3}"}
     text = LLM(tiny_folder).generate("Go", grammar=grammar, temperature=1).text
     assert (text[:14], text[14:].isdigit(), len(text)) == ("The answer is ", True, 17)
+
+
+@pytest.mark.parametrize("draft", ["self", "a checkpoint"])
+def test_a_draft_saves_steps(runner, tiny_folder, draft, monkeypatch):
+    monkeypatch.setattr("causeway.runners.plan.Plan.draft_cost", 0.05)
+    monkeypatch.setattr("causeway.engine.costs.StepCosts.record", lambda *_: None)
+    asked = {"max_new_tokens": 40, "eos_token_id": [], "repetition_penalty": 1.5}
+    draft_model = "self" if draft == "self" else tiny_folder
+    llm, steps = LLM(tiny_folder, dtype="float32", draft_model=draft_model), []
+    watch_steps(llm, steps.append)
+    plain = LLM(tiny_folder, dtype="float32", speculate=False)
+    assert ids(llm.generate("Hi", **asked)) == ids(plain.generate("Hi", **asked))
+    assert len(steps) < 35

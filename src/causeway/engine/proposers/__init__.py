@@ -7,6 +7,7 @@ equals the sample. So proposers change how fast a reply comes, and never the rep
 from collections.abc import Callable
 
 from causeway.engine.proposers.base import Proposer
+from causeway.engine.proposers.draft import DraftModel
 from causeway.engine.proposers.forced import ForcedTokens
 from causeway.engine.proposers.lookup import PromptLookup
 from causeway.runners.base import Runner
@@ -14,5 +15,6 @@ from causeway.runners.base import Runner
 # A sequence's draft tokens come from the first of these that has any worth verifying.
 PROPOSERS: list[Callable[[Runner], Proposer]] = [
     lambda _: ForcedTokens(),
+    DraftModel,
     lambda _: PromptLookup(),
 ]

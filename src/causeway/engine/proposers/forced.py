@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from causeway.engine.proposers.base import Proposal, Reserve
+from causeway.engine.proposers.base import Offer, Proposal
 from causeway.engine.sequence import Sequence
 
 
 class ForcedTokens:
-    def propose(
-        self, sequences: list[Sequence], min_chance: float, reserve: Reserve
-    ) -> Iterator[tuple[Sequence, Proposal]]:
-        for sequence in sequences:
+    def propose(self, offer: Offer) -> Iterator[tuple[Sequence, Proposal]]:
+        for sequence in offer.sequences:
             if sequence.guide and sequence.draft_room > 0 and (tokens := sequence.guide.forced()):
                 yield sequence, Proposal(tokens, [1.0] * len(tokens))

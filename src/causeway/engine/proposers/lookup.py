@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from itertools import count
 from weakref import WeakKeyDictionary
 
-from causeway.engine.proposers.base import Proposal, Reserve
+from causeway.engine.proposers.base import Offer, Proposal
 from causeway.engine.sequence import Sequence
 
 _KEY_LENGTHS = (4, 2)  # n-grams that are looked up, the surer first
 _MOST_DRAFTS = 15
+_LEAST_CHANCE = 0.1
 # How often the next token follows a match too, by the match's length, until a text shows its own.
 _PRIOR = (0.0, 0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 _PRIOR_TRIES = 4.0
@@ -20,14 +21,15 @@ class PromptLookup:
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Sequence, NgramIndex] = WeakKeyDictionary()
 
-    def propose(
-        self, sequences: list[Sequence], min_chance: float, reserve: Reserve
-    ) -> Iterator[tuple[Sequence, Proposal]]:
-        for sequence in sequences if min_chance < 1 else ():
-            if sequence.draft_room > 0 and sequence.generated and not sequence.guide:
-                if sequence not in self._indexes:
-                    self._indexes[sequence] = NgramIndex(sequence.tokens)
-                yield sequence, self._indexes[sequence].propose(min_chance)
+    def propose(self, offer: Offer) -> Iterator[tuple[Sequence, Proposal]]:
+        for sequence in offer.sequences if offer.costs else ():
+            if sequence.can_speculate:
+                yield sequence, self.index_of(sequence).propose(_LEAST_CHANCE)
+
+    def index_of(self, sequence: Sequence) -> "NgramIndex":
+        if sequence not in self._indexes:
+            self._indexes[sequence] = NgramIndex(sequence.tokens)
+        return self._indexes[sequence]
 
 
 class NgramIndex:

@@ -37,7 +37,6 @@ class Assembler:
             if isinstance(operation, Attend) and operation.layer == self._shape.layers - 1:
                 operations.append(self._kernels.KeepOutputs([Register.HIDDEN, Register.ATTENDED]))
         head = self._linear(program.head)
-        self._weights.warn_of_unused()
         widths = [self._shape.width_of(register) for register in Register]
         return self._kernels.Model(pool, cache, widths, operations, head)
 

@@ -1,5 +1,6 @@
 """Planning a checkpoint's memory on a CPU, and loading it into the kernels."""
 
+import threading
 from dataclasses import replace
 
 from causeway.base import machine
@@ -9,8 +10,9 @@ from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
 from causeway.models.model import Model, program_of
 from causeway.models.program import Program
-from causeway.runners.base import Capacity
+from causeway.runners.base import Capacity, Draft
 from causeway.runners.cpu.assembly import Assembler
+from causeway.runners.cpu.background import InBackground
 from causeway.runners.cpu.kernels import load_kernels
 from causeway.runners.cpu.packing import Packer, bytes_per_weight
 from causeway.runners.cpu.runner import CpuRunner
@@ -20,6 +22,7 @@ _STORED = {"bfloat16": "BF16", "float16": "F16"}
 # Roughly how many rows take as long to multiply as the weights take to read.
 _STEP_OVERHEAD_ROWS = {"avx512_bf16": 7, "portable": 1}
 _USUAL_STEP_OVERHEAD_ROWS = 4
+_SELF_DRAFT_WEIGHTS = 10**9  # in a smaller model, 4 bits lose too much to guess well
 
 
 def plan(checkpoint: Checkpoint, options: Options, device: str = "cpu") -> Plan:
@@ -48,26 +51,67 @@ def _weight_bytes(program: Program, options: Options, stored: str) -> int:
 def load(plan: Plan) -> CpuRunner:
     options = plan.options
     model = Model.open(plan.checkpoint)
-    shape = model.program.shape
-    exact = options.dtype == "float32"
     # The tensors themselves know their type better than the config does.
-    weight_bytes = _weight_bytes(model.program, options, model.weights.main_dtype())
-    context, blocks = replace(plan, needs=replace(plan.needs, weight_bytes=weight_bytes)).cache()
+    own_bytes = _weight_bytes(model.program, options, model.weights.main_dtype())
+    weight_bytes = own_bytes + (plan.draft.needs.weight_bytes if plan.draft else 0)
+    plan = replace(plan, needs=replace(plan.needs, weight_bytes=weight_bytes))
+    context, blocks = plan.cache()
 
     threads = options.threads or machine.usable_cores()
     instruction_set, kernels = load_kernels()
-    pool = kernels.Pool(threads)
-    packer = Packer(kernels, pool, options)
-    cache = kernels.Cache(shape.layers, blocks, shape.key_heads, shape.head_size, exact)
-    assembled = Assembler(kernels, model, packer).assemble(pool, cache)
-
     overhead = _STEP_OVERHEAD_ROWS.get(instruction_set, _USUAL_STEP_OVERHEAD_ROWS)
-    capacity = Capacity(
-        shape.vocabulary, context, blocks, step_overhead_rows=overhead if options.speculate else 0
-    )
-    description = (
+    capacity = Capacity(0, context, blocks, step_overhead_rows=overhead * options.speculate)
+    pool = kernels.Pool(threads)
+    cache = _cache(model, blocks, options)
+    packer = Packer(kernels, pool, options)
+    runner = _runner(model, packer, pool, cache, capacity)
+    model.weights.warn_of_unused()
+    runner.description = (
         f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
         f"{' and '.join(sorted(packer.formats))} weights"
-        + (", float32 arithmetic" if exact else "")
+        + (", float32 arithmetic" if options.dtype == "float32" else "")
     )
-    return CpuRunner(kernels, pool, assembled, capacity, description)
+
+    if plan.draft:
+        shares_cache = plan.draft.checkpoint is plan.checkpoint
+        if not shares_cache:
+            model = Model.open(plan.draft.checkpoint)
+            cache = _cache(model, blocks, plan.draft.options)
+            capacity = replace(capacity, context=min(context, plan.draft.needs.context))
+        draft = _runner(model, Packer(kernels, pool, plan.draft.options), pool, cache, capacity)
+        runner.draft = Draft(lambda: draft, plan.draft_cost, shares_cache)
+        runner.description += f", drafting with {plan.draft_name}"
+    elif _should_draft_for_itself(plan, model.program, blocks):
+
+        def build(stopping: threading.Event) -> CpuRunner:
+            # A pool of its own, as the engine's is in use. One thread leaves the engine's alone.
+            packer = Packer(kernels, kernels.Pool(1), Options(quantize="int4"), stopping)
+            return _runner(model, packer, pool, cache, capacity)
+
+        cost = model.program.weight_bytes("int4", 0) / own_bytes
+        runner.draft = Draft(InBackground(build).result, cost, shares_cache=True)
+        runner.description += ", drafting with its own weights in int4 once they are ready"
+    return runner
+
+
+def _cache(model: Model, blocks: int, options: Options) -> object:
+    shape = model.program.shape
+    exact = options.dtype == "float32"
+    return load_kernels()[1].Cache(shape.layers, blocks, shape.key_heads, shape.head_size, exact)
+
+
+def _runner(
+    model: Model, packer: Packer, pool: object, cache: object, capacity: Capacity
+) -> CpuRunner:
+    assembled = Assembler(packer.kernels, model, packer).assemble(pool, cache)
+    capacity = replace(capacity, vocabulary=model.program.shape.vocabulary)
+    return CpuRunner(packer.kernels, pool, assembled, capacity)
+
+
+def _should_draft_for_itself(plan: Plan, program: Program, blocks: int) -> bool:
+    """By default, where that pays and where the copy fits beside a cache that is full."""
+    options = plan.options
+    if options.draft_model != "auto" or not options.speculate or options.quantize:
+        return False
+    left = plan.spare() - blocks * plan.needs.block_bytes
+    return program.count_weights() >= _SELF_DRAFT_WEIGHTS and program.weight_bytes("int4", 0) < left

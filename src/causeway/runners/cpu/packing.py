@@ -1,6 +1,8 @@
 """Fusing tensors and streaming them into the kernels' matrices, a few megabytes at a time."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from types import ModuleType
 from typing import Any
 
@@ -57,8 +59,15 @@ def _pieces(parts: Sequence[Tensor], dtype: str, gated: bool, transposed: bool) 
 
 
 class Packer:
-    def __init__(self, kernels: ModuleType, pool: object, options: Options) -> None:
-        self._kernels = kernels
+    def __init__(
+        self,
+        kernels: ModuleType,
+        pool: object,
+        options: Options,
+        stopping: threading.Event | None = None,
+    ) -> None:
+        self._stopping = stopping
+        self.kernels = kernels
         self._pool = pool
         self._rounded_to = _ROUNDED_TO.get(options.dtype)
         self._quantize = options.quantize and options.quantize.upper()
@@ -95,10 +104,12 @@ class Packer:
         return packed(dtype, dtype)
 
     def fill(self, outputs: int, inputs: int, layout: str, pieces: Iterable[Array]) -> Any:
-        matrix = self._kernels.Matrix(outputs, inputs, self._kernels.Format[layout])
+        matrix = self.kernels.Matrix(outputs, inputs, self.kernels.Format[layout])
         done = 0
         rest = None
         for piece in pieces:
+            if self._stopping and self._stopping.is_set():
+                raise CancelledError
             rows = piece if rest is None else np.concatenate([rest, piece])
             count = len(rows) if done + len(rows) == outputs else len(rows) // PANEL * PANEL
             matrix.fill(self._pool, done, np.ascontiguousarray(rows[:count]))

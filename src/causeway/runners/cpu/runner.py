@@ -4,20 +4,19 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from causeway.runners.base import Capacity, Chunk, FinishedStep, Pick, Rules
+from causeway.runners.base import Capacity, Chunk, Draft, FinishedStep, Pick, Rules
 
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
 
 class CpuRunner:
-    def __init__(
-        self, kernels: ModuleType, pool: object, model: Any, capacity: Capacity, description: str
-    ) -> None:
+    def __init__(self, kernels: ModuleType, pool: object, model: Any, capacity: Capacity) -> None:
         self._kernels = kernels
         self._pool = pool
         self._model = model
         self.capacity = capacity
-        self.description = description
+        self.description = ""
+        self.draft: Draft | None = None
         self._rules: dict[int, Rules] = {}
         self._sequences: dict[int, object] = {}  # each slot's tokens, blocks and sampling, in C++
 

@@ -42,6 +42,11 @@ class Network:
         for layer in self.layers:
             layer.resize(blocks)
 
+    def share_cache(self, other: "Network") -> None:
+        for layer, theirs in zip(self.layers, other.layers, strict=True):
+            layer.keys = theirs.keys
+            layer.values = theirs.values
+
     def hidden_states(self, run: Operations, layout: Layout, adapters: Tensor) -> Tensor:
         """Of the output rows, after the last norm: [outputs, width]. `adapters` is by slot.
 

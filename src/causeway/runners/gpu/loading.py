@@ -2,14 +2,14 @@
 
 import gc
 import importlib.util
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from causeway.base.errors import LoadError, UnsupportedError
 from causeway.base.sampling import Sampling
 from causeway.models.model import Model
-from causeway.runners.base import BLOCK, Capacity, Chunk, Query, Rules, blocks_for
+from causeway.runners.base import BLOCK, Capacity, Chunk, Draft, Query, Rules, blocks_for
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.ladder import Rung, Trial, climb
 from causeway.runners.gpu.operations import TWINS, Operations, has_fast_dot, triton_operations
@@ -20,7 +20,8 @@ from causeway.runners.torch.devices import choose_dtype, free_memory, working_on
 
 STEP_TOKENS = 2048
 SEQUENCES = 256
-_STEP_OVERHEAD_ROWS = {None: 48, 8: 12, 4: 8}  # by the weights' bits
+_STEP_OVERHEAD_ROWS = {None: 48, "int8": 12, "int4": 8}
+_BITS = {None: None, "int8": 8, "int4": 4}
 _SPECULATING_SEQUENCES = 8  # with more, it pays better to overlap the host's work
 _MEASURED_SHARE = 0.92  # of the memory that the worst step leaves; the rest is for fragmentation
 
@@ -31,61 +32,104 @@ def highest_rung(device: torch.device) -> Rung:
     return Rung.GRAPHS if device.type == "cuda" and has_fast_dot(device) else Rung.TRITON
 
 
-def load(plan: Plan) -> GpuRunner:
-    options = plan.options
-    plan.spare()  # refuses a model that cannot fit, before its weights are fetched
-    model = Model.open(plan.checkpoint)
-    device = torch.device(plan.device)
-    dtype = choose_dtype(options.dtype, plan.device, plan.checkpoint.config.get("torch_dtype"))
-    dtype_name = str(dtype).removeprefix("torch.")
-    bits = int(options.quantize.removeprefix("int")) if options.quantize else None
+@dataclass(frozen=True)
+class _Loaded:
+    """A network, and the kernels that passed their self-check for it."""
 
-    rung = climb(Trial(model.program, plan.device, dtype_name, bits, highest_rung(device)))
-    if rung is None:
-        raise UnsupportedError("the native runner fails its self-check on this GPU")
-    run = TWINS if rung is Rung.TORCH else triton_operations(has_fast_dot(device))
-    capacity = Capacity(
-        model.program.shape.vocabulary,
-        context=min(options.max_context or plan.needs.context, plan.needs.context),
-        blocks=1,
-        step_tokens=STEP_TOKENS,
-        sequences=SEQUENCES,
-        step_overhead_rows=_STEP_OVERHEAD_ROWS[bits] if options.speculate else 0,
-        speculating_sequences=_SPECULATING_SEQUENCES,
-        overlaps=True,
-    )
+    network: Network
+    rung: Rung
+
+    @classmethod
+    def of(cls, plan: Plan, dtype: torch.dtype) -> "_Loaded":
+        model = Model.open(plan.checkpoint)
+        device = torch.device(plan.device)
+        bits = _BITS[plan.options.quantize]
+        rung = climb(Trial(model.program, plan.device, _name(dtype), bits, highest_rung(device)))
+        if rung is None:
+            raise UnsupportedError("the native runner fails its self-check on this GPU")
+        network = Network(model, Loader(model, device, dtype, bits))
+        model.weights.warn_of_unused()
+        return cls(network, rung)
+
+    @property
+    def operations(self) -> Operations:
+        if self.rung is Rung.TORCH:
+            return TWINS
+        return triton_operations(has_fast_dot(self.network.device))
+
+    def runner(self, capacity: Capacity) -> GpuRunner:
+        capacity = replace(capacity, vocabulary=self.network.program.shape.vocabulary)
+        return GpuRunner(self.network, self.operations, capacity, self.rung is Rung.GRAPHS)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def load(plan: Plan) -> GpuRunner:
+    plan.spare()  # refuses a model that cannot fit, before its weights are fetched
     try:
-        with working_on(device):
-            network = Network(model, Loader(model, device, dtype, bits))
-            model.weights.warn_of_unused()
-            spare = _spare_after_worst_step(network, run, capacity, rung, plan.needs.block_bytes)
-            context, blocks = plan.cache(spare, _MEASURED_SHARE)
-            network.resize_cache(blocks + 1)
-            capacity = replace(capacity, context=context, blocks=blocks)
-            runner = GpuRunner(network, run, capacity, use_graphs=rung is Rung.GRAPHS)
+        with working_on(torch.device(plan.device)):
+            return _load(plan)
     except torch.OutOfMemoryError:
         raise LoadError(
             f"{plan.checkpoint.folder.name} does not fit on {plan.device}: "
             "set quantize to int8 or int4, lower max_context, or use a larger GPU"
         ) from None
-    weights = f"{options.quantize} weights, " if bits else ""
-    runner.description = f"native runner, {plan.device}, {rung.title}, {weights}{dtype_name}"
+
+
+def _load(plan: Plan) -> GpuRunner:
+    options = plan.options
+    dtype = choose_dtype(options.dtype, plan.device, plan.checkpoint.config.get("torch_dtype"))
+    model = _Loaded.of(plan, dtype)
+    draft = _Loaded.of(plan.draft, dtype) if plan.draft else None
+    capacity = Capacity(
+        model.network.program.shape.vocabulary,
+        context=min(options.max_context or plan.needs.context, plan.needs.context),
+        blocks=1,
+        step_tokens=STEP_TOKENS,
+        sequences=SEQUENCES,
+        step_overhead_rows=_STEP_OVERHEAD_ROWS[options.quantize] if options.speculate else 0,
+        speculating_sequences=_SPECULATING_SEQUENCES,
+        overlaps=True,
+    )
+    spare = _spare_after_worst_step(model, capacity, plan.needs.block_bytes)
+    context, blocks = plan.cache(spare, _MEASURED_SHARE)
+    model.network.resize_cache(blocks + 1)
+    capacity = replace(capacity, context=context, blocks=blocks)
+    runner = model.runner(capacity)
+    weights = f"{options.quantize} weights, " if options.quantize else ""
+    runner.description = (
+        f"native runner, {plan.device}, {model.rung.title}, {weights}{_name(dtype)}"
+    )
+
+    if draft and plan.draft:
+        if shares_cache := plan.draft.checkpoint is plan.checkpoint:
+            draft.network.share_cache(model.network)
+        else:
+            draft.network.resize_cache(blocks + 1)
+        drafts = draft.runner(replace(capacity, context=min(context, plan.draft.needs.context)))
+        runner.draft = Draft(lambda: drafts, plan.draft_cost, shares_cache)
+        runner.description += f", drafting with {plan.draft_name}"
     return runner
 
 
-def _spare_after_worst_step(
-    network: Network, run: Operations, capacity: Capacity, rung: Rung, block_bytes: int
-) -> int:
+def _spare_after_worst_step(model: _Loaded, capacity: Capacity, block_bytes: int) -> int:
     """The free memory while the graphs and the working memory of the largest step are held.
 
     The step's results mean nothing, so all its tokens share one block of the cache.
     """
+    network = model.network
     # No sequence can be longer than a cache that took all the memory.
     context = min(capacity.context, (free_memory(network.device) // block_bytes + 1) * BLOCK)
     network.resize_cache(2)
-    runner = GpuRunner(network, run, capacity, use_graphs=rung is Rung.GRAPHS)
+    runner = model.runner(capacity)
     # Only attention in PyTorch takes more memory at the end of a long text than at its start.
-    end = context if run.attention is TWINS.attention else min(context, capacity.step_tokens)
+    end = (
+        context
+        if model.operations.attention is TWINS.attention
+        else min(context, capacity.step_tokens)
+    )
     count = min(end, capacity.step_tokens)
     costly = Sampling(top_k=0, top_p=0.9, typical_p=0.9, frequency_penalty=1)
     chunks = []

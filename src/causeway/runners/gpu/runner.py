@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from causeway.runners.base import Capacity, Chunk, Rules
+from causeway.runners.base import Capacity, Chunk, Draft, Rules
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.graphs import Graphs
 from causeway.runners.gpu.operations import Operations
@@ -25,6 +25,7 @@ class GpuRunner:
         self.network = network
         self.capacity = capacity
         self.description = ""
+        self.draft: Draft | None = None
         self.device = network.device
         self.dtype = network.dtype
         self._run = run

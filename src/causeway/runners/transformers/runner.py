@@ -10,7 +10,7 @@ import torch
 
 from causeway.base import machine
 from causeway.checkpoint.config import static_rope_length
-from causeway.runners.base import Capacity, Chunk, Rules
+from causeway.runners.base import Capacity, Chunk, Draft, Rules
 from causeway.runners.plan import Plan
 from causeway.runners.torch.devices import free_memory, working_on
 from causeway.runners.torch.layout import StagedLayout
@@ -36,6 +36,8 @@ class _Pass:
 
 
 class TransformersRunner:
+    draft: Draft | None = None
+
     def __init__(self, plan: Plan) -> None:
         checkpoint = plan.checkpoint
         options = plan.options
