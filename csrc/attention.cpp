@@ -4,6 +4,9 @@
 // So a query's bits are the same whether one thread walks its spans or many share them out.
 #include "attention.h"
 
+#include <atomic>
+#include <stdexcept>
+
 #include "tile.h"
 
 namespace causeway {
@@ -11,7 +14,8 @@ namespace {
 
 constexpr int kSpan = 256;
 constexpr int kSpanBlocks = kSpan / kBlock;
-constexpr int kBundle = 24;  // queries that read a span together
+constexpr int kBundle = 24;          // queries that read a span together
+constexpr size_t kWaveSpans = 1024;  // partial results held at once, however many threads there are
 
 // Queries of one chunk that share a key head: consecutive in the order (token, head in the group).
 struct Bundle {
@@ -213,6 +217,7 @@ void Attender::run(const AttentionLayer& layer, std::span<const Token> tokens, R
 
 void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv) {
   const int size = cache_.head_size;
+  std::atomic<bool> finite = true;
   pool_.for_rows(tokens.size(), [&](int row, int) {
     for (int head = 0; head < layer.heads + cache_.heads; ++head) {
       float* x = qkv[row] + head * size;
@@ -223,10 +228,13 @@ void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> t
     const Token& token = tokens[row];
     for (int head = 0; head < cache_.heads; ++head) {
       const float* key = qkv[row] + (layer.heads + head) * size;
-      cache_.put(layer.layer, token.chunk->blocks[token.position / kBlock], head,
-                 token.position % kBlock, key, key + cache_.heads * size);
+      if (!cache_.put(layer.layer, token.chunk->blocks[token.position / kBlock], head,
+                      token.position % kBlock, key, key + cache_.heads * size))
+        finite = false;
     }
   });
+  // The cache holds no NaN, so later tokens would not show that this one was broken.
+  if (!finite) throw std::domain_error("the model computed a key or value that is not finite");
 }
 
 template <class Layout>
@@ -259,26 +267,31 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens
     return;
   }
 
-  // Few queries, perhaps over a long context: a span is a task.
-  std::vector<std::pair<const Bundle*, int>> tasks;
-  for (const Bundle& bundle : bundles) {
-    for (int span = first_span(bundle); span < end_span(bundle); ++span) {
-      tasks.emplace_back(&bundle, span);
+  // Few queries, perhaps over a long context: a span is a task. Bundles go in waves.
+  for (auto next = bundles.begin(); next != bundles.end();) {
+    std::vector<std::pair<const Bundle*, int>> tasks;
+    std::vector<size_t> first_tasks;  // of each bundle in the wave
+    for (; next != bundles.end() && tasks.size() < kWaveSpans; ++next) {
+      first_tasks.push_back(tasks.size());
+      for (int span = first_span(*next); span < end_span(*next); ++span) {
+        tasks.emplace_back(&*next, span);
+      }
     }
-  }
-  space = partials_.reserve<float>(tasks.size() * kBundle * stride);
-  pool_.run(tasks.size(), [&](int index, int) {
-    BundleReader<Layout> reader(layer, cache_, *tasks[index].first);
-    reader.gather_queries(qkv);
-    reader.read_span(tasks[index].second, partial(index));
-  });
-  size_t index = 0;
-  for (const Bundle& bundle : bundles) {
-    const Partial total = partial(index++);
-    for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
-      total.merge(partial(index++), bundle.count);
-    }
-    BundleReader<Layout>(layer, cache_, bundle).write(total, out);
+    space = partials_.reserve<float>(tasks.size() * kBundle * stride);
+    pool_.run(tasks.size(), [&](int index, int) {
+      BundleReader<Layout> reader(layer, cache_, *tasks[index].first);
+      reader.gather_queries(qkv);
+      reader.read_span(tasks[index].second, partial(index));
+    });
+    pool_.for_rows(first_tasks.size(), [&](int row, int) {
+      size_t index = first_tasks[row];
+      const Bundle& bundle = *tasks[index].first;
+      const Partial total = partial(index);
+      for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
+        total.merge(partial(++index), bundle.count);
+      }
+      BundleReader<Layout>(layer, cache_, bundle).write(total, out);
+    });
   }
 }
 

@@ -213,7 +213,10 @@ CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   m.def("instruction_sets", &instruction_sets);
   m.def("pick", &pick_rows, "pool"_a, "logits"_a.noconvert(), "queries"_a);
-  nb::class_<Pool>(m, "Pool").def(nb::init<int>(), "threads"_a);
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<int>(), "threads"_a)
+      .def_rw("task_counts", &Pool::task_counts);
+  m.def("scratch_grown", [] { return Scratch::grown.load(); });
   nb::class_<Sequence>(m, "Sequence")
       .def("__init__", &make_sequence, "rules"_a, "tokens"_a, "blocks"_a);
   bind_weights(m);

@@ -55,8 +55,8 @@ class Cache {
     return keys<Layout>(layer, block, head) + half_page(head_size);
   }
 
-  // `key` and `value` may be read up to a vector past their ends.
-  void put(int layer, int block, int head, int token, const float* key, const float* value) {
+  // Returns whether they were finite. `key` and `value` may be read up to a vector past their ends.
+  bool put(int layer, int block, int head, int token, const float* key, const float* value) {
     with_layout([&]<class Layout>() {
       scatter(key, keys<Layout>(layer, block, head),
               [&](int d) { return Layout::index(d, token); });
@@ -64,6 +64,11 @@ class Cache {
         return d / kPanel * kPanel * kBlock + Layout::index(token, d % kPanel);
       });
     });
+    Floats faults{};  // NaN where a number is not finite
+    for (int d = 0; d < head_size; d += kLanes) {
+      faults += iota() + d < head_size ? load(key + d) * 0.0f + load(value + d) * 0.0f : Floats{};
+    }
+    return sum(faults) == 0;
   }
 
   const int layers, blocks, heads, head_size;

@@ -34,14 +34,4 @@ inline std::vector<std::string> instruction_sets() {
   return sets;
 }
 
-// On Zen 3 and 4's family, fetching a single stream by hand only gets in the hardware's way.
-inline bool prefetches_streams_itself() {
-#if defined(__x86_64__)
-  static const bool itself = __builtin_cpu_is("amdfam19h");
-  return itself;
-#else
-  return false;
-#endif
-}
-
 }  // namespace causeway

@@ -1,7 +1,6 @@
 // The product's loops: stage the inputs, then for each panel, each slice and each tile.
 #include "matmul.h"
 
-#include "cpu.h"
 #include "tile.h"
 
 namespace causeway {
@@ -13,8 +12,13 @@ constexpr int kSlice = (16 << 10) / (kPanel * sizeof(Input));
 
 // A tile that decodes its own weights needs registers for that too. Up to two of them are quicker
 // than decoding once into memory.
-constexpr int kStreamedHeight = std::max(1, kTileRows * 2 / 3), kStreamedRows = 2 * kStreamedHeight;
-constexpr int kPrefetchLead = 4096;  // bytes
+constexpr int kStreamedHeight = std::max(1, kTileRows * 2 / 3);
+// Where vectors are short, that leaves room for few rows. Half a panel wide, a tile has twice as
+// many.
+constexpr bool kHasNarrowTiles = kPanelVectors >= 4;
+constexpr int kNarrowHeight = 2 * kStreamedHeight;
+constexpr int kStreamedRows = 2 * (kHasNarrowTiles ? kNarrowHeight : kStreamedHeight);
+constexpr int kPrefetchLead = 2048;  // bytes
 // Bytes that each of several tiles prefetches in a step. Narrow vectors leave few loads to spare.
 constexpr int kSharedFetch = std::max(2 * kCacheLine, 4 * kVectorBytes);
 constexpr int kRowsAhead = 12;
@@ -65,20 +69,55 @@ struct Staged<InputGroup> {
 };
 
 // Few rows: memory is the limit, so each tile decodes weights in its registers as they stream by.
-// Calls run(tile, row, prefetch) on each. If there are several, they share fetching the next panel.
+// Calls run(tile, row, prefetch) on each. Between them the tiles fetch the next panel.
 template <int Tallest, class Run>
 INLINE void stream_panel(const void* panel, size_t bytes, int rows, Rows sums, Run run) {
-  const int tiles = ceil_div(rows, Tallest);
-  Prefetch prefetch(panel, tiles == 1 ? kPrefetchLead : bytes, ceil_div(kCacheLine, tiles));
-  if (rows == 1 && prefetches_streams_itself()) prefetch = Prefetch(panel, 0, 0);
+  PrefetchNextPanel prefetch(panel, bytes, ceil_div(kCacheLine, ceil_div(rows, Tallest)));
   for_tiles<Tallest>(rows, [&]<int Height>(int row) {
-    Prefetch ahead = prefetch;
+    PrefetchNextPanel ahead = prefetch;
     Tile<Height> tile;
     tile.clear();
     run(tile, row, ahead);
     tile.save(sums.from(row));
     prefetch = ahead;
   });
+}
+
+// Bytes that a narrow tile prefetches in a step.
+template <class Reader>
+constexpr int kNarrowFetch = round_up(Reader::kStepBytes / 2, kCacheLine);
+
+// One half of a slice's columns, times one tile of rows. Returns the reader, past the slice. Out of
+// line, so that the loop has all the registers.
+template <int Half, int Height, class Input, class Reader>
+__attribute__((noinline)) Reader stream_half(const Input* x, Reader panel, int steps, bool first,
+                                             Prefetch& prefetch, Rows sums) {
+  Prefetch ahead = prefetch;
+  Tile<Height, kPanelVectors / 2, Half * kPanelVectors / 2> tile;
+  first ? tile.clear() : tile.resume(sums);
+  tile.template accumulate<kSlice<Input>, kNarrowFetch<Reader>>(x, panel, steps, ahead);
+  tile.save(sums);
+  prefetch = ahead;
+  return panel;
+}
+
+// A few more rows, as when a draft is verified: narrow tiles take turns on each slice while it is
+// in the first-level cache.
+template <class Input, class Reader>
+void stream_halves(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
+  constexpr int kSliceSteps = kSlice<Input> / kStep;
+  const int passes = 2 * ceil_div(rows, kNarrowHeight);
+  const int pace = ceil_div(kCacheLine * Reader::kStepBytes, passes * kNarrowFetch<Reader>);
+  for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
+    const int count = std::min(steps, kSliceSteps);
+    const Reader start = panel;
+    Prefetch prefetch(position(start), kSliceSteps * Reader::kStepBytes + kPrefetchLead, pace);
+    for_tiles<kNarrowHeight>(rows, [&]<int Height>(int row) {
+      const Input* inputs = x.at(slice, first_row + row);
+      stream_half<0, Height>(inputs, start, count, slice == 0, prefetch, sums.from(row));
+      panel = stream_half<1, Height>(inputs, start, count, slice == 0, prefetch, sums.from(row));
+    });
+  }
 }
 
 // One slice, already unpacked, times every row.
@@ -106,7 +145,7 @@ void reuse_panel(Staged<Input> x, int first_row, int rows, Reader panel, int ste
   int pace = ceil_div(kCacheLine * Reader::kStepBytes, kSharedFetch * ceil_div(rows, kTileRows));
   for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
     int count = std::min(steps, kSliceSteps);
-    Prefetch prefetch(panel.at, kSliceSteps * Reader::kStepBytes, pace);
+    Prefetch prefetch(position(panel), kSliceSteps * Reader::kStepBytes, pace);
     const Input* weights = unpacked;
     if constexpr (std::is_same_v<Reader, Unpacked<Input>>) {
       weights = panel.at;
@@ -122,21 +161,24 @@ template <class Input, Reads<Input> Reader>
 void multiply_panel(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
   constexpr int kSliceSteps = kSlice<Input> / kStep;
   if (rows > kStreamedRows) return reuse_panel(x, first_row, rows, panel, steps, sums);
-  auto run = [&](auto& tile, int row, Prefetch& prefetch) INLINED {
+  if constexpr (kHasNarrowTiles) {
+    if (rows > kStreamedHeight) return stream_halves(x, first_row, rows, panel, steps, sums);
+  }
+  auto run = [&](auto& tile, int row, auto& prefetch) INLINED {
     Reader weights = panel;
     for (int slice = 0, left = steps; left > 0; ++slice, left -= kSliceSteps) {
       tile.template accumulate<kSlice<Input>>(x.at(slice, first_row + row), weights,
                                               std::min(left, kSliceSteps), prefetch);
     }
   };
-  stream_panel<kStreamedHeight>(panel.at, steps * Reader::kStepBytes, rows, sums, run);
+  stream_panel<kStreamedHeight>(position(panel), steps * Reader::kStepBytes, rows, sums, run);
 }
 
 // A tile is half as tall here, since it holds integer sums beside its floats.
 template <int Bits>
 void multiply_panel(Staged<InputGroup> x, int first_row, int rows, Quantized<Bits> panel, int,
                     Rows sums) {
-  auto run = [&](auto& tile, int row, Prefetch& prefetch) INLINED {
+  auto run = [&](auto& tile, int row, auto& prefetch) INLINED {
     Quantized<Bits> weights = panel;
     const InputGroup* inputs = x.data + (first_row + row) * x.groups;
     for (size_t group = 0; group < x.groups; ++group) {

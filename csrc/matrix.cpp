@@ -124,7 +124,7 @@ void Matrix::fill(Pool& pool, int first, int count, const void* rows) {
 
 void Matrix::compress(int panel, const std::vector<Bf16>& paired) {
   constexpr uint8_t kAbsent = 16;
-  constexpr int kUnit = 4 * Compact::kVectorWeights;
+  constexpr int kUnit = 4 * Indexed::kVectorWeights;
   Code& code = codes_[panel];
   code.table = commonest_high_bytes(paired);
   std::array<uint8_t, 256> index_of;
@@ -136,7 +136,7 @@ void Matrix::compress(int panel, const std::vector<Bf16>& paired) {
   for (size_t first = 0; first < paired.size(); first += kUnit, to += 3 * kVectorBytes) {
     uint8_t indices[2 * kVectorBytes];
     UNROLL for (int run = 0; run < kUnit / 8; ++run) {
-      int vector = run * 8 / Compact::kVectorWeights, lane = run * 8 % Compact::kVectorWeights;
+      int vector = run * 8 / Indexed::kVectorWeights, lane = run * 8 % Indexed::kVectorWeights;
       int byte = vector / 2 * kVectorBytes + lane * 2 + vector % 2 * 8;
       for (size_t at = first + run * 8; at < first + run * 8 + 8; ++at, ++byte) {
         uint16_t weight = uint16_t(paired[at]);
@@ -150,7 +150,7 @@ void Matrix::compress(int panel, const std::vector<Bf16>& paired) {
     Bytes low = load<Bytes>(indices) & 15, high = load<Bytes>(indices + kVectorBytes) & 15;
     store(to + 2 * kVectorBytes, low | high << 4);
   }
-  code.exceptions.push_back({-1, 0, 0});
+  code.exceptions.push_back(kNoMoreExceptions);
   code.exceptions.shrink_to_fit();
 }
 

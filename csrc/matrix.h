@@ -45,8 +45,8 @@ class Matrix {
       case Format::kBf16:
         return visit(Paired{reinterpret_cast<const Bf16*>(data)});
       case Format::kCompact:
-        return visit(
-            Compact{load_table(codes_[panel].table.data()), data, codes_[panel].exceptions.data()});
+        return visit(Compact{{load_table(codes_[panel].table.data()), data},
+                             codes_[panel].exceptions.data()});
       case Format::kInt8:
         return visit(Quantized<8>{data});
       case Format::kInt4:
@@ -58,7 +58,7 @@ class Matrix {
   // What a Compact panel needs beside its stream.
   struct Code {
     std::array<uint8_t, 16> table{};
-    std::vector<Exception> exceptions{{-1, 0, 0}};
+    std::vector<Exception> exceptions{kNoMoreExceptions};
   };
 
   uint8_t* start(int panel) const { return pages_.data() + panel * panel_bytes_; }

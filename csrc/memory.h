@@ -3,10 +3,18 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <new>
 #include <utility>
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(address, bytes)
+#endif
 
 namespace causeway {
 
@@ -33,6 +41,7 @@ class Pages {
 #ifdef MADV_HUGEPAGE
     madvise(data_, bytes, MADV_HUGEPAGE);  // a last, partial huge page stays in small ones
 #endif
+    limit(bytes);
   }
 
   Pages(Pages&& other) noexcept { *this = std::move(other); }
@@ -45,10 +54,19 @@ class Pages {
   }
 
   ~Pages() {
-    if (base_) munmap(base_, mapped_);
+    if (!base_) return;
+    ASAN_UNPOISON_MEMORY_REGION(base_, mapped_);
+    munmap(base_, mapped_);
   }
 
   uint8_t* data() const { return data_; }
+
+  // Has AddressSanitizer, which does not watch mapped memory, report any use outside the first
+  // bytes.
+  void limit([[maybe_unused]] size_t bytes) const {
+    ASAN_POISON_MEMORY_REGION(base_, mapped_);
+    ASAN_UNPOISON_MEMORY_REGION(data_, bytes);
+  }
 
  private:
   static constexpr int kHugePage = 2 << 20;
@@ -60,12 +78,16 @@ class Pages {
 // Working space that only grows. Growing discards what it held.
 class Scratch {
  public:
+  static inline std::atomic<size_t> grown = 0;  // bytes, by all of them since the process began
+
   template <class T>
   T* reserve(size_t count) {
     if (count * sizeof(T) > capacity_) {
       pages_ = Pages(2 * count * sizeof(T));
+      grown += 2 * count * sizeof(T) - capacity_;
       capacity_ = 2 * count * sizeof(T);
     }
+    pages_.limit(count * sizeof(T));
     return reinterpret_cast<T*>(pages_.data());
   }
 

@@ -10,6 +10,7 @@
 // where weights(vector) gives a vector's worth of the panel's columns.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "simd.h"
@@ -73,61 +74,100 @@ struct Paired {
   }
 };
 
-// A weight of a Compact panel whose high byte is not in the panel's table.
-struct Exception {
-  int32_t step;
-  uint16_t index;  // within the step, as Paired counts
-  uint16_t value;
-};
-
-// Paired, without loss, in 12 bits a weight. Nearly all of a trained panel's high bytes (the sign
-// and most of the exponent) are among 16 values, so each is stored as an index into a table. Three
-// vectors hold four vectors of Paired:
+// Paired in 12 bits a weight. Nearly all of a trained panel's high bytes (the sign and most of the
+// exponent) are among 16 values, so each is stored as an index into a table. Three vectors hold
+// four vectors of Paired:
 //
 //   | low bytes of 0 and 1 | low bytes of 2 and 3 | indices: 0 and 1 in bits 0-3, 2 and 3 in 4-7 |
 //
 // The bytes of two vectors alternate in runs of 8, which is the order that `zip` undoes.
-struct Compact {
+struct Indexed {
   static constexpr int kStepBytes = kStepWeights * 3 / 2;
   static constexpr int kVectorWeights = kVectorBytes / 2;
 
   Bytes table;
   const uint8_t* at;
-  const Exception* exception;  // in order of step, ended by one that is never reached
-  int step = 0;
 
   template <class Visit>
   INLINE void pairs(Visit visit) {
-    constexpr int kVectors = kStepWeights / kVectorWeights;
-    Shorts weights[kVectors];
-    UNROLL for (int i = 0; i < kVectors; i += 4, at += 3 * kVectorBytes) {
-      Bytes indices = load<Bytes>(at + 2 * kVectorBytes);
-      UNROLL for (int half = 0; half < 2; ++half) {
-        Bytes low = load<Bytes>(at + half * kVectorBytes);
-        Bytes high = look_up(table, (Bytes)((Words)indices >> 4 * half & 0x0f0f0f0f));
-        weights[i + 2 * half] = zip<false>(low, high);
-        weights[i + 2 * half + 1] = zip<true>(low, high);
-      }
-    }
-    // Patched before the multiply: a correction added afterwards would change the sum's bits.
-    for (; __builtin_expect(exception->step == step, false); ++exception) {
-      UNROLL for (int i = 0; i < kVectors; ++i) {
-        uint16_t lane = exception->index - i * kVectorWeights;
-        weights[i] = iota<Shorts>() == lane ? exception->value - Shorts{} : weights[i];
-      }
-    }
-    ++step;
     UNROLL for (int pair = 0; pair < kStep / 2; ++pair) {
-      visit(pair,
-            [&](int vector) INLINED { return (Words)weights[pair * kPanelVectors + vector]; });
+      visit(pair, [&](int vector) INLINED { return decode(pair * kPanelVectors + vector); });
     }
+    at += kStepBytes;
   }
 
   template <class Visit>
   INLINE void floats(Visit visit) {
     split_pairs(*this, visit);
   }
+
+ private:
+  // The compiler shares the work that neighbouring vectors have in common.
+  INLINE Words decode(int vector) const {
+    const uint8_t* unit = at + vector / 4 * 3 * kVectorBytes;
+    const int half = vector / 2 % 2;
+    Bytes low = load<Bytes>(unit + half * kVectorBytes);
+    Words indices = load<Words>(unit + 2 * kVectorBytes) >> 4 * half & 0x0f0f0f0f;
+    Bytes high = look_up(table, (Bytes)indices);
+    return (Words)(vector % 2 ? zip<true>(low, high) : zip<false>(low, high));
+  }
 };
+
+// A weight whose high byte is not in its panel's table.
+struct Exception {
+  int32_t step;
+  uint16_t index;  // within the step, as Paired counts
+  uint16_t value;
+};
+constexpr Exception kNoMoreExceptions{INT32_MAX, 0, 0};
+
+// Indexed with its exceptions, which makes it lossless.
+struct Compact {
+  static constexpr int kStepBytes = Indexed::kStepBytes;
+
+  Indexed indexed;
+  const Exception* exception;  // in order of step
+  int step = 0;
+};
+
+// Cuts the next `steps` of a panel into runs, and calls visit(reader, steps) on each.
+template <class Reader, class Visit>
+INLINE void for_runs(Reader& panel, int steps, Visit visit) {
+  visit(panel, steps);
+}
+
+// The inner loop never looks for exceptions: a step that has any is a run of its own. They are put
+// in before the multiply, as a correction added afterwards would change the sum's bits.
+template <class Visit>
+INLINE void for_runs(Compact& panel, int steps, Visit visit) {
+  for (const int end = panel.step + steps;; ++panel.step) {
+    const int plain_end = std::min(end, panel.exception->step);
+    visit(panel.indexed, plain_end - panel.step);
+    if ((panel.step = plain_end) == end) return;
+
+    alignas(kVectorBytes) Bf16 patched[kStepWeights];
+    panel.indexed.pairs([&](int pair, auto weights) INLINED {
+      UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+        store(patched + Paired::index(2 * pair, vector * kLanes), weights(vector));
+      }
+    });
+    for (; panel.exception->step == panel.step; ++panel.exception) {
+      patched[panel.exception->index] = Bf16(panel.exception->value);
+    }
+    Paired paired{patched};
+    visit(paired, 1);
+  }
+}
+
+// Where a reader has got to in memory.
+template <class Reader>
+INLINE const void* position(const Reader& panel) {
+  if constexpr (std::is_same_v<Reader, Compact>) {
+    return panel.indexed.at;
+  } else {
+    return panel.at;
+  }
+}
 
 // Whether a reader can hand out weights for inputs of a type.
 template <class Reader, class Input>
@@ -153,13 +193,15 @@ INLINE void read_step(Reader& reader, Visit visit) {
 // Copies the next `steps` of a panel into the layout that suits a type of input.
 template <class Input, class Reader>
 INLINE void unpack(Reader& reader, int steps, Input* to) {
-  for (int step = 0; step < steps; ++step, to += kStepWeights) {
-    read_step<Input>(reader, [&](int input, auto weights) INLINED {
-      UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-        store(to + Unpacked<Input>::index(input, vector * kLanes), weights(vector));
-      }
-    });
-  }
+  for_runs(reader, steps, [&](auto& run, int count) INLINED {
+    for (int step = 0; step < count; ++step, to += kStepWeights) {
+      read_step<Input>(run, [&](int input, auto weights) INLINED {
+        UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+          store(to + Unpacked<Input>::index(input, vector * kLanes), weights(vector));
+        }
+      });
+    }
+  });
 }
 
 }  // namespace causeway

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "memory.h"
 
@@ -19,9 +21,13 @@ class Pool {
 
   int threads() const { return threads_; }
 
+  // If set, takes each job's number of tasks. That shows how work would spread over any machine.
+  std::optional<std::vector<int>> task_counts;
+
   // Calls task(index, thread) for every index below `tasks`. The caller is thread 0.
   template <class Task>
   void run(int tasks, const Task& task) {
+    if (task_counts) task_counts->push_back(tasks);
     if (tasks <= 1 || threads_ == 1) {
       for (int index = 0; index < tasks; ++index) task(index, 0);
       return;

@@ -79,7 +79,7 @@ struct Quantized {
   // rows: [Height, stride] groups.
   template <int Height>
   INLINE void multiply(const InputGroup* rows, size_t stride, Tile<Height>& tile,
-                       Prefetch& prefetch) {
+                       PrefetchNextPanel& prefetch) {
     prefetch.advance<kGroupBytes>();
     Ints exact[Height][kPanelVectors];
     UNROLL for (int row = 0; row < Height; ++row) {

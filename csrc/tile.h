@@ -28,6 +28,28 @@ struct Prefetch {
   }
 };
 
+// The same for the panel after this one, fetched from a few places at once. A core keeps more
+// misses in flight on several streams than on one, which is a fifth more bandwidth on Zen 3.
+struct PrefetchNextPanel {
+  uintptr_t at;
+  size_t bytes;  // in a panel
+  int pace;
+
+  PrefetchNextPanel(const void* panel, size_t bytes, int pace)
+      : at(reinterpret_cast<uintptr_t>(panel) + bytes), bytes(bytes), pace(pace) {}
+
+  template <int Bytes>
+  INLINE void advance() {
+    constexpr int kLines = Bytes / kCacheLine;
+    constexpr int kStreams = kLines <= 4 ? kLines : 3;
+    UNROLL for (int line = 0; line < kLines; line += kStreams, at += pace) {
+      UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(reinterpret_cast<const void*>(at + stream * (bytes / kStreams)));
+      }
+    }
+  }
+};
+
 INLINE Floats multiply_add(Floats weights, const float* input, Floats sum) {
   return fma_in_place(weights, splat(*input), sum);
 }
@@ -36,9 +58,11 @@ INLINE Floats multiply_add(Words weights, const Bf16* pair, Floats sum) {
   return dot_pairs(weights, splat(load<uint32_t>(pair)), sum);
 }
 
-template <int Height>
+// Sums for some rows, and for `Vectors` of a panel's columns from the `First` vector on. A narrow
+// tile has room for more rows, so that each weight is decoded once for all of them.
+template <int Height, int Vectors = kPanelVectors, int First = 0>
 struct Tile {
-  Floats sums[Height][kPanelVectors];
+  Floats sums[Height][Vectors];
 
   INLINE void clear() {
     each([](Floats& sum, int, int) INLINED { sum = Floats{}; });
@@ -55,26 +79,28 @@ struct Tile {
   // inputs: [Height, Stride], float or Bf16. A step prefetches as much as it reads, up to
   // MostAhead.
   template <int Stride, int MostAhead = INT_MAX, class Input, class Reader>
-  INLINE void accumulate(const Input* inputs, Reader& panel, int steps, Prefetch& prefetch) {
-    _Pragma("GCC unroll 1") for (int step = 0; step < steps; ++step, inputs += kStep) {
-      prefetch.advance<std::min(Reader::kStepBytes, MostAhead)>();
-      read_step<Input>(panel, [&](int input, auto weights) INLINED {
-        each([&](Floats& sum, int row, int column) INLINED {
-          sum = multiply_add(weights(column / kLanes), inputs + row * Stride + input, sum);
+  INLINE void accumulate(const Input* inputs, Reader& panel, int steps, auto& prefetch) {
+    for_runs(panel, steps, [&](auto& run, int count) INLINED {
+      _Pragma("GCC unroll 1") for (int step = 0; step < count; ++step, inputs += kStep) {
+        prefetch.template advance<std::min(Reader::kStepBytes, MostAhead)>();
+        read_step<Input>(run, [&](int input, auto weights) INLINED {
+          each([&](Floats& sum, int row, int column) INLINED {
+            sum = multiply_add(weights(column / kLanes), inputs + row * Stride + input, sum);
+          });
         });
-      });
-    }
+      }
+    });
   }
 
  private:
   // The shorter side runs innermost, since its operands must all be in registers at once.
   template <class Visit>
   INLINE void each(Visit visit) {
-    UNROLL for (int i = 0; i < Height * kPanelVectors; ++i) {
-      constexpr bool kByRow = kPanelVectors < Height;
-      const int row = kByRow ? i / kPanelVectors : i % Height;
-      const int vector = kByRow ? i % kPanelVectors : i / Height;
-      visit(sums[row][vector], row, vector * kLanes);
+    UNROLL for (int i = 0; i < Height * Vectors; ++i) {
+      constexpr bool kByRow = Vectors < Height;
+      const int row = kByRow ? i / Vectors : i % Height;
+      const int vector = kByRow ? i % Vectors : i / Height;
+      visit(sums[row][vector], row, (First + vector) * kLanes);
     }
   }
 };
