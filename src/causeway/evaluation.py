@@ -11,6 +11,7 @@ from causeway.service.parameters import NEW_TOKENS, parse_parameters
 from causeway.service.request import Request
 
 try:
+    import lm_eval.models  # noqa: F401 (the harness registers its own only while there are none)
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
 except ImportError:
