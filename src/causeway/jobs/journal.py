@@ -44,7 +44,9 @@ class Output:
             self._lock()
             if not overwrite and path.stat().st_size:
                 self._resume()
-            self.save()  # first, so that the journal never claims more than is there
+            self._write_journal(
+                finished=False
+            )  # first, so that the journal never claims more than is there
             self._file.truncate(self._size)
         except BaseException:
             self._file.close()
@@ -66,6 +68,17 @@ class Output:
             self.save()
 
     def save(self, finished: bool = False) -> None:
+        """An editor saves by renaming a new file over the old one, which stays open here."""
+        ours = os.fstat(self._file.fileno())
+        is_there = self._path.exists() and os.path.samestat(ours, self._path.stat())
+        if not is_there or ours.st_size != self._size:
+            raise CausewayError(
+                f"{self._path} was changed or replaced while this job was writing it: "
+                "run this again, with --overwrite if its rows were edited"
+            )
+        self._write_journal(finished)
+
+    def _write_journal(self, finished: bool) -> None:
         os.fsync(self._file.fileno())
         progress = {
             "rows": self.rows,

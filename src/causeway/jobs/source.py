@@ -12,6 +12,7 @@ from typing import TextIO
 import charset_normalizer
 
 from causeway.base.errors import brief
+from causeway.base.files import version_of
 from causeway.jobs import records, tables
 from causeway.jobs.rows import InputError, Row, find_column
 
@@ -73,6 +74,7 @@ class Source:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a plain file, which a job must be able to read again")
         self.path = path
+        self._version = version_of(path)
         self._wanted = [column] if column else _USUAL_COLUMNS
         self._encoding = encoding or _detect_encoding(path)
         self.given_encoding = encoding
@@ -115,6 +117,19 @@ class Source:
         )
 
     def __iter__(self) -> Iterator[Row]:
+        for row in self._rows():
+            self._check_unchanged()
+            yield row
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        if version_of(self.path) != self._version:
+            raise InputError(
+                f"{self.path} changed while the job was reading it: put it back and run this "
+                "again to go on, or start afresh with --overwrite"
+            )
+
+    def _rows(self) -> Iterator[Row]:
         with self._open() as file:
             if self.kind == "csv":
                 yield from tables.read_table(file, self._wanted, str(self.path))
@@ -130,6 +145,7 @@ class Source:
         with self.path.open("rb") as file:
             while block := file.read(2**20):
                 digest.update(block)
+        self._check_unchanged()
         return digest.hexdigest()
 
     @contextlib.contextmanager

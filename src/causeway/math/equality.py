@@ -5,7 +5,7 @@ import importlib.util
 import json
 import os
 import re
-import select
+import selectors
 import subprocess
 import sys
 import threading
@@ -77,8 +77,10 @@ class _Verifier:
         assert process is not None and process.stdin and process.stdout  # noqa: PT018
         try:
             process.stdin.write(json.dumps(pair).encode() + b"\n")
-            if select.select([process.stdout], [], [], seconds)[0]:
-                line = process.stdout.readline()
+            with selectors.DefaultSelector() as selector:
+                selector.register(process.stdout, selectors.EVENT_READ)
+                if selector.select(seconds):
+                    line = process.stdout.readline()
         except BrokenPipeError:
             pass
         finally:

@@ -55,3 +55,12 @@ def test_sanitizers_find_nothing(tmp_path):
     isa = "avx2" if "avx2" in instruction_sets() else "portable"
     preload = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     check(tmp_path, [sys.executable], SANITIZED, isa, CASES, **preload)
+
+
+def test_thread_sanitizer_finds_no_race_in_the_pool(tmp_path):
+    sources = [Path(__file__).with_name("pool_race.cpp"), ROOT / "csrc/pool.cpp"]
+    flags = ["-std=c++20", "-O1", "-fsanitize=thread", "-DCAUSEWAY_PORTABLE", f"-I{ROOT}/csrc"]
+    subprocess.run(["g++", *flags, *sources, "-o", tmp_path / "race"], check=True)
+    # ThreadSanitizer cannot lay out its memory under the randomisation of recent kernels.
+    result = subprocess.run(["setarch", "-R", tmp_path / "race"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from causeway.base.errors import LoadError, first_line
+from causeway.base.files import Version, version_of
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
 from causeway.checkpoint.tensors import STORAGE, Tensor
 
@@ -23,18 +24,27 @@ from causeway.checkpoint.tensors import STORAGE, Tensor
 class _Stored(Tensor):
     path: Path
     offset: int
+    version: Version  # of the file whose header gave the offset
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         stop = self.shape[0] if stop is None else min(stop, self.shape[0])
         kind = np.dtype(STORAGE[self.dtype])
         row = math.prod(self.shape[1:])
         offset = self.offset + start * row * kind.itemsize
-        values = np.fromfile(self.path, kind, (stop - start) * row, offset=offset)
+        try:
+            values = np.fromfile(self.path, kind, (stop - start) * row, offset=offset)
+        finally:
+            if version_of(self.path) != self.version:
+                raise LoadError(
+                    f"{self.path} changed while it was being loaded: "
+                    "wait until it is written, and load the model again"
+                )
         return values.reshape(-1, *self.shape[1:])
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
     refuse_lfs_pointer(path)
+    version = version_of(path)
     try:
         file: Any = safe_open(path, "numpy")
     except SafetensorError as error:
@@ -51,7 +61,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
             shape = tuple(described.get_shape())
             bits = re.search(r"\d+", dtype)  # BOOL names none
             offset -= math.prod(shape) * int(bits[0] if bits else 8) // 8
-            tensors[name] = _Stored(dtype, shape, path, offset)
+            tensors[name] = _Stored(dtype, shape, path, offset, version)
     return tensors
 
 
