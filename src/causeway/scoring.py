@@ -1,8 +1,9 @@
 """How likely a model finds a text: alone, after a context, or through a sliding window."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -82,14 +83,14 @@ def score(model: ModelView, texts: Sequence[Prompt], options: Scoring) -> Exchan
             "context",
         )
     passages = [_join(model, contexts[n % len(contexts)], text) for n, text in enumerate(texts)]
-    windows = [list(_windows(p, window, stride, model.prompter.vocabulary.bos)) for p in passages]
-    prompts, score_from = zip(*(one for several in windows for one in several), strict=True)
+    ends = [_window_ends(passage, window, stride) for passage in passages]
+    windows = _Windows(passages, ends, window, model.prompter.vocabulary.bos)
     asked = Parameters(
         max_new_tokens=0, top_n_tokens=options.top_n_tokens, adapter_id=options.adapter_id
     )
-    completions = iter((yield Request(prompts, asked, score_from=score_from)))
+    completions = iter((yield Request(windows, asked, score_from=windows.score_from)))
     scores = []
-    for passage, several in zip(passages, windows, strict=True):
+    for passage, several in zip(passages, ends, strict=True):
         read = (next(completions).raise_error().prompt_tokens for _ in several)
         scores.append(
             _place(model, passage, [t for tokens in read for t in tokens if t.logprob is not None])
@@ -121,19 +122,35 @@ def _join(model: ModelView, context: Prompt | None, text: Prompt) -> _Passage:
     )
 
 
-def _windows(
-    passage: _Passage, window: int, stride: int, bos: int | None
-) -> Iterator[tuple[tuple[int, ...], int]]:
-    """Each window's tokens, and the first of them that it scores."""
-    tokens = passage.tokens
-    scored = max(1, passage.first)
-    while True:
-        end = min(len(tokens), max(window, scored + stride))
-        start = max(0, end - window)
-        head = tokens[0] if tokens[:1] == [bos] else tokens[start]  # a BOS opens every window
-        yield (head, *tokens[start + 1 : end]), scored - start
-        if (scored := end) == len(tokens):
-            return
+def _window_ends(passage: _Passage, window: int, stride: int) -> list[int]:
+    length = len(passage.tokens)
+    return [*range(max(window, max(1, passage.first) + stride), length, stride), length]
+
+
+class _Windows(Sequence[tuple[int, ...]]):
+    """Each window's tokens, made on demand: with a small stride they are many times the text."""
+
+    def __init__(
+        self, passages: list[_Passage], ends: list[list[int]], window: int, bos: int | None
+    ) -> None:
+        self._window = window
+        self._bos = bos
+        self._ends: list[tuple[list[int], int]] = []
+        score_from = []
+        for passage, several in zip(passages, ends, strict=True):
+            for scored, end in pairwise([max(1, passage.first), *several]):
+                self._ends.append((passage.tokens, end))
+                score_from.append(scored - max(0, end - window))
+        self.score_from = tuple(score_from)  # the first token of each that it scores
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: Any) -> Any:
+        tokens, end = self._ends[index]
+        start = max(0, end - self._window)
+        head = tokens[0] if tokens[:1] == [self._bos] else tokens[start]  # a BOS opens every window
+        return (head, *tokens[start + 1 : end])
 
 
 def _place(model: ModelView, passage: _Passage, scored: list[Token]) -> Score:

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from causeway.base import machine
+from tests.support import python
 
 GIB = 2**30
 
@@ -66,3 +67,14 @@ def test_cores_outside_the_affinity_mask_do_not_count(system, monkeypatch):
 )
 def test_memory_follows_the_cgroup(system, files, free):
     assert machine.free_memory(system(files)) == free * GIB
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_memory_follows_ulimit(limit):
+    script = f"""
+import resource
+from causeway.base.machine import free_memory
+resource.setrlimit(resource.{limit}, (2**30, 2**30))
+print(free_memory())
+"""
+    assert 0 < int(python("-c", script).stdout) < GIB

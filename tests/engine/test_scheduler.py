@@ -70,8 +70,8 @@ class Quiet:
         self.endings += 1
 
 
-def add(engine, prompt, new_tokens, **rules):
-    sequence = Sequence(prompt, Rules(len(prompt), new_tokens, **rules), Quiet())
+def add(engine, prompt, new_tokens, group=None, **rules):
+    sequence = Sequence(prompt, Rules(len(prompt), new_tokens, **rules), Quiet(), group=group)
     engine.add(sequence)
     return sequence
 

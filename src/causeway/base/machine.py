@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_ULIMITS = {"Max address space": "VmSize", "Max data size": "VmData"}  # and what each one counts
 
 
 def _read(path: Path) -> str:
@@ -58,6 +59,11 @@ def free_memory(root: Path = _ROOT) -> int:
         if limit.isdigit():
             usage = _fields(group / "memory.stat")
             free = min(free, int(limit) - usage.get("anon", usage.get("total_rss", 0)))
+    status = _fields(root / "proc/self/status")
+    for line in _read(root / "proc/self/limits").splitlines():
+        for name, field in _ULIMITS.items():
+            if line.startswith(name) and (soft := line.removeprefix(name).split()[0]).isdigit():
+                free = min(free, int(soft) - status.get(field, 0) * 1024)
     return max(0, free)
 
 

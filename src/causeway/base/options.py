@@ -85,6 +85,23 @@ class Options(Value):
         title="a size such as 512MB or 2GiB",
         description="Memory for the KV cache, such as 2GiB. Default: a share of what is free.",
     )
+    prefix_cache_memory: ByteSize | None = Field(
+        default=None,
+        title="a size such as 512MB or 2GiB",
+        description="How much of the KV cache keeps old prompts. Default: the weights' size.",
+    )
+    max_request_memory: ByteSize | None = Field(
+        default=None,
+        gt=0,
+        title="a size such as 512MB or 2GiB",
+        description="Most memory for a request's replies. Default: a quarter of what is free.",
+    )
+    max_request_tokens: Integer = Field(
+        default=2**24,
+        ge=1,
+        title="a whole number, 1 or more",
+        description="Most tokens in all of a request's prompts and replies. Default: 16777216.",
+    )
     revision: str | None = Field(
         default=None, title="a string", description="Branch, tag or commit of a Hub model."
     )

@@ -37,4 +37,5 @@ def serve(
         model, revision = platform_model()
         options.setdefault("revision", revision)
     with listening.bind(checked) as listener:
-        listening.serve(app.create_app(load(model, on_every_gpu(options)), checked), listener)
+        application = app.create_app(load(model, on_every_gpu(options)), checked)
+        listening.serve(application, listener, checked.shutdown_seconds)

@@ -11,16 +11,17 @@ class BadWords:
 
     def __init__(self, sampling: Sampling) -> None:
         self._endings: dict[tuple[int, ...], set[int]] = {}
+        self._lengths: dict[int, set[int]] = {}  # of the starts that end in each token
         for *start, last in sampling.bad_words_ids:
             if start:  # the runner forbids a single token itself, as a bias
                 self._endings.setdefault(tuple(start), set()).add(last)
-        self._lengths = {len(start) for start in self._endings}
+                self._lengths.setdefault(start[-1], set()).add(len(start))
 
     def __bool__(self) -> bool:
         return bool(self._endings)
 
     def after(self, tokens: list[int], drafts: Tokens[int]) -> Iterator[int]:
-        for length in self._lengths:
+        for length in self._lengths.get((drafts or tokens)[-1], ()):
             yield from self._endings.get((*tokens[-length:], *drafts)[-length:], ())
 
 

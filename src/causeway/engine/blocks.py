@@ -9,8 +9,9 @@ from causeway.runners.base import BLOCK, blocks_for
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, most_idle: int | None = None) -> None:
         self.size = size
+        self._most_idle = size if most_idle is None else most_idle
         self._ref_counts = [0] * size
         # Taken from the end and given back there, so memory is touched only as far as it is needed.
         self._empty = list(reversed(range(size)))
@@ -26,18 +27,26 @@ class BlockPool:
     def used(self) -> int:
         return self.size - self.free
 
-    def admit(self, sequence: Sequence, reuse: bool) -> bool:
-        """Give a sequence blocks for all its tokens, cached ones first, or give it none."""
+    def cached(self, sequence: Sequence) -> list[int]:
+        """The blocks that hold the start of a sequence already."""
         found: list[int] = []
         # Logits are not cached, so a position whose logits are wanted must be computed again.
-        for index in range(sequence.unanswered // BLOCK if reuse else 0):
+        for index in range(sequence.unanswered // BLOCK):
             block = self._block_of.get(self._digest(sequence, index))
             if block is None:
                 break
             found.append(block)
-        shared = sum(self._ref_counts[block] > 0 for block in found)
-        if blocks_for(sequence.needed) - shared > self.free:
+        return found
+
+    def has_room(self, sequence: Sequence, reuse: bool) -> bool:
+        shared = sum(self._ref_counts[block] > 0 for block in self.cached(sequence)) if reuse else 0
+        return blocks_for(sequence.needed) - shared <= self.free
+
+    def admit(self, sequence: Sequence, reuse: bool) -> bool:
+        """Give a sequence blocks for all its tokens, cached ones first, or give it none."""
+        if not self.has_room(sequence, reuse):
             return False
+        found = self.cached(sequence) if reuse else []
         for block in found:
             self._ref_counts[block] += 1
             self._idle.pop(block, None)
@@ -73,6 +82,8 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
+        while len(self._idle) > self._most_idle:
+            self._empty.append(self._evict())
         sequence.blocks = []
         sequence.computed = 0
 

@@ -1,11 +1,13 @@
 """The engine's step, and how it survives one that fails."""
 
+import contextlib
 import logging
 import time
 import traceback
 from dataclasses import dataclass
 
 from causeway.base.errors import DeviceLostError, first_line
+from causeway.engine.canary import Canary
 from causeway.engine.proposers import PROPOSERS
 from causeway.engine.scheduler import Batch, Scheduler
 from causeway.engine.sequence import Ending, Sequence
@@ -30,13 +32,16 @@ class Engine:
         proposers = (make(runner) for make in PROPOSERS)
         self.scheduler = Scheduler(runner.capacity, proposers, runner.close)
         self.fault: str | None = None  # why it can serve nothing more
+        self.canary = Canary()
         self._in_flight: _Launched | None = None
+        self._unfinished: dict[Sequence, None] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def add(self, sequence: Sequence) -> None:
+        self._unfinished[sequence] = None
         if self.fault:
             self.end(sequence, Ending.ERROR, self.fault)
         elif sequence.unanswered < sequence.needed:
@@ -51,9 +56,14 @@ class Engine:
             self._retire(sequence)
 
     def end_all(self, ending: Ending, error: str | None = None) -> None:
+        """It trusts nothing of the scheduler's, which may be what has failed."""
         self._in_flight = None
-        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
-            self.end(sequence, ending, error)
+        for sequence in list(self._unfinished):
+            if sequence.ending is None:
+                sequence.ending = ending
+                sequence.error = error
+            with contextlib.suppress(BaseException):
+                self._retire(sequence)
 
     def step(self) -> None:
         """Advance every scheduled sequence by one forward pass."""
@@ -82,11 +92,15 @@ class Engine:
                     error = self._finish(self._launch({sequence: chunk}))
                 if error is not None:
                     self.end(sequence, Ending.ERROR, error)
+                    if canary := self.canary.after_failure_of(sequence):
+                        self.add(canary)
                     cache_is_sound = False
                     break
             elif len(chunk.tokens) > 1:  # others may count on the blocks that it was to fill
                 cache_is_sound = False
                 break
+        else:  # each passed alone, so the batch was too large
+            self.scheduler.shrink(sum(len(chunk.tokens) for chunk in batch.values()))
         if not cache_is_sound:
             self.scheduler.start_over()
 
@@ -101,7 +115,7 @@ class Engine:
             chunks = list(batch.values())
             step = self.runner.launch(chunks) if chunks else FinishedStep([])
             return _Launched(batch, step, began)
-        except Exception as error:
+        except BaseException as error:
             return _Launched(batch, None, began, _failure(batch, error))
 
     def _finish(self, launched: _Launched) -> str | None:
@@ -110,8 +124,10 @@ class Engine:
             return launched.error
         try:
             picks = launched.step.collect()
-        except Exception as error:
+        except BaseException as error:
             return _failure(launched.batch, error)
+        if launched.batch:
+            self.canary.error = None
         # Only a step that ran by itself, and whose every row has logits, shows what a row costs.
         if not self._in_flight and all(
             len(c.tokens) == len(c.queries) for c in launched.batch.values()
@@ -125,7 +141,7 @@ class Engine:
                 continue
             try:
                 sequence.advance(chunk, picks[first:end])
-            except Exception as error:
+            except BaseException as error:
                 logger.exception("a request's listener failed")
                 sequence.fail(f"the request's own code failed: {first_line(error)}")
             if sequence.ending is not None:
@@ -133,14 +149,17 @@ class Engine:
         return None
 
     def _retire(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+        self._unfinished.pop(sequence, None)
         try:
-            sequence.listener.ended(sequence)
-        except Exception:
-            logger.exception("a request's listener failed")
+            self.scheduler.remove(sequence)
+        finally:
+            try:
+                sequence.listener.ended(sequence)
+            except BaseException:
+                logger.exception("a request's listener failed")
 
 
-def _failure(batch: Batch, error: Exception) -> str:
+def _failure(batch: Batch, error: BaseException) -> str:
     if isinstance(error, DeviceLostError):
         raise error
     # As text: a log record that kept the traceback would keep the step's tensors alive.

@@ -1,15 +1,18 @@
 """The thread that runs the engine, and the calls that any other thread may make."""
 
 import atexit
+import contextlib
 import logging
 import math
 import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from causeway.base.errors import CausewayError, first_line
+from causeway.base.threads import start_with_stack
 from causeway.engine.engine import Engine
 from causeway.engine.sequence import Ending, Sequence
 from causeway.runners.base import Runner
@@ -17,6 +20,7 @@ from causeway.runners.base import Runner
 logger = logging.getLogger("causeway")
 
 _IDLE_SECONDS = 2.0  # that an idle thread waits for more work before it ends
+_STACK = 64 * 2**20  # following a grammar recurses
 _loops: weakref.WeakSet["Loop"] = weakref.WeakSet()
 
 
@@ -34,7 +38,7 @@ class Loop:
         self.engine = Engine(self._runner)
         self._step_began: float | None = None  # while a step runs
         self._changed = threading.Condition()
-        self._arrived: list[Sequence] = []
+        self._arrived: deque[Sequence] = deque()
         self._cancelled: list[Sequence] = []
         self._thread: threading.Thread | None = None
 
@@ -45,13 +49,16 @@ class Loop:
         count = len(self._arrived) + len(scheduler.waiting) + len(scheduler.running)
         return math.inf if self.engine.fault else count
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise CausewayError("this model has been closed: load it again")
+
     def submit(self, sequences: Iterable[Sequence]) -> None:
         with self._changed:
-            if self._closed:
-                raise CausewayError("this model has been closed: load it again")
+            self.check_open()
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="causeway-engine", daemon=True)
-                thread.start()
+                start_with_stack(thread, _STACK)
                 self._thread = thread
             self._arrived += sequences
             self._changed.notify()
@@ -77,26 +84,40 @@ class Loop:
                 return "the engine has stopped: restart the server"
         if self.engine.fault:
             return self.engine.fault
+        if error := self.engine.canary.error:
+            return f"the model fails even on one token ({error}): restart the server"
         began = self._step_began
         if began is not None and time.monotonic() - began > patience:
             return f"the engine has been in one step for over {patience:g} seconds"
         return None
 
     def _run(self) -> None:
-        while self._take_requests():
-            self._step_began = time.monotonic()
+        while True:
             try:
+                if not self._take_requests():
+                    return
+                self._step_began = time.monotonic()
                 self.engine.step()
-            except Exception as error:  # a fault in the scheduler: its state cannot be trusted
-                logger.exception("the engine failed, and starts afresh")
-                self.engine.end_all(Ending.ERROR, f"the engine failed: {first_line(error)}")
-                self.engine = Engine(self._runner)
+            except BaseException as error:
+                self._restart(error)
             self._step_began = None
-            self._announce()
+            self.announce()
 
-    def _announce(self) -> None:
+    def _restart(self, error: BaseException) -> None:
+        """After a fault in the engine itself, whose state cannot be trusted."""
+        failed = self.engine
+        failed.fault = f"the engine failed: {first_line(error)}"  # it stays, if no new one is made
+        failed.end_all(Ending.ERROR, failed.fault)
+        with contextlib.suppress(MemoryError):
+            logger.error("the engine failed, and starts afresh", exc_info=error)
+            self.engine = Engine(self._runner)
+
+    def announce(self) -> None:
         for observer in self.observers:
-            observer()
+            try:
+                observer()
+            except BaseException:
+                logger.exception("an observer of the engine failed")
 
     def _take_requests(self) -> bool:
         """Wait until there is a step to run. False ends the thread."""
@@ -107,18 +128,17 @@ class Loop:
                 ):
                     self._thread = None
                     return False
-                arrived = self._arrived
-                self._arrived = []
+                arrived = len(self._arrived)
                 cancelled = self._cancelled
                 self._cancelled = []
                 closed = self._closed
-            for sequence in arrived:
-                self.engine.add(sequence)
+            for _ in range(arrived):
+                self.engine.add(self._arrived.popleft())
             for sequence in cancelled:
                 self.engine.end(sequence, Ending.CANCELLED)
             if closed:
                 self.engine.end_all(Ending.CANCELLED)
-            self._announce()
+            self.announce()
             if closed or self.engine.busy:
                 return not closed
 

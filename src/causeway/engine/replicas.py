@@ -24,6 +24,12 @@ class Replicas:
         for loop in self.loops:
             loop.observers.append(observer)
 
+    def announce(self) -> None:
+        self.loops[0].announce()
+
+    def check_open(self) -> None:
+        self.loops[0].check_open()
+
     def submit(self, sequences: list[Sequence]) -> None:
         """Each prompt goes to the least busy replica, with its samples, which share its blocks."""
         loads = {loop: loop.load for loop in self.loops}

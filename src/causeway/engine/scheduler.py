@@ -1,20 +1,26 @@
 """Which sequences run in the next step, and with how many tokens each."""
 
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 from causeway.engine.blocks import BlockPool
 from causeway.engine.costs import StepCosts
 from causeway.engine.proposers.base import Offer, Proposer
 from causeway.engine.sequence import Sequence
+from causeway.engine.waiting import Waiting
 from causeway.runners.base import BLOCK, Capacity, Chunk
 
 Batch = dict[Sequence, Chunk]
 
+_REGROW_STEPS = 500  # after which a token budget that was halved is doubled
+
 
 class Scheduler:
-    """First come, first served. The oldest sequence can always run, so every one finishes."""
+    """Requests get equal shares of the slots, and otherwise are served in the order they came.
+
+    The oldest sequence is never preempted, so every one finishes.
+    """
 
     def __init__(
         self, capacity: Capacity, proposers: Iterable[Proposer], close_slot: Callable[[int], None]
@@ -24,23 +30,38 @@ class Scheduler:
         self.costs = StepCosts(capacity.step_overhead_rows)
         self._close_slot = close_slot
         self._free_slots = list(reversed(range(capacity.sequences)))
-        self.blocks = BlockPool(capacity.blocks)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: list[Sequence] = []  # oldest first, so a prefill under way is last
+        self.blocks = BlockPool(capacity.blocks, capacity.idle_blocks)
+        self.waiting = Waiting()
+        self.running: list[Sequence] = []  # oldest first
+        self._shares: Counter[object] = Counter()  # running sequences, by request
         self.preemptions = 0
+        self._step_tokens = capacity.step_tokens
+        self._steps_since_resize = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot >= 0:
-            self.running.remove(sequence)
             self._release(sequence)
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
 
     def next_batch(self) -> Batch:
-        counts = self._share_out(0, self._capacity.step_tokens)
-        drafts = self._propose(list(counts), self._capacity.step_tokens - sum(counts.values()))
+        while self._should_make_way():
+            self._preempt_one()
+        for sequence in [s for s in self.running if s.needed > len(s.blocks) * BLOCK]:
+            while sequence.slot >= 0 and not self.blocks.grow(sequence, sequence.needed):
+                self._preempt_one()
+
+        budget = self._budget()
+        decodes = [s for s in self.running if s.needed - s.computed == 1]
+        counts = dict.fromkeys(decodes[:budget], 1)
+        for sequence in counts:
+            if sequence.needed // BLOCK > sequence.published:
+                self._publish(sequence, sequence.needed)
+        prefills = [s for s in self.running if s.needed - s.computed > 1]
+        counts |= self._prefill(prefills, budget - len(counts))
+        drafts = self._propose(list(counts), budget - sum(counts.values()))
         return {s: s.chunk(count, drafts.get(s, ())) for s, count in counts.items()}
 
     def batch_after(self, in_flight: Batch) -> Batch:
@@ -49,11 +70,12 @@ class Scheduler:
         Empty otherwise, and where draft tokens pay better. It preempts no sequence.
         """
         running = self.running
-        capacity = self._capacity
+        budget = self._step_tokens
         if (
-            not capacity.overlaps
+            not self._capacity.overlaps
             or self._speculates(len(running))
-            or self.blocks.free < len(running)
+            or min(self.blocks.free, budget) < len(running)
+            or self._should_make_way()
             or not all(s in in_flight and s.can_run_ahead(in_flight[s]) for s in running)
         ):
             return {}
@@ -64,33 +86,64 @@ class Scheduler:
                     self.blocks.grow(sequence, sequence.needed + 1)
                     self.blocks.publish(sequence, sequence.needed)
                 batch[sequence] = sequence.pending_chunk()
-        admitted = self._share_out(len(running), capacity.step_tokens - len(batch))
+        admitted = self._prefill([], self._budget() - len(batch))
         return batch | {sequence: sequence.chunk(count) for sequence, count in admitted.items()}
 
-    def _share_out(self, first: int, budget: int) -> dict[Sequence, int]:
-        """Tokens for the running sequences from the `first` on, and for any that are admitted."""
-        counts: dict[Sequence, int] = {}
-        running = self.running
-        while budget > 0 and (first + len(counts) < len(running) or self._admit()):
-            sequence = running[first + len(counts)]
-            if sequence.needed > len(sequence.blocks) * BLOCK and not self._make_room(sequence):
-                break
-            count = sequence.needed - sequence.computed
-            if count > budget and self._is_paged(sequence):
-                count = budget
-            end = sequence.computed + count
-            if end // BLOCK > sequence.published and self._is_paged(sequence):
-                # Published before they are filled, so that samples of a prompt share them at once.
-                self.blocks.publish(sequence, end)
-            counts[sequence] = count
-            budget -= count
-        return counts
+    def shrink(self, tokens: int) -> None:
+        """A step of that many tokens was too large for the runner."""
+        self._step_tokens = max(1, tokens // 2)
+        self._steps_since_resize = 0
 
     def start_over(self) -> None:
         """Forget the cache, which a step that failed has left half written."""
-        while self.running:
-            self._preempt_youngest()
-        self.blocks = BlockPool(self.blocks.size)
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
+        self.blocks = BlockPool(self.blocks.size, self._capacity.idle_blocks)
+
+    def _budget(self) -> int:
+        """The next step's, in tokens."""
+        self._steps_since_resize += 1
+        if self._steps_since_resize == _REGROW_STEPS:
+            self._step_tokens = min(2 * self._step_tokens, self._capacity.step_tokens)
+            self._steps_since_resize = 0
+        return self._step_tokens
+
+    def _prefill(self, prefills: list[Sequence], budget: int) -> dict[Sequence, int]:
+        """Tokens for the prefills under way, and then for sequences that it admits.
+
+        A prompt that would take all the rest of the step gives up half to much shorter ones.
+        """
+        counts: dict[Sequence, int] = {}
+
+        def schedule(sequence: Sequence, most: int) -> int:
+            left = sequence.needed - sequence.computed
+            counts[sequence] = min(left, most) if self._is_paged(sequence) else left
+            # Published before they are filled, so that samples of a prompt share them at once.
+            self._publish(sequence, sequence.computed + counts[sequence])
+            return counts[sequence]
+
+        under_way = iter(prefills)
+        while budget > 0 and (sequence := next(under_way, None) or self._admit_next()):
+            left = sequence.needed - sequence.computed
+            if left > budget:
+                kept = budget - budget // 2
+                for short in self._shortest(list(under_way), left // 2):
+                    if budget > kept and (short.slot >= 0 or self._admit(short)):
+                        budget -= schedule(short, budget - kept)
+            budget -= schedule(sequence, max(1, budget))
+        return counts
+
+    def _shortest(self, prefills: list[Sequence], most: int) -> list[Sequence]:
+        """Of those and of the requests with nothing running, by the tokens left to compute."""
+        left = {s: s.needed - s.computed for s in prefills}
+        left |= {s: s.needed - BLOCK * len(self.blocks.cached(s)) for s in self._newcomers()}
+        return sorted(
+            (s for s in left if left[s] <= most and self._is_paged(s)), key=left.__getitem__
+        )
+
+    def _publish(self, sequence: Sequence, end: int) -> None:
+        if end // BLOCK > sequence.published and self._is_paged(sequence):
+            self.blocks.publish(sequence, end)
 
     def _propose(self, sequences: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
         """Draft tokens use only free blocks, and at most an equal share of the token budget."""
@@ -126,36 +179,54 @@ class Scheduler:
         limit = self._capacity.paged_length
         return limit is None or sequence.needed <= limit
 
-    def _admit(self) -> bool:
+    def _newcomers(self) -> Iterator[Sequence]:
+        return (s for s in self.waiting.heads() if s.group not in self._shares)
+
+    def _should_make_way(self) -> bool:
+        """Whether a request with nothing running has no room, while another has several slots."""
+        if not self.waiting or len(self._shares) == len(self.running):
+            return False
+        newcomers = list(self._newcomers())
+        return len(newcomers) > len(self._free_slots) or not all(
+            self.blocks.has_room(s, reuse=self._is_paged(s)) for s in newcomers[:1]
+        )
+
+    def _admit_next(self) -> Sequence | None:
+        """From the request that has the fewest running."""
         if not self.waiting or not self._free_slots:
+            return None
+        sequence = next(self._newcomers(), None) or min(
+            self.waiting.heads(), key=lambda s: self._shares[s.group]
+        )
+        return sequence if self._admit(sequence) else None
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if not self._free_slots or not self.blocks.admit(sequence, reuse=self._is_paged(sequence)):
             return False
-        sequence = next(iter(self.waiting))
-        if not self.blocks.admit(sequence, reuse=self._is_paged(sequence)):
-            return False
-        del self.waiting[sequence]
+        self.waiting.discard(sequence)
         self.running.append(sequence)
+        self._shares[sequence.group] += 1
         sequence.slot = self._free_slots.pop()
         if sequence.started is None:
             sequence.started = time.perf_counter()
             sequence.cached = sequence.computed
         return True
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        while not self.blocks.grow(sequence, sequence.needed):
-            self.preemptions += 1
-            if self._preempt_youngest() is sequence:
-                return False
-        return True
+    def _preempt_one(self) -> None:
+        """The youngest sequence of the request that has the most running."""
+        self.preemptions += 1
+        self._preempt(max(reversed(self.running), key=lambda s: self._shares[s.group]))
 
-    def _preempt_youngest(self) -> Sequence:
+    def _preempt(self, sequence: Sequence) -> None:
         """It goes to the head of the queue, and its keys and values are computed again later."""
-        sequence = self.running.pop()
         self._release(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
-        return sequence
+        self.waiting.put_back(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._shares[sequence.group] -= 1
+        if not self._shares[sequence.group]:
+            del self._shares[sequence.group]
         self.blocks.release(sequence)
         self._close_slot(sequence.slot)
         self._free_slots.append(sequence.slot)

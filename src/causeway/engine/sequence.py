@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 from collections.abc import Sequence as Tokens
 from enum import Enum
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from causeway.base.errors import first_line
 from causeway.engine.bans import BadWords, RepeatedNgrams
 from causeway.runners.base import (
     BLOCK,
@@ -18,7 +19,10 @@ from causeway.runners.base import (
     Rules,
 )
 
+T = TypeVar("T")
+
 NO_TOKEN_ALLOWED = "the request's constraints leave no token allowed: loosen them"
+GRAMMAR_FAILED = "the grammar could not be followed"
 _FAILURES = {
     NOT_FINITE: "the model's logits are not finite: check its weights, or try dtype='float32'",
     NONE_ALLOWED: NO_TOKEN_ALLOWED,
@@ -68,11 +72,14 @@ class Sequence:
         listener: Listener,
         guide: Guide | None = None,
         bad_words: BadWords | None = None,
+        group: object = None,
     ) -> None:
+        self.group = group or object()  # the same for all the sequences of one request
         self.tokens = list(prompt)
         self.rules = rules
         self.listener = listener
         self.guide = guide
+        self._guide_error: str | None = None
         self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules the sampler
         self._bans: list[BadWords | RepeatedNgrams] = [bad_words] if bad_words else []
         if rules.sampling.no_repeat_ngram_size:
@@ -125,9 +132,26 @@ class Sequence:
         # Where logits are kept, the last position has a query too, though no token follows it.
         queries = [Query(tokens[min(position + 1, len(tokens) - 1)]) for position in scored]
         if samples:
-            masks = self.guide.allowed(list(drafts)) if self.guide else [b""] * (len(drafts) + 1)
+            masks = self._masks(list(drafts))
             queries += [Query(None, self._banned(drafts[:n]), mask) for n, mask in enumerate(masks)]
         return Chunk(self.slot, start, (*tokens[start:end], *drafts), blocks, tuple(queries))
+
+    def _masks(self, drafts: list[int]) -> list[bytes]:
+        """A grammar that fails allows no token, which ends this sequence and no other."""
+        if not self.guide:
+            return [b""] * (len(drafts) + 1)
+        return self._ask_guide(self.guide.allowed, drafts) or [b"\0"] * (len(drafts) + 1)
+
+    def forced(self) -> list[int]:
+        return (self.guide and self._ask_guide(self.guide.forced)) or []
+
+    def _ask_guide(self, method: Callable[..., T], *arguments: object) -> T | None:
+        if self._guide_error is None:
+            try:
+                return method(*arguments)
+            except BaseException as error:  # a panic in Rust is no Exception
+                self._guide_error = f"{GRAMMAR_FAILED} ({first_line(error)}): simplify it"
+        return None
 
     def can_run_ahead(self, in_flight: Chunk) -> bool:
         """Whether its next chunk can be written before the token that this one samples is known."""
@@ -168,14 +192,17 @@ class Sequence:
 
     def _append(self, pick: Pick) -> None:
         if pick.token < 0:
-            return self.fail(_FAILURES[pick.token])
+            return self.fail(self._guide_error or _FAILURES[pick.token])
         if self.choose:
             pick = self.choose(self.tokens, pick)
         rules = self.rules
         token = pick.token
+        completes_grammar = self.guide and self._ask_guide(self.guide.consume, token)
+        if self._guide_error:
+            return self.fail(self._guide_error)
         self.tokens.append(token)
         self.needed += 1
-        if (self.guide and self.guide.consume(token)) or token in rules.end_tokens:
+        if completes_grammar or token in rules.end_tokens:
             self.ending = Ending.END_TOKEN
         elif self.needed >= self._longest or (
             rules.max_time is not None and time.perf_counter() - self.submitted > rules.max_time

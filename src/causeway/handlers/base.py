@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from causeway.base.errors import LoadError
 from causeway.handlers.dialect import Dialect
 from causeway.llm import LLM, service_of
+from causeway.service.cost import AS_OBJECTS
 from causeway.service.service import Service
 
 
@@ -29,7 +30,7 @@ class Handler:
         self._service = service_of(self.llm)
 
     def __call__(self, data: Mapping[str, Any]) -> Any:
-        return self._service.complete(self._dialect.exchange(data))
+        return self._service.complete(self._dialect.exchange(data), AS_OBJECTS)
 
 
 class Deployment(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Protocol
 from causeway.base.errors import CausewayError
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, Task
+from causeway.service.cost import AS_JSON
 from causeway.service.exchange import Exchange, Finished, advance
 from causeway.service.generation import Generation, in_order
 from causeway.service.results import Completion, Delta
@@ -90,6 +91,7 @@ class Driver:
         self.tokens += len(delta.completion.tokens) or len(delta.completion.prompt_tokens)
         flight.deltas.append(delta)
         if len(flight.deltas) == len(flight.generation.sequences):
+            flight.generation.cancel()
             self._advance(self._flights.pop(flight.index), in_order(flight.deltas))
 
     def _advance(self, flight: _RowInFlight, completions: list[Completion] | None) -> None:
@@ -100,7 +102,7 @@ class Driver:
             if isinstance(step, Finished):
                 self._done[flight.index] = step.reply
                 return
-            flight.generation = self._service.prepare(step)
+            flight.generation = self._service.prepare(step, AS_JSON)
             flight.deltas = []
         except CausewayError as error:
             self._done[flight.index] = self._task.failure(flight.row, flight.index, str(error))

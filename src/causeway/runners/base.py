@@ -93,6 +93,7 @@ class Capacity:
     overlaps: bool = False  # takes a step with PENDING tokens while the one before it runs
     # A longer sequence cannot use the paged cache: its prompt comes whole, and it shares no prefix.
     paged_length: int | None = None
+    idle_blocks: int | None = None  # that the prefix cache keeps while unused; None for any number
 
 
 class Step(Protocol):

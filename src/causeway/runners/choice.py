@@ -46,7 +46,12 @@ def plan_for_gpu(checkpoint: Checkpoint, options: Options, memory: int) -> Plan:
 
 
 def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
-    return _follow(checkpoint, options, lambda backend, plan: backend.load(plan))
+    def load(backend: Backend, plan: Plan) -> Runner:
+        runner = backend.load(plan)
+        runner.capacity = replace(runner.capacity, idle_blocks=plan.idle_blocks())
+        return runner
+
+    return _follow(checkpoint, options, load)
 
 
 def load_replicas(checkpoint: Checkpoint, options: Options) -> list[Runner]:

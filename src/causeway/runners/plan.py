@@ -15,6 +15,7 @@ _WORKING_MEMORY = 256 * 2**20  # activations, logits and the interpreter
 _GPU_WORKING_MEMORY = 2**30  # and the CUDA context
 _USEFUL_CONTEXT = 2048
 _USUAL_TOKENS = 2**17  # on a CPU, a cache larger than this, or than one context, must be asked for
+_LEAST_PREFIX_CACHE = 256 * 2**20
 _GPU_SHARE = 0.75  # of the memory beside the weights; the rest is for activations and logits
 
 
@@ -104,6 +105,13 @@ class Plan:
             raise LoadError(f"{shortfall}: lower max_context, or raise kv_cache_memory")
         logger.warning("%s, so the context is %d", shortfall, blocks * BLOCK)
         return blocks * BLOCK, blocks
+
+    def idle_blocks(self) -> int | None:
+        """No limit on a GPU, whose cache is taken whole, or on a cache that was given a size."""
+        memory: int | None = self.options.prefix_cache_memory
+        if memory is None and self.device == "cpu" and not self.options.kv_cache_memory:
+            memory = max(self.needs.weight_bytes, _LEAST_PREFIX_CACHE)
+        return None if memory is None else memory // max(1, self.needs.block_bytes)
 
     def _blocks(self, spare: int, context_blocks: int, share: float) -> int:
         asked = self.options.kv_cache_memory

@@ -1,5 +1,6 @@
 """The application: every protocol's routes, health and metrics."""
 
+import asyncio
 import functools
 import time
 
@@ -22,7 +23,7 @@ from causeway.server.gateway import Backend, Gateway
 from causeway.server.middleware import Envelope
 from causeway.server.routes import Responder, router
 from causeway.server.settings import Settings
-from causeway.server.wire import error_response
+from causeway.server.wire import LARGE_BODIES, error_response
 
 
 def _operations(backend: Backend, health_paths: list[str]) -> APIRouter:
@@ -78,6 +79,7 @@ def create_app(handler: Called, settings: Settings) -> FastAPI:
     health_paths = list(dict.fromkeys(["/", "/health", "/ping", *vertex.health_paths()]))
     app = FastAPI(title="Causeway", version=causeway.__version__, redoc_url=None)
     app.state.backend = backend
+    app.state.large_bodies = asyncio.Semaphore(LARGE_BODIES)
     for routes in (_operations(backend, health_paths), *routers):
         app.include_router(routes)
     app.add_exception_handler(HTTPException, _no_such_route)

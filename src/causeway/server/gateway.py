@@ -11,6 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from causeway.protocols.refusals import ClientGone, Refusal, queue_full
 from causeway.server.metrics import Metrics
 from causeway.server.settings import Settings
+from causeway.service.cost import AS_JSON
 from causeway.service.exchange import Exchange, Finished, advance
 from causeway.service.generation import Generation, in_order
 from causeway.service.request import Request
@@ -85,7 +86,7 @@ class Gateway:
         self._events = asyncio.get_running_loop()
         self._unfinished += count
         try:
-            run = Run(await run_in_threadpool(self.service.prepare, request), http)
+            run = Run(await run_in_threadpool(self.service.prepare, request, AS_JSON), http)
             run.generation.start(lambda delta: self._outbox.append((run, delta)), streaming)
         except BaseException:
             self._unfinished -= count

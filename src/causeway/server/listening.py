@@ -34,10 +34,14 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def serve(app: FastAPI, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, which stop admitting and let what is running finish."""
+def serve(app: FastAPI, listener: socket.socket, shutdown_seconds: int) -> None:
+    """Until SIGTERM or Ctrl-C, which stop admitting and give what is running time to finish."""
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, timeout_keep_alive=_KEEP_ALIVE
+        app,
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=shutdown_seconds,
     )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has finished. By then it is no failure.

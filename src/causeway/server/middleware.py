@@ -1,5 +1,6 @@
 """Middleware: a request id, the API key check, errors in the protocol's format, and a log line."""
 
+import asyncio
 import hashlib
 import hmac
 import logging
@@ -14,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from causeway.base.errors import CausewayError
 from causeway.protocols.refusals import Refusal, Wording
 from causeway.server.gateway import Backend
-from causeway.server.wire import error_response
+from causeway.server.wire import error_response, shutdown_refusal
 
 logger = logging.getLogger("causeway")
 
@@ -55,8 +56,10 @@ class Envelope:
         try:
             self._check_key(scope)
             await self._app(scope, receive, stamp)
-        except Exception as error:
-            if not isinstance(error, CausewayError):
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError):
+                error = shutdown_refusal(error)
+            elif not isinstance(error, CausewayError):
                 logger.exception("request %s failed", state["id"])
                 error = Refusal(500, f"the server failed: its log has request {state['id']}")
             if state["status"] is None:

@@ -50,6 +50,7 @@ class Settings(Limits):
     )
     max_json_depth: Integer = limit(64, "Deepest nesting in a body.")
     handler_threads: Integer = limit(1, "Calls of your own handler.py that may overlap.")
+    shutdown_seconds: Integer = limit(25, "After SIGTERM, how long open requests have to finish.")
     stall_seconds: Number = Field(
         default=300,
         gt=0,

@@ -1,5 +1,6 @@
 """Bodies in, and JSON or server-sent events out."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from causeway.protocols.refusals import ClientGone, Refusal, Wording, over_limit
 from causeway.server.settings import Settings
 
 _SMALL_BODY = 2**16  # parsed on the event loop: a thread would take longer to wake
+_LARGE_BODY = 2**20
+LARGE_BODIES = 4  # in use at once: a body takes up to 30 times its size once it is parsed
 
 
 async def read_object(http: Request, settings: Settings) -> dict[str, Any]:
@@ -36,6 +39,9 @@ async def read_object(http: Request, settings: Settings) -> dict[str, Any]:
         raise ClientGone from None
     if len(body) < _SMALL_BODY:
         return _parse(bytes(body), settings.max_json_depth)
+    if len(body) > _LARGE_BODY:
+        await http.app.state.large_bodies.acquire()
+        http.state.closers.append(http.app.state.large_bodies.release)
     return await run_in_threadpool(_parse, bytes(body), settings.max_json_depth)
 
 
@@ -66,6 +72,13 @@ def error_response(error: CausewayError, wording: Wording) -> Response:
     return json_response(body, status, extra.get(status))
 
 
+def shutdown_refusal(cancelled: asyncio.CancelledError) -> Refusal:
+    """uvicorn cancels the requests that outlast its deadline. Other cancellations pass on."""
+    if "shutdown" not in str(cancelled):
+        raise cancelled
+    return Refusal(503, "the server shut down before the reply was finished: send it again")
+
+
 class EventStream(Response):
     """An error after the first event arrives as an event too. `closing` follows a whole stream."""
 
@@ -85,8 +98,9 @@ class EventStream(Response):
             async for event in self._events:
                 await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
             last = self._closing
-        except CausewayError as error:
-            scope["state"]["status"], body = self._wording(error)
+        except (CausewayError, asyncio.CancelledError) as error:
+            refusal = error if isinstance(error, CausewayError) else shutdown_refusal(error)
+            scope["state"]["status"], body = self._wording(refusal)
             last = _frame(body)
         await send({"type": "http.response.body", "body": last})
 

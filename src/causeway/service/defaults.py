@@ -8,6 +8,7 @@ from typing import Any
 from causeway.base.errors import RequestError, brief
 from causeway.base.sampling import FILTERS, Sampling
 from causeway.runners.base import Rules
+from causeway.service.cost import Budget, Cost, Prices
 from causeway.service.parameters import (
     ALIASES,
     NEUTRAL,
@@ -72,6 +73,7 @@ class Resolved:
         self._seed = secrets.randbits(53) if p.seed in (None, -1) else p.seed or 0
         ends = model.end_tokens if p.eos_token_id is None else p.eos_token_id
         self._end_tokens = frozenset(token for token in ends if 0 <= token < self._table_size)
+        self._alternatives = p.top_n_tokens or 0 if p.wants_details else None
         self.sampling = self._sampling()
 
     def fit(self) -> Fit:
@@ -87,7 +89,6 @@ class Resolved:
 
     def rules(self, prompt: Encoded, index: int, sample: int, adapter: int) -> Rules:
         p = self.parameters
-        starts = self._request.score_from
         return Rules(
             prompt_length=len(prompt.tokens),
             max_new_tokens=self._new_tokens(len(prompt.tokens)),
@@ -96,11 +97,32 @@ class Resolved:
             sample=self._request.first_sample + sample,
             end_tokens=self._end_tokens,
             max_time=p.max_time,
-            alternatives=p.top_n_tokens or 0 if p.wants_details else None,
-            score_from=starts[index] if starts else 1 if p.decoder_input_details else None,
+            alternatives=self._alternatives,
+            score_from=self._score_from(index),
             keep_logits=self._request.keep_logits,
             adapter=adapter,
         )
+
+    def cost(self, budget: Budget, prices: Prices, has_grammar: bool) -> Cost:
+        """Before any prompt is charged to it."""
+        return Cost(
+            budget,
+            prices,
+            samples=self._request.samples,
+            alternatives=self._alternatives,
+            logits=self._table_size * self._request.keep_logits,
+            biases=len(self.sampling.biases()),
+            has_grammar=has_grammar,
+        )
+
+    def charge(self, cost: Cost, index: int, length: int) -> None:
+        scored = length - (self._score_from(index) or length)
+        cost.add(length, self._new_tokens(length), scored, bool(self._request.score_from))
+
+    def _score_from(self, index: int) -> int | None:
+        if starts := self._request.score_from:
+            return starts[index]
+        return 1 if self.parameters.decoder_input_details else None
 
     def _new_tokens(self, prompt_length: int) -> int:
         room = self._context - prompt_length
@@ -136,4 +158,5 @@ class Resolved:
         values["bad_words_ids"] = [
             word for word in p.bad_words_ids if word[1:] or word[0] not in self._end_tokens
         ]
+        values["suppress_tokens"] = list(set(p.suppress_tokens))
         return Sampling.model_construct(**values)

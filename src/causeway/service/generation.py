@@ -4,8 +4,10 @@ import queue
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from causeway.base.errors import CausewayError
 from causeway.engine.replicas import Replicas
 from causeway.engine.sequence import Sequence
+from causeway.service.admission import Admission
 from causeway.service.reply import Reply
 from causeway.service.results import Completion, Delta
 
@@ -16,8 +18,10 @@ class Generation:
     It does nothing until it is iterated or started. Leaving early cancels what remains.
     """
 
-    def __init__(self, engines: Replicas) -> None:
+    def __init__(self, engines: Replicas, admission: Admission) -> None:
         self._engines = engines
+        self._admission = admission
+        self.memory = 0  # that it holds from its start until it is cancelled
         self.sequences: list[Sequence] = []
         self.replies: list[Reply] = []
 
@@ -26,9 +30,22 @@ class Generation:
         for reply in self.replies:
             reply.sink = sink
             reply.streaming = streaming
-        self._engines.submit(self.sequences)
+        self._engines.check_open()
+        self._admission.enter(self._submit, self.memory)
+
+    def _submit(self) -> None:
+        """It may run on another request's thread, so it reports faults through the replies."""
+        try:
+            self._engines.submit(self.sequences)
+        except (CausewayError, RuntimeError) as error:  # closed meanwhile, or no thread could start
+            for sequence in self.sequences:
+                sequence.fail(str(error))
+                sequence.listener.ended(sequence)
+            self._engines.announce()
 
     def cancel(self) -> None:
+        """Cancel what remains, if anything does, and give up its memory."""
+        self._admission.leave(self._submit)
         self._engines.cancel(self.sequences)
 
     def deltas(self, streaming: bool = True) -> Iterator[Delta]:

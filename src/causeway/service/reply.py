@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from causeway.base.errors import first_line
 from causeway.engine.sequence import Ending, Sequence
 from causeway.runners.base import Pick, Rules
 from causeway.service.results import Completion, Delta, FinishReason, Token
@@ -107,6 +108,18 @@ class Reply:
         return cutter.stop is not None
 
     def ended(self, sequence: Sequence) -> None:
+        """Whatever goes wrong, the caller is sent a completion, as it waits for one."""
+        try:
+            last = self._last_delta(sequence)
+        except BaseException as error:
+            reason = f"the reply could not be put together: {first_line(error)}"
+            rules = self._rules
+            failed = Completion("", "error", [], rules.prompt_length, rules.seed, 0.0, reason)
+            last = Delta(self._index, "", None, failed)
+        self.sink(last)
+        self.sink = _discard  # breaks a cycle, which would keep the logits until a collection
+
+    def _last_delta(self, sequence: Sequence) -> Delta:
         now = time.perf_counter()
         cutter = self._cutter
         tail = "" if cutter.stop else cutter.add(self._detokenizer.flush())
@@ -131,5 +144,4 @@ class Reply:
         )
         last = self._tokens[-1] if self._delivered < len(self._tokens) else None
         text = "".join(self._pieces[self._delivered :])
-        self.sink(Delta(self._index, text, last, completion))
-        self.sink = _discard  # breaks a cycle, which would keep the logits until a collection
+        return Delta(self._index, text, last, completion)

@@ -1,5 +1,6 @@
 """The one value that every dialect's request is parsed into."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from causeway.text.stops import Strip
 
 @dataclass(frozen=True)
 class Request:
-    prompts: tuple[Prompt, ...]
+    prompts: Sequence[Prompt]
     parameters: Parameters = field(default_factory=Parameters)
     defaults: Parameters = field(default_factory=Parameters)  # the dialect's
     trim: bool = False  # shorten a prompt that overflows the context, in place of refusing it

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.errors import CausewayError, RequestError
-from causeway.engine.sequence import NO_TOKEN_ALLOWED
+from causeway.engine.sequence import GRAMMAR_FAILED, NO_TOKEN_ALLOWED
 
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 
@@ -49,7 +49,8 @@ class Completion:
     def raise_error(self) -> "Completion":
         """Raise if generation broke part-way or was cancelled; otherwise return this completion."""
         if self.finish_reason in ("error", "cancelled"):
-            kind = RequestError if self.error == NO_TOKEN_ALLOWED else CausewayError
+            is_callers = (self.error or "").startswith((NO_TOKEN_ALLOWED, GRAMMAR_FAILED))
+            kind = RequestError if is_callers else CausewayError
             raise kind(self.error or "the request was cancelled")
         return self
 

@@ -6,11 +6,12 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from causeway.base.errors import LoadError, must_be
+from causeway.base.machine import free_memory
 from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import Codec, read_tokenizer
@@ -18,6 +19,8 @@ from causeway.engine.bans import BadWords
 from causeway.engine.replicas import Replicas
 from causeway.engine.sequence import Sequence
 from causeway.runners.choice import load_replicas
+from causeway.service.admission import Admission
+from causeway.service.cost import BYTES_PER_CHARACTER, Budget, Cost, Prices
 from causeway.service.defaults import ModelDefaults, Resolved
 from causeway.service.exchange import Exchange, Finished, T, advance
 from causeway.service.generation import Generation
@@ -26,13 +29,15 @@ from causeway.service.request import Request
 from causeway.text.detokenizer import Detokenizer
 from causeway.text.grammars import Grammar
 from causeway.text.guides import Compiler, Guide
-from causeway.text.prompts import Chat, Prompter
+from causeway.text.prompts import Chat, Encoded, Prompter
 from causeway.text.reasoning import THINK_END, THINK_START, opens_thinking
 from causeway.text.stops import Cutter
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("causeway")
+
+_LEAST_REQUEST_MEMORY = 64 * 2**20
 
 
 class Service:
@@ -66,6 +71,10 @@ class Service:
             self.vocabulary, template, self.capacity.vocabulary, self.capacity.context
         )
         self.engines = Replicas(runners)
+        memory = options.max_request_memory or max(free_memory() // 4, _LEAST_REQUEST_MEMORY)
+        self._budget = Budget(memory, options.max_request_tokens)
+        self._admission = Admission(memory)
+        self.vocabulary.longest_text = memory // BYTES_PER_CHARACTER
         for runner in runners:
             logger.info("%s: %s, context %d", self.name, runner.description, self.capacity.context)
 
@@ -74,18 +83,24 @@ class Service:
         """From options that have not been checked yet."""
         return cls(model, read_options(options))
 
-    def prepare(self, request: Request) -> Generation:
-        """Check and tokenise a request. Any fault in it is raised here, not in a batch."""
+    def prepare(self, request: Request, prices: Prices | None = None) -> Generation:
+        """Check and tokenise a request. Any fault in it is raised here, not in a batch.
+
+        With `prices`, it is held to the budget. A program's own calls of `LLM` are not.
+        """
         resolved = Resolved(request, self.defaults, self.prompter)
         parameters = resolved.parameters
         adapter = self._adapter_number(request.parameters.adapter_id)
         bad_words = BadWords(resolved.sampling)
         grammar = request.grammar or request.parameters.constraint()
         markers = request.markers or ((THINK_START, THINK_END) if grammar else ())
-        generation = Generation(self.engines)
-        for index, prompt in enumerate(request.prompts):
-            encoded = self.prompter.encode(prompt, resolved.fit())
-            is_chat = isinstance(prompt, Chat)
+        generation = Generation(self.engines, self._admission)
+        cost = resolved.cost(self._budget, prices, bool(grammar)) if prices else None
+        prompts = self._encode(request, resolved, cost)
+        generation.memory = cost.memory if cost else 0
+        group = object()
+        for index, encoded in enumerate(prompts):
+            is_chat = isinstance(request.prompts[index], Chat)
             for sample in range(request.samples):
                 rules = resolved.rules(encoded, index, sample, adapter)
                 reply = Reply(
@@ -98,16 +113,29 @@ class Service:
                     Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
                 )
                 guide = self._guide(grammar, is_chat, encoded.text) if grammar else None
-                sequence = Sequence(encoded.tokens, rules, reply, guide, bad_words)
+                sequence = Sequence(encoded.tokens, rules, reply, guide, bad_words, group)
                 generation.replies.append(reply)
                 generation.sequences.append(sequence)
         return generation
 
-    def complete(self, exchange: Exchange[T]) -> T:
+    def _encode(self, request: Request, resolved: Resolved, cost: Cost | None) -> list[Encoded]:
+        """It stops at the first prompt that takes the request over its budget."""
+        if cost and request.score_from:  # windows, whose lengths are known without decoding them
+            for index, window in enumerate(request.prompts):
+                resolved.charge(cost, index, len(cast(Sized, window)))
+            cost = None
+        prompts = []
+        for index, prompt in enumerate(request.prompts):
+            prompts.append(self.prompter.encode(prompt, resolved.fit()))
+            if cost:
+                resolved.charge(cost, index, len(prompts[-1].tokens))
+        return prompts
+
+    def complete(self, exchange: Exchange[T], prices: Prices | None = None) -> T:
         """Serve an exchange's requests one after another, and wait for its reply."""
         step = advance(exchange, None)
         while not isinstance(step, Finished):
-            step = advance(exchange, self.prepare(step).completions())
+            step = advance(exchange, self.prepare(step, prices).completions())
         return step.reply
 
     @functools.cached_property

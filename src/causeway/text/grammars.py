@@ -1,6 +1,7 @@
 """The ways that clients describe a constraint, as llguidance's grammars."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ LARGEST = 100_000  # characters
 _KINDS = "text, json_object, json_schema, json, regex, choice or lark"
 # With unbounded white space, a model could emit it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ def read_grammar(given: Any, field: str) -> Grammar | None:
     ):
         lark = "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
     elif kind == "lark" and isinstance(value, str):
-        lark = value
+        # llguidance panics where it would force the text that a rule's `stop` hides.
+        lark = value + _NO_FORCING * bool(re.search(r"[\[,]\s*stop\s*=", value))
     else:
         raise must_be(field, f"an object with a type ({_KINDS}) and its value", given)
     return Grammar(lark, field=field)

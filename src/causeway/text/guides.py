@@ -8,11 +8,16 @@ from typing import Any
 import llguidance
 
 from causeway.base.errors import RequestError
-from causeway.text.grammars import Grammar
+from causeway.base.threads import call_with_stack
+from causeway.text.grammars import LARGEST, Grammar
 from causeway.text.reasoning import THINK_END, THINK_START
 from causeway.text.vocabulary import Vocabulary
 
 _CACHED = 64
+# llguidance recurses once for each rule in a chain, and the longest grammar holds 12,000 of them.
+_STACK = 256 * 2**20
+# Raised so that a grammar within the size limit does not meet them in the middle of a reply.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=LARGEST, step_max_items=20 * LARGEST)
 _ANCHOR = "\x02"  # put before a text, so that no tokenizer adds its opening space
 
 
@@ -51,11 +56,12 @@ class Guide:
 
     def allowed(self, forced: list[int]) -> list[bytes]:
         masks = [(1 << token).to_bytes(token // 8 + 1, "little") for token in forced]
-        if forced:
-            self._matcher.consume_tokens(forced)
-        masks.append(self._matcher.compute_bitmask())
-        if forced:
-            self._matcher.rollback(len(forced))
+        # On a copy, as a grammar with `stop` or `max_tokens` cannot roll back.
+        matcher = self._matcher.deep_copy() if forced else self._matcher
+        matcher.consume_tokens(forced)
+        masks.append(matcher.compute_bitmask())
+        if matcher.is_error():
+            raise RequestError(_reason(matcher))
         return masks
 
     def forced(self) -> list[int]:
@@ -64,7 +70,7 @@ class Guide:
     def consume(self, token: int) -> bool:
         ends = token in self._end_tokens and self._matcher.is_accepting()
         if not ends and not self._matcher.consume_token(token):
-            raise RequestError(f"the grammar could not be followed: {_reason(self._matcher)}")
+            raise RequestError(_reason(self._matcher))
         return ends
 
 
@@ -79,6 +85,7 @@ class Compiler:
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=ends)
         self._compile = functools.lru_cache(_CACHED)(self._compile_anew)
         self._copying = threading.Lock()
+        self._compiling = threading.Semaphore(2)
 
     def guide(self, grammar: Grammar) -> Guide:
         matcher = self._compile(grammar)
@@ -86,7 +93,12 @@ class Compiler:
             return Guide(matcher.deep_copy(), self._end_tokens)
 
     def _compile_anew(self, grammar: Grammar) -> Any:
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar.serialise(), log_level=0)
+        with self._compiling:
+            return call_with_stack(lambda: self._build(grammar), _STACK)
+
+    def _build(self, grammar: Grammar) -> Any:
+        text = grammar.serialise()
+        matcher = llguidance.LLMatcher(self._tokenizer, text, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first is the slowest, and may find a fault
         if matcher.is_error():

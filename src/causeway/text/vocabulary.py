@@ -1,11 +1,17 @@
 """Text to token ids, and each token's bytes."""
 
+import contextlib
 import re
+import sys
+import threading
 
 from causeway.base.errors import RequestError
 from causeway.checkpoint.tokenizer import TokenizerFiles
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LONG_TEXT = 2**18  # characters
+_CUT_MARGIN = 256
+_one_long_text = threading.Lock()  # at a time, as a tokenizer takes 200 times a text's size
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,6 +28,7 @@ class Vocabulary:
             codec.id_of(files.named_tokens[name]) if name in files.named_tokens else None
             for name in ("bos_token", "eos_token")
         )
+        self.longest_text = sys.maxsize  # characters
         self._bytes: dict[int, bytes] = {}
         self._sample = codec.encode("a")
         # SentencePiece puts a space before a text, and takes it off again when it decodes.
@@ -30,6 +37,11 @@ class Vocabulary:
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """`framed` adds what the tokenizer puts around a text, such as BOS."""
+        if len(text) > self.longest_text:
+            raise RequestError(
+                f"the text has {len(text)} characters, and there is memory to tokenise "
+                f"{self.longest_text}: send it in parts, or raise max_request_memory"
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -37,8 +49,23 @@ class Vocabulary:
                 f"the text holds half of a surrogate pair, {text[error.start]!r}, at character "
                 f"{error.start}: send the whole character or remove it"
             ) from None
-        tokens = self.codec.encode(text)
+        with _one_long_text if len(text) > _LONG_TEXT else contextlib.nullcontext():
+            tokens = self.codec.encode(text)
         return [*self.codec.opening, *tokens, *self.codec.closing] if framed else tokens
+
+    def encode_end(self, text: str, count: int, framed: bool = True) -> tuple[list[int], bool]:
+        """A text's tokens, and whether they are all there.
+
+        A text far longer than `count` tokens gives its first, and over `count` of its last.
+        """
+        size = max(_LONG_TEXT // 4, 6 * count)
+        while 2 * size < len(text):
+            # Tokens near the cut may differ from the whole text's.
+            end = self.encode(text[-size:], framed)[_CUT_MARGIN:]
+            if len(end) > count:
+                return [*self.encode(text[:_CUT_MARGIN], framed)[:1], *end], False
+            size *= 2
+        return self.encode(text, framed), True
 
     def bytes_of(self, token: int) -> bytes:
         """What a token adds in the middle of a text. Nothing, if the tokenizer lacks it."""

@@ -9,5 +9,5 @@ from causeway.engine.sequence import Sequence
 class ForcedTokens:
     def propose(self, offer: Offer) -> Iterator[tuple[Sequence, Proposal]]:
         for sequence in offer.sequences:
-            if sequence.guide and sequence.draft_room > 0 and (tokens := sequence.guide.forced()):
+            if sequence.guide and sequence.draft_room > 0 and (tokens := sequence.forced()):
                 yield sequence, Proposal(tokens, [1.0] * len(tokens))

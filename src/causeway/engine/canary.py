@@ -1,0 +1,28 @@
+"""Telling a request that breaks the runner from a runner that is broken."""
+
+from causeway.engine.sequence import Ending, Sequence
+from causeway.runners.base import Pick, Rules
+
+
+class Canary:
+    """Listens to a sequence of one token, which a sound runner cannot fail."""
+
+    def __init__(self) -> None:
+        self.error: str | None = None  # of the last one, unless a step has succeeded since
+        self._is_running = False
+
+    def after_failure_of(self, sequence: Sequence) -> Sequence | None:
+        if self._is_running or sequence.listener is self:
+            return None
+        self._is_running = True
+        return Sequence([0], Rules(prompt_length=1, max_new_tokens=1), self)
+
+    def scored(self, pick: Pick) -> None:
+        pass
+
+    def generated(self, pick: Pick, last: bool) -> bool:
+        return True
+
+    def ended(self, sequence: Sequence) -> None:
+        self._is_running = False
+        self.error = sequence.error if sequence.ending is Ending.ERROR else None
