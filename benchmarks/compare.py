@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import engines
 from benchmarks.engines import Running, Setting
 from benchmarks.llama import QUANTIZED, IkLlamaCpp, LlamaCpp
-from benchmarks.report import LIMIT, Figure, publish
+from benchmarks.report import LIMIT, Figure, publish, save
 from benchmarks.roofline import Roofline
 from benchmarks.rows import ROWS, Row, cold_start, random_prompts, sustained_memory, timed
 from benchmarks.shapes import CACHE, HEADLINE, SHAPES, SMOLLM2, checkpoint
@@ -143,6 +143,7 @@ def main() -> None:
             if not (row.editing or row.quantize):
                 limit = roofline.limit(model, row)
                 figures.append(Figure(row.title, "tokens/s", LIMIT, "", limit, []))
+        save(figures, args.json, **facts)  # so that a fault in a later row loses none
     publish(figures, args.json, **facts)
 
 

@@ -1,5 +1,6 @@
 """llama.cpp and its fork ik_llama.cpp as peers, through their servers."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +80,13 @@ class LlamaCpp:
 
                 def complete(prompt: list[int]) -> int:
                     asked = body | {"prompt": prompt, "cache_prompt": True}
-                    reply = client.post(f"{url}/completion", json=asked).raise_for_status()
+                    reply = client.post(f"{url}/completion", json=asked)
+                    # The fork makes every token, then fails to write a text that is not UTF-8.
+                    if reply.is_error and seed is None and re.search("UTF-8|parse", reply.text):
+                        print(f"  {self.name}: {reply.text[:120]}", file=sys.stderr)
+                        return new_tokens
+                    if reply.is_error:
+                        raise RuntimeError(f"{self.name} failed: {reply.text}")
                     return reply.json()["tokens_predicted"]
 
                 with ThreadPoolExecutor(len(prompts)) as threads:

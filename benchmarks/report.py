@@ -57,10 +57,16 @@ def table(figures: list[Figure]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def publish(figures: list[Figure], path: Path, **facts: object) -> None:
-    facts = {"cpu": cpu_name(), **facts}
-    print("\n" + "; ".join(f"{key}: {value}" for key, value in facts.items()))
-    print("\n" + table(figures))
+def save(figures: list[Figure], path: Path, **facts: object) -> None:
+    report = {"cpu": cpu_name(), **facts, "figures": list(map(asdict, figures))}
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({**facts, "figures": list(map(asdict, figures))}, indent=1))
+    path.write_text(json.dumps(report, indent=1))
+
+
+def publish(figures: list[Figure], path: Path, **facts: object) -> None:
+    print(
+        "\n" + "; ".join(f"{key}: {value}" for key, value in {"cpu": cpu_name(), **facts}.items())
+    )
+    print("\n" + table(figures))
+    save(figures, path, **facts)
     print(f"\nEvery round and setting is in {path}")
