@@ -14,7 +14,7 @@ COLOURS = {
     "OpenVINO": "#9775fa",
     "transformers": "#adb5bd",
 }
-LEFT = 250
+LEFT = 430
 BAR = 15
 WIDTH = 440
 
