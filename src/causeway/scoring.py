@@ -74,15 +74,7 @@ def score(model: ModelView, texts: Sequence[Prompt], options: Scoring) -> Exchan
     stride = options.stride or max(1, window // 2)
     if stride >= window:
         raise must_be("stride", f"below the context's {window} tokens", stride)
-    contexts = (
-        [None] if options.context in (None, "") else parse_texts(options.context, "context")[0]
-    )
-    if len(contexts) not in (1, len(texts)):
-        raise RequestError(
-            f"there are {len(contexts)} contexts for {len(texts)} texts: give one, or one for each",
-            "context",
-        )
-    passages = [_join(model, contexts[n % len(contexts)], text) for n, text in enumerate(texts)]
+    passages = [_join(model, context, text) for context, text in _with_contexts(texts, options)]
     ends = [_window_ends(passage, window, stride) for passage in passages]
     windows = _Windows(passages, ends, window, model.prompter.vocabulary.bos)
     asked = Parameters(
@@ -96,6 +88,24 @@ def score(model: ModelView, texts: Sequence[Prompt], options: Scoring) -> Exchan
             _place(model, passage, [t for tokens in read for t in tokens if t.logprob is not None])
         )
     return scores
+
+
+def total_length(texts: Sequence[Prompt], options: Scoring) -> int:
+    """Characters or token ids, with a shared context counted once for each text."""
+    parts = (part for pair in _with_contexts(texts, options) for part in pair)
+    return sum(len(part) for part in parts if isinstance(part, str | tuple))
+
+
+def _with_contexts(texts: Sequence[Prompt], options: Scoring) -> list[tuple[Prompt | None, Prompt]]:
+    contexts = (
+        [None] if options.context in (None, "") else parse_texts(options.context, "context")[0]
+    )
+    if len(contexts) not in (1, len(texts)):
+        raise RequestError(
+            f"there are {len(contexts)} contexts for {len(texts)} texts: give one, or one for each",
+            "context",
+        )
+    return [(contexts[n % len(contexts)], text) for n, text in enumerate(texts)]
 
 
 def _join(model: ModelView, context: Prompt | None, text: Prompt) -> _Passage:

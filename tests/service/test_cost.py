@@ -40,6 +40,7 @@ def server(tiny_folder):
         ("/v1/completions", {"prompt": ["a"] * 5000}, "the number of prompts"),
         ("/score", {"inputs": [5] * 6000, "stride": 1}, "raise stride"),
         ("/score", {"inputs": "a b " * 100_000}, "send it in parts"),
+        ("/score", {"inputs": ["a"] * 200, "context": "a b " * 1000}, "send it in parts"),
         ("/tokenize", {"inputs": "a b " * 100_000}, "send it in parts"),
     ],
 )

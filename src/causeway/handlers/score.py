@@ -6,7 +6,7 @@ from typing import Any
 from causeway.base.errors import must_be
 from causeway.base.validation import validate
 from causeway.handlers.dialect import Dialect
-from causeway.scoring import Score, Scoring, score
+from causeway.scoring import Score, Scoring, score, total_length
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
 from causeway.service.results import Token
@@ -41,5 +41,6 @@ class ScoreDialect(Dialect):
         outer = {key: value for key, value in data.items() if key in Scoring.model_fields}
         options = validate(Scoring, {**outer, **inner}, "parameter")
         texts, several = parse_texts(data.get("inputs"), "inputs")
+        self._model.prompter.vocabulary.check_length(total_length(texts, options))
         replies = list(map(_score_json, (yield from score(self._model, texts, options))))
         return replies if several else replies[0]

@@ -193,6 +193,8 @@ def generate_stream(context: Context, incoming: Incoming) -> Answer:
 
 
 def _spans(prompter: Prompter, prompt: Prompt, parameters: Parameters) -> tuple[str, list[Json]]:
+    texts = [m["content"] for m in prompt.messages] if isinstance(prompt, Chat) else [prompt]
+    prompter.vocabulary.check_length(sum(map(len, texts)))
     text, tokens = prompter.tokenize(prompt, parameters.chat_template_kwargs or {})
     placed = zip(tokens, spans(prompter.vocabulary, tokens, text), strict=True)
     found = [{"id": t, "text": text[a:b], "start": a, "stop": b} for t, (a, b) in placed]

@@ -37,11 +37,6 @@ class Vocabulary:
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """`framed` adds what the tokenizer puts around a text, such as BOS."""
-        if len(text) > self.longest_text:
-            raise RequestError(
-                f"the text has {len(text)} characters, and there is memory to tokenise "
-                f"{self.longest_text}: send it in parts, or raise max_request_memory"
-            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -52,6 +47,14 @@ class Vocabulary:
         with _one_long_text if len(text) > _LONG_TEXT else contextlib.nullcontext():
             tokens = self.codec.encode(text)
         return [*self.codec.opening, *tokens, *self.codec.closing] if framed else tokens
+
+    def check_length(self, characters: int) -> None:
+        """Of what a request asks to have tokenised whole."""
+        if characters > self.longest_text:
+            raise RequestError(
+                f"the text has {characters} characters, and there is memory to tokenise "
+                f"{self.longest_text}: send it in parts, or raise max_request_memory"
+            )
 
     def encode_end(self, text: str, count: int, framed: bool = True) -> tuple[list[int], bool]:
         """A text's tokens, and whether they are all there.
