@@ -51,8 +51,10 @@ def source_of(kernel, arguments, constants):
     )
 
 
-def spilled_bytes(ptx):
-    ptxas = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
+def spilled_bytes(ptx, capability):
+    # Triton assembles with the newer of its two from the H100 on, if it has two.
+    assemblers = sorted((Path(triton.__file__).parent / "backends/nvidia/bin").glob("ptxas*"))
+    ptxas = assemblers[-1 if capability >= 90 else 0]
     target = re.search(r"\.target (\w+)", ptx)[1]
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
         file.write(ptx)
@@ -76,7 +78,7 @@ def main(capability):
                 options["enable_fp_fusion"] = True
                 compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
                 found = {"kernel": kernel.__name__, "constants": constants}
-                found |= {"spilled": spilled_bytes(compiled.asm["ptx"])}
+                found |= {"spilled": spilled_bytes(compiled.asm["ptx"], capability)}
                 found |= {"shared": compiled.metadata.shared, "mma": "mma" in compiled.asm["ptx"]}
                 print(json.dumps(found), flush=True)
 

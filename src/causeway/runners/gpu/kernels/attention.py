@@ -173,7 +173,8 @@ def attention(
         PADDED=padded,
         PAGE=BLOCK,
         QUERIES=max(_LEAST_TILE, triton.next_power_of_2(queries)),
-        KEYS=32 if is_wide else 64,
+        # The larger tile of keys, where no GPU spills registers with it.
+        KEYS=64 if padded == 128 and not is_wide and queries <= 32 else 32,
         num_warps=8 if is_wide else 4,
         num_stages=2,
     )
