@@ -1,5 +1,6 @@
 """The self-check's ladder, a device that fails, and several GPUs."""
 
+import itertools
 import sys
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 
 from causeway import LLM, EndpointHandler, LoadError
 from causeway.runners import choice, discovery, gpu
-from tests.support import command, ids, oracle, tiny, watch_steps
+from tests.support import command, eventually, ids, oracle, tiny, watch_steps
 from tests.support.gpu import DEVICE, use_gpu_runner
 
 pytest.importorskip("triton")
@@ -74,9 +75,13 @@ def test_a_lost_device_fails_its_requests_and_then_health(tiny_folder, monkeypat
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     with server.serving(handler) as client:
-        monkeypatch.setattr(handler._service.runner.network, "logits", poisoned)
+        network = handler._service.runner.network
+        calls = itertools.chain([poisoned], itertools.repeat(network.logits))
+        monkeypatch.setattr(network, "logits", lambda *arguments: next(calls)(*arguments))
         assert "illegal memory" in client.post("/", json={"inputs": "a"}).json()[0]["error"]
         assert client.get("/health").status_code == 200  # the device still answers
+        eventually(lambda: not handler._service.engines.loops[0].engine.busy)
+        monkeypatch.setattr(network, "logits", poisoned)
         monkeypatch.setattr(devices, "synchronize", poisoned)
         for _ in range(2):
             replies = client.post("/", json={"inputs": ["a", "b"]}).json()
