@@ -13,12 +13,13 @@ run() { "$work/venv/bin/python" "$@"; }
 echo "== A plain install"
 install "$work"/*.whl --group test
 run -c 'import importlib.util as u; assert not any(map(u.find_spec, ["torch", "transformers"]))'
-run -m pytest -q -n 2 tests/handlers tests/text tests/math tests/checkpoint tests/test_llm.py
+run -m pytest -q -n 2 tests/handlers tests/text tests/math tests/checkpoint tests/test_llm.py \
+  --ignore tests/text/test_grammars.py  # its judge, jsonschema, is not in this install
 
 echo "== Beside the hosting runtime's pins"
 install --group hosted --group oracle "$work"/*.whl
 run -m pip check
 run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/compat tests/runners/transformers \
-  tests/runners/gpu \
-  tests/runners/test_adapters.py tests/runners/cpu/test_accuracy.py \
-  -k 'not real_checkpoint and not descends and not gpu-'
+  tests/runners/gpu/test_{kernels,runner}.py tests/runners/test_adapters.py \
+  tests/runners/cpu/test_accuracy.py \
+  -k 'not real_checkpoint and not gpu-'
