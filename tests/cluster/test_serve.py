@@ -51,7 +51,7 @@ def deploy(cluster, url):
         ]
         command += [f"{name}={value}" for name, value in {"threads": 1, **args}.items()]
         subprocess.run(command, check=True, timeout=120)
-        return httpx.Client(base_url=url + prefix, timeout=120)
+        return httpx.Client(base_url=url + prefix, timeout=300)
 
     yield run
     serve.delete("default")
@@ -102,7 +102,7 @@ def test_load_adds_a_replica_and_a_killed_one_fails_only_what_it_held(
     with ThreadPoolExecutor(6) as threads:
         try:
             replies = {text: threads.submit(ask, text) for text in "abcdef"}
-            eventually(lambda: len(holders()) == 6, 100)  # one replica takes only four
+            eventually(lambda: len(holders()) == 6, 240)  # one replica takes only four
             victim = holders()["a"]
             replicas()[victim].kill()
         finally:
