@@ -20,7 +20,7 @@ using namespace nb::literals;
 namespace causeway {
 namespace {
 
-using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::device::cpu>;
+using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // The engine's values are read as they are, field by field, so Python builds nothing twice.
@@ -95,6 +95,10 @@ Query to_query(nb::handle row) {
   return query;
 }
 
+nb::bytes to_bytes(const std::vector<float>& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(float));
+}
+
 void fill(Matrix& matrix, Pool& pool, int first, Source rows) {
   const int64_t count = rows.shape(0), end = first + count;
   bool whole_panels = first % kPanel == 0 && (count % kPanel == 0 || end == matrix.outputs());
@@ -116,29 +120,28 @@ void forward(Model& model, nb::sequence sequences, nb::sequence objects) {
   model.forward(std::move(chunks));
 }
 
+// With each row's padding. NumPy 1 would not keep the stride of a view that has a single row.
 Logits logits(Model& model, int first, int count) {
   Rows rows;
   {
     nb::gil_scoped_release released;
     rows = model.logits(first, count);
   }
-  return Logits(rows.data, {size_t(count), size_t(model.vocabulary())}, {},
-                {int64_t(rows.stride), 1});
+  return Logits(rows.data, {size_t(count), rows.stride});
 }
 
 // (token, logprob, rank, alternatives) for each row of logits[:, :vocabulary].
-nb::list pick_rows(Pool& pool, Logits logits, nb::sequence objects) {
+nb::list pick_rows(Pool& pool, Logits logits, int vocabulary, nb::sequence objects) {
   std::vector<Query> queries;
   for (nb::handle object : objects) queries.push_back(to_query(object));
-  const int vocabulary = logits.shape(1);
-  if (logits.shape(0) != queries.size() || logits.stride(1) != 1 ||
-      logits.stride(0) < round_up(vocabulary, kPanel)) {
+  if (logits.shape(0) != queries.size() || vocabulary < 1 ||
+      int64_t(logits.shape(1)) < round_up(vocabulary, kPanel)) {
     throw std::invalid_argument("logits need a row for each query, padded to whole panels");
   }
   std::vector<Pick> picks;
   {
     nb::gil_scoped_release released;
-    picks = pick(pool, {logits.data(), size_t(logits.stride(0))}, vocabulary, queries);
+    picks = pick(pool, {logits.data(), logits.shape(1)}, vocabulary, queries);
   }
   nb::list found;
   for (const Pick& one : picks) {
@@ -163,7 +166,7 @@ void bind_weights(nb::module_& m) {
              if (output < 0 || output >= matrix.outputs()) throw std::out_of_range("no such row");
              std::vector<float> row(matrix.inputs());
              matrix.copy_row(output, row.data());
-             return nb::bytes(row.data(), row.size() * sizeof(float));
+             return to_bytes(row);
            })
       .def_prop_ro("exceptions", &Matrix::exceptions);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
@@ -212,7 +215,7 @@ CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
   m.attr("BLOCK") = kBlock;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   m.def("instruction_sets", &instruction_sets);
-  m.def("pick", &pick_rows, "pool"_a, "logits"_a.noconvert(), "queries"_a);
+  m.def("pick", &pick_rows, "pool"_a, "logits"_a.noconvert(), "vocabulary"_a, "queries"_a);
   nb::class_<Pool>(m, "Pool")
       .def(nb::init<int>(), "threads"_a)
       .def_rw("task_counts", &Pool::task_counts);
@@ -231,5 +234,6 @@ CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
                     std::vector<Operation>, Linear>(),
            "pool"_a, "cache"_a, "widths"_a, "operations"_a, "head"_a)
       .def("forward", &forward, "sequences"_a, "chunks"_a)
+      .def("hidden", [](const Model& model, int output) { return to_bytes(model.hidden(output)); })
       .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);
 }

@@ -63,6 +63,16 @@ Rows Model::logits(int first, int count) {
   return logits;
 }
 
+std::vector<float> Model::hidden(int output) const {
+  if (output < 0 || output >= std::ssize(tokens_)) {
+    throw std::out_of_range("the last step has no such output");
+  }
+  const float* row = registers_[head_.source][output];
+  std::vector<float> state(row, row + widths_[head_.source]);
+  if (head_.norm) head_.norm->apply(row, state.data());
+  return state;
+}
+
 // A token's embedding starts a register; a position's is added to it.
 void Model::run(const Embed& op) {
   const int width = op.table->inputs();

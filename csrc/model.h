@@ -65,6 +65,9 @@ class Model {
   // Logits for some outputs of the last forward step; valid until the next call.
   Rows logits(int first, int count);
 
+  // What the head multiplies for one of those outputs: its row, after the last norm.
+  std::vector<float> hidden(int output) const;
+
   int vocabulary() const { return head_.weight->outputs(); }
 
  private:

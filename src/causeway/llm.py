@@ -6,6 +6,7 @@ from typing import Any, overload
 
 from causeway.base.errors import RequestError
 from causeway.base.validation import validate
+from causeway.classification import Classification, check_labels, classify
 from causeway.scoring import Score, Scoring, score
 from causeway.service.inputs import is_list_of, parse_inputs, parse_texts
 from causeway.service.parameters import parse_parameters
@@ -81,6 +82,25 @@ class LLM:
         checked = validate(Scoring, options, "parameter")
         scores = self._service.complete(score(self._service, texts, checked))
         return scores if several else scores[0]
+
+    @overload
+    def classify(
+        self, prompt: str | Sequence[Message], labels: Sequence[str], **parameters: Any
+    ) -> Classification: ...
+    @overload
+    def classify(
+        self, prompt: list[str] | list[list[Message]], labels: Sequence[str], **parameters: Any
+    ) -> list[Classification]: ...
+    def classify(
+        self, prompt: Any, labels: Sequence[str], **parameters: Any
+    ) -> Classification | list[Classification]:
+        """How likely each label is to follow a text or a conversation. A list gives a list."""
+        prompts, several = parse_inputs(prompt, "prompt")
+        asked = parse_parameters(parameters)
+        found = self._service.complete(
+            classify(self._service, prompts, check_labels(labels), asked)
+        )
+        return found if several else found[0]
 
     def close(self) -> None:
         """Cancel what is running, and refuse further calls."""

@@ -19,7 +19,7 @@ from causeway.service.request import Request
 from causeway.service.results import Token
 from causeway.service.view import ModelView
 from causeway.text.detokenizer import decode, spans
-from causeway.text.prompts import Prompt
+from causeway.text.prompts import Prompt, shared_length
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,7 @@ def _join(model: ModelView, context: Prompt | None, text: Prompt) -> _Passage:
         before = str(context or "")
         tokens = vocabulary.encode(before + text)
         alone = vocabulary.encode(before)
-        parted = (n for n, (a, b) in enumerate(zip(tokens, alone, strict=False)) if a != b)
-        first = next(parted, len(alone)) if before else 0
+        first = shared_length(tokens, alone) if before else 0
         model.prompter.check_tokens("text", tokens)
         return _Passage(tokens, first, before + text, len(before))
     if not isinstance(text, tuple) or isinstance(context, str):

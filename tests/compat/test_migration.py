@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import causeway
-from causeway import LoadError, RequestError
+from causeway import RequestError
 from causeway.handlers.loading import handler_loader
 from tests.support import command, eventually, oracle, tokenizers
 from tests.support.server import gauges, serving
@@ -73,8 +73,9 @@ def test_manual_seed_repeats_samples_that_differ_by_row(model, more):
             "inputs_embeds: give input_ids",
         ),
         (lambda m: m.generate(IDS, temprature=1), "did you mean"),
-        (lambda m: m(IDS, output_hidden_states=True), "output_hidden_states: use transformers"),
-        (lambda m: m.to(torch.float16), "give from_pretrained dtype"),
+        (lambda m: m(IDS, output_attentions=True), "output_attentions: use transformers"),
+        (lambda m: m(IDS, output_hidden_states=True).hidden_states[1], "only the last layer"),
+        (lambda m: m.train(), "cannot train"),
     ],
 )
 def test_what_the_engine_cannot_do_is_refused_by_name(model, call, message):
@@ -91,8 +92,6 @@ def test_loading_arguments(folder):
     assert (
         load(folder, quantization_config={"load_in_4bit": True})._service.options.quantize == "int4"
     )
-    with pytest.raises(LoadError, match="unknown option 'offload_folder'"):
-        load(folder, offload_folder="x")
 
 
 OWN_FILE = """

@@ -10,9 +10,9 @@ import sysconfig
 
 import pytest
 
-from causeway.deploy.files import endpoint_files
+from causeway.deploy.files import requirement_files
 from causeway.handlers import HANDLERS
-from tests.support import command
+from tests.support import SMOLLM2, command
 
 
 @pytest.fixture
@@ -69,23 +69,68 @@ def test_a_git_url_is_pinned_if_an_endpoint_can_reach_it(monkeypatch, url, as_wh
         "read_text",
         lambda self, name: origin if name == "direct_url.json" else read(self, name),
     )
-    files = endpoint_files("math", as_wheel)
+    files = requirement_files(b"", ["math"], [], as_wheel)
     *ours, guard = files["requirements.txt"].decode().splitlines()
     assert (ours == [f"causeway-lm[math] @ git+{url}@abc"]) == by_git
     assert guard.startswith("starlette<1 ")
-    assert len(files) == (2 if by_git else 3)
+    assert len(files) == (1 if by_git else 2)
 
 
-def test_nothing_is_replaced_unasked(folder):
+OWN = """
+class EndpointHandler:
+    def __init__(self, path): ...
+    def __call__(self, data): return [7]
+"""
+
+
+def test_ones_own_files_are_kept_and_tried(folder):
+    (folder / "handler.py").write_text(OWN)
+    (folder / "requirements.txt").write_text("mine==1\r\n# why", "utf-16")
+    results = [command("init", folder) for _ in range(2)]
+    assert [result.stdout for result in results] == ["[7]\n"] * 2
+    assert "does not use Causeway yet" in results[0].stderr
+    assert (folder / "handler.py").read_text() == OWN
+    lines = (folder / "requirements.txt").read_text().splitlines()
+    assert lines[:2] == ["mine==1", "# why"]
+    assert sum(line.startswith("causeway-lm") for line in lines) == 1
+
+
+def test_overwriting_keeps_a_copy(folder):
+    (folder / "handler.py").write_text(OWN)
     (folder / "requirements.txt").write_text("mine\n")
-    result = command("init", folder)
-    assert (result.returncode, "--overwrite" in result.stderr) == (1, True)
-    assert (folder / "requirements.txt").read_text() == "mine\n"
-    assert not (folder / "handler.py").exists()
-    assert command("init", folder, "--overwrite").returncode == 0
-    assert command("init", folder).returncode == 0  # it would write the same again
+    assert "--overwrite" in command("init", folder, "--handler", "chat").stderr
+    assert command("init", folder, "--handler", "chat", "--overwrite").returncode == 0
+    assert (folder / "handler.py.1.bak").read_text() == OWN
+    assert (folder / "requirements.txt.1.bak").read_text() == "mine\n"
 
 
-def test_a_folder_without_a_model_is_tried_on_another(tiny_folder, tmp_path):
-    assert "no model to try them on" in command("init", tmp_path / "new").stderr
-    assert "generated_text" in command("init", tmp_path / "new", "--model", tiny_folder).stdout
+def test_settings_are_written_as_text(folder, tiny_folder):
+    system = 'Say "it\'s" \\n\n}{ \u00e9'
+    flags = ("--system", system, "--max-new-tokens", 3, "--temperature", 0)
+    assert command("init", folder, "--handler", "chat", *flags).returncode == 0
+    exec((folder / "handler.py").read_text("utf-8"), names := {})
+    chat = [{"role": "system", "content": system}, {"role": "user", "content": "Hi"}]
+    payload = {"inputs": chat, "max_new_tokens": 3, "temperature": 0}
+    assert names["EndpointHandler"](folder)({"inputs": "Hi"}) == HANDLERS["chat"](folder)(payload)
+
+
+def test_the_trial_names_its_extras_and_a_base_that_is_local(tmp_path):
+    from tests.runners.test_adapters import KINDS, oracle, train
+
+    base = oracle.build(tmp_path / "base", "llama", **oracle.AWKWARD)
+    train(base, tmp_path / "tuned", **KINDS["dora"])
+    said = command("init", tmp_path / "tuned").stderr
+    assert f"the base model is the local folder {base}" in said
+    assert "the extras torch" in said
+    assert "causeway-lm[torch]" in (tmp_path / "tuned" / "requirements.txt").read_text()
+
+
+@pytest.mark.parametrize("on_hub", [False, True])
+def test_a_repository_made_for_another_model_starts_by_itself(tiny_folder, tmp_path, on_hub):
+    folder = tmp_path / "new"
+    assert "no model to try them on" in command("init", folder).stderr
+    assert command("init", folder, "--model", SMOLLM2 if on_hub else tiny_folder).returncode == 0
+    exec((folder / "handler.py").read_text(), names := {})
+    assert names["EndpointHandler"](str(folder))({"inputs": "Hi", "max_tokens": 2})[0][
+        "finish_reason"
+    ]

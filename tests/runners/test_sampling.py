@@ -55,7 +55,7 @@ def torch_pick(rules, uniforms, logits=LOGITS, query=None):
     rows = [Row(1, GivenUniform(rules, u), len(HISTORY), query) for u in uniforms]
     answers = Answers(slots, rows, upload)
     upload.send(torch.device("cpu"))
-    results = answers.compute(torch.tensor(logits).repeat(len(rows), 1))
+    results = answers.compute(torch.tensor(logits).repeat(len(rows), 1), torch.empty(len(rows), 0))
     return DeviceStep(slots.device, [answers], [results]).collect()
 
 
@@ -72,7 +72,7 @@ def pick(request, monkeypatch):
         padded[:, : len(logits)] = logits
         sequence, query = kernels.Sequence(rules, [*HISTORY, 100], ()), query or query_for(rules)
         rows = [(sequence, len(HISTORY), float(u), query) for u in uniforms]
-        found = kernels.pick(kernels.Pool(2), padded[:, : len(logits)], rows)
+        found = kernels.pick(kernels.Pool(2), padded, len(logits), rows)
         return [Pick(*fields) for fields in found]
 
     return native

@@ -50,9 +50,10 @@ def must_be(field: str, allowed: str, value: object) -> RequestError:
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """A message about a misspelt name."""
-    nearest = difflib.get_close_matches(str(name)[:80], list(known), n=1, cutoff=0)
-    return f"unknown {kind} {brief(name)}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+    """A message about a name that is not known, which suggests one only if it is spelt alike."""
+    nearest = difflib.get_close_matches(str(name)[:80], list(known), n=1, cutoff=0.75)
+    fix = f"; did you mean {nearest[0]!r}?" if nearest else ": correct it, or leave it out."
+    return f"unknown {kind} {brief(name)}{fix}"
 
 
 def first_line(error: BaseException) -> str:

@@ -26,3 +26,8 @@ def _as_list(value: Any) -> Any:
 
 def dumps(value: object) -> bytes:
     return orjson.dumps(value, _as_list, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+
+
+def plain(value: object) -> Any:
+    """As a client would get it: lists for tuples, arrays and tensors."""
+    return orjson.loads(dumps(value))

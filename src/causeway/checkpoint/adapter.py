@@ -1,17 +1,19 @@
 """A PEFT adapter's folder."""
 
+import functools
 import math
 import os
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from causeway.base.errors import LoadError
+from causeway.base.errors import LoadError, UnsupportedError
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
 from causeway.checkpoint.tensors import Tensor
 
 CONFIG = "adapter_config.json"
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base too
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"
 
@@ -38,14 +40,15 @@ class Adapter:
             )
         return cls(folder, config)
 
-    def find_base(self, token: str | None) -> Folder:
+    def find_base(self) -> Folder:
         name = str(self.config.get("base_model_name_or_path") or "")
         fix = "name it with the base_model option"
         if not name:
             raise LoadError(f"the adapter {self.folder.name} does not name its base model: {fix}")
         local = next((p for p in (self.folder.path / name, name) if os.path.isdir(p)), None)
         try:
-            return Folder.find(local or name, None if local else self.config.get("revision"), token)
+            revision = None if local else self.config.get("revision")
+            return Folder.find(local or name, revision, self.folder.hub)
         except LoadError as error:
             raise LoadError(
                 f"cannot load the base model of {self.folder.name} ({error}); or {fix}"
@@ -62,6 +65,16 @@ class Adapter:
         """By the names of the base model's modules."""
         self.fetch()
         return {base_name(k): v for k, v in read_tensors(self.folder, "adapter_model").items()}
+
+    @functools.cached_property
+    def changes_base(self) -> bool:
+        """Whether it replaces some of the base's own tensors, and so cannot share the base."""
+        if self.config.get("init_lora_weights", True) not in PLAIN_INITS:
+            return True
+        try:
+            return any("lora_" not in name for name in self.tensors())
+        except UnsupportedError:
+            return True
 
     def misfit(self, where: str) -> LoadError:
         return LoadError(

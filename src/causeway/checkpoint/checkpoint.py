@@ -1,16 +1,25 @@
 """Everything that a model's name and options point at."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from causeway.base.errors import LoadError
 from causeway.base.options import Options
 from causeway.checkpoint.adapter import CONFIG, Adapter
 from causeway.checkpoint.config import read_config
-from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.folder import Folder, Hub
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What a program has changed in a model through transformers' interface."""
+
+    config: dict[str, Any] = field(default_factory=dict)
+    vocabulary: int | None = None  # rows of the embeddings, after `resize_token_embeddings`
+    bitsandbytes: dict[str, Any] = field(default_factory=dict)  # a `BitsAndBytesConfig`
 
 
 @dataclass(frozen=True)
@@ -21,28 +30,38 @@ class Checkpoint:
     adapters: dict[int, Adapter]  # number 0, if present, serves requests that name no adapter
     adapter_numbers: dict[str, int]
     draft: "Checkpoint | None" = None
+    edits: Edits = field(default_factory=Edits)
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], options: Options) -> "Checkpoint":
-        base = folder = Folder.find(model, options.revision, options.token)
+        return cls.of(Folder.find(model, options.revision, Hub(options.token)), options)
+
+    @classmethod
+    def of(cls, folder: Folder, options: Options) -> "Checkpoint":
+        base = folder
+        hub = folder.hub
         adapters = {}
         if folder.has(CONFIG):
             adapters[0] = Adapter.read(folder)
             if options.base_model:
-                base = Folder.find(options.base_model, token=options.token)
+                base = Folder.find(options.base_model, hub=hub)
             elif not (folder.has("config.json") and _has_weights(folder)):
-                base = adapters[0].find_base(options.token)
+                base = adapters[0].find_base()
         elif options.base_model:
             raise LoadError(
                 f"base_model is for an adapter, and {folder.name} is none: leave it out"
             )
         numbers = {name: number for number, name in enumerate(options.adapters, 1)}
         for name, path in options.adapters.items():
-            adapters[numbers[name]] = Adapter.read(Folder.find(path, token=options.token))
+            adapters[numbers[name]] = Adapter.read(Folder.find(path, hub=hub))
         draft = None
         if name_or_path := options.draft_checkpoint:
-            draft = cls.open(name_or_path, Options(token=options.token))
+            draft = cls.of(Folder.find(name_or_path, hub=hub), Options())
         return cls(folder, base, read_config(base), adapters, numbers, draft)
+
+    def edited(self, **changes: Any) -> "Checkpoint":
+        edits = replace(self.edits, **changes)
+        return replace(self, config=read_config(self.base, edits.config), edits=edits)
 
     @property
     def tokenizer_folder(self) -> Folder:

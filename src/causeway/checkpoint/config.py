@@ -10,12 +10,12 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 
 
-def read_config(folder: Folder) -> dict[str, Any]:
+def read_config(folder: Folder, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     if not folder.has("config.json"):
         raise LoadError(
             f"{folder.name} has no config.json: give a folder that `save_pretrained` wrote"
         )
-    return in_old_spelling(folder.read_json("config.json"))
+    return in_old_spelling({**folder.read_json("config.json"), **(overrides or {})})
 
 
 def in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:

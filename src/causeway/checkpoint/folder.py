@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import posixpath
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,23 @@ from causeway.base.errors import LoadError, first_line
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 _SHAPING_FILES = ["*config.json", "tokenizer.json", "*model*.safetensors", "*model*.bin"]
+_OTHER_WEIGHTS = [
+    *("*.onnx*", "onnx/*", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel"),
+    *("coreml/*", "openvino/*", "original/*", "runs/*", "*optimizer.pt"),
+]
 _SAMPLES = 512
 _SAMPLE_BYTES = 2**14
 _LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Hub:
+    """How to reach the Hub, in the words of huggingface_hub's downloads."""
+
+    token: str | None = field(default=None, repr=False)
+    cache_dir: str | Path | None = None
+    local_files_only: bool = False
+    force_download: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,30 +40,49 @@ class Folder:
 
     name: str
     path: Path
-    on_hub: bool = False
-    revision: str | None = None
-    token: str | None = field(default=None, repr=False)
+    commit: str | None = None  # of a model on the Hub
+    hub: Hub = Hub()
+    subfolder: str = ""  # of the repository; `path` ends with it
 
     @classmethod
     def find(
-        cls, model: str | os.PathLike[str], revision: str | None = None, token: str | None = None
+        cls,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        hub: Hub | None = None,
+        subfolder: str = "",
     ) -> "Folder":
         name = os.fspath(model) or "."
         path = Path(name).expanduser()
+        hub = hub or Hub()
         if os.path.isdir(path):
             if revision:
                 raise LoadError(f"revision is for Hub models, but {name} is a folder: leave it out")
-            return cls(name, path)
+            if subfolder:
+                return cls.find(path / subfolder, hub=hub)
+            return cls(name, path, hub=hub)
         if os.path.exists(path):
             raise LoadError(f"{name} is a file: give the folder that holds config.json")
         if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
             raise LoadError(f"there is no folder {name}: give a model's folder or its Hub id")
-        return cls(name, _download(name, revision, token, _SMALL_FILES), True, revision, token)
+        snapshot = _download(name, revision, hub, subfolder, _SMALL_FILES)
+        return cls(name, snapshot / subfolder, snapshot.name, hub, subfolder)
+
+    @property
+    def on_hub(self) -> bool:
+        return self.commit is not None
 
     def fetch(self, *patterns: str) -> None:
         """Make sure that the files which match are here, from the same commit as the others."""
-        if self.on_hub and not all(map(self.has, patterns)):
-            _download(self.name, self.path.name, self.token, list(patterns), progress=True)
+        if self.on_hub and (self.hub.force_download or not all(map(self.has, patterns))):
+            _download(self.name, self.commit, self.hub, self.subfolder, patterns, progress=True)
+
+    def fetch_all(self) -> None:
+        """Subfolders too, but not other frameworks' copies of the weights."""
+        self.fetch("*.safetensors")
+        if self.on_hub:
+            spare = [*_OTHER_WEIGHTS, *["*pytorch_model*"] * any(self.path.glob("*.safetensors"))]
+            _download(self.name, self.commit, self.hub, self.subfolder, ["*"], True, spare)
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
@@ -97,7 +132,13 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def _download(
-    name: str, revision: str | None, token: str | None, patterns: list[str], progress: bool = False
+    name: str,
+    revision: str | None,
+    hub: Hub,
+    subfolder: str,
+    patterns: Sequence[str],
+    progress: bool = False,
+    ignored: Sequence[str] = ("*/*",),
 ) -> Path:
     import huggingface_hub  # slow to import, and a folder does not need it
     from huggingface_hub import errors
@@ -111,9 +152,9 @@ def _download(
         found = huggingface_hub.snapshot_download(
             name,
             revision=revision,
-            token=token,
-            allow_patterns=patterns,
-            ignore_patterns="*/*",
+            **asdict(hub),
+            allow_patterns=[posixpath.join(subfolder, pattern) for pattern in patterns],
+            ignore_patterns=[posixpath.join(subfolder, pattern) for pattern in ignored],
             tqdm_class=None if progress else Silent,
         )
         return Path(found)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 # NumPy has no bfloat16, so those tensors are held as their bits.
 STORAGE: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+_MEAN_ROWS = 4096  # read at a time
 
 
 def convert(values: NDArray[Any], source: str, target: str) -> NDArray[Any]:
@@ -34,3 +35,29 @@ class Tensor(ABC):
 
     def floats(self) -> NDArray[np.float32]:
         return convert(self.read(), self.dtype, "F32")
+
+
+@dataclass(frozen=True)
+class Resized(Tensor):
+    """A table of embeddings with more or fewer rows. New ones are the mean, as in transformers."""
+
+    source: Tensor
+
+    @classmethod
+    def of(cls, source: Tensor, rows: int) -> Tensor:
+        is_same = rows == source.shape[0]
+        return source if is_same else cls(source.dtype, (rows, *source.shape[1:]), source)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
+        old = self.source.shape[0]
+        kept = self.source.read(min(start, old), min(stop, old))
+        if stop <= old:
+            return kept
+        return np.concatenate([kept, np.tile(self._mean(), (stop - max(start, old), 1))])
+
+    def _mean(self) -> NDArray[Any]:
+        old = self.source.shape[0]
+        pieces = (self.source.read(row, row + _MEAN_ROWS) for row in range(0, old, _MEAN_ROWS))
+        total = sum(convert(piece, self.dtype, "F32").sum(0, np.float64) for piece in pieces)
+        return convert(np.asarray(total / old, np.float32), "F32", self.dtype)

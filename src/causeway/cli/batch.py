@@ -1,63 +1,125 @@
 """`causeway batch`: a handler over every row of a file."""
 
+import contextlib
+import csv
+import hashlib
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from causeway.base import jsonio
-from causeway.base.errors import CausewayError, must_be
+from causeway.base.errors import CausewayError
 from causeway.base.options import on_every_gpu
+from causeway.classification import PARAMETERS, check_labels
 from causeway.cli import files
-from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
+from causeway.cli.flags import Given, Model, System, engine_flags, sampling_flags
 from causeway.handlers import HANDLERS, handler_named
-from causeway.handlers.base import Deployment, dialect_of
+from causeway.handlers.base import Deployment, deployment_of, dialect_of
+from causeway.handlers.labels import LabelDialect
+from causeway.handlers.loading import folder_for_file, handler_loader, is_file
 from causeway.handlers.payload import shared_parameters
+from causeway.handlers.preset import Preset
+from causeway.jobs.driver import Driver, Workers
+from causeway.jobs.hosted import Host
 from causeway.jobs.openai import OpenAITask
+from causeway.jobs.payloads import Payloads
 from causeway.jobs.tasks import HandlerTask, Task
+from causeway.service.parameters import parse_parameters
 from causeway.service.service import Service
 
 
 @engine_flags
 @sampling_flags
+@files.input_flags
 def batch(
     model: Model,
-    input: files.Input = None,
     output: files.OutputPath = None,
-    column: files.Column = None,
-    format: files.Format = None,
-    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     ray: files.Ray = None,
-    handler: Annotated[str | None, typer.Option(help=f"One of: {', '.join(HANDLERS)}.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn.")] = False,
-    more: Annotated[
-        str,
-        typer.Option("--parameters", metavar="JSON", help="Any other parameters, as an object."),
-    ] = "{}",
+    handler: Annotated[
+        str | None, typer.Option(help=f"A handler.py, or one of: {', '.join(HANDLERS)}.")
+    ] = None,
+    chat: files.Chat = False,
+    system: System = None,
+    template: files.Template = None,
+    choices: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="Write the likeliest of these labels, and their chances."),
+    ] = None,
+    more: files.MoreParameters = "{}",
     *,
+    input: Given,
     parameters: Given,
     options: Given,
 ) -> None:
     """Run a handler over a file. Run it again to finish a job that was interrupted."""
-    dialect = dialect_of(handler_named(handler or "standard"))
-    others = jsonio.loads(more, "--parameters")
-    if not isinstance(others, dict):
-        raise must_be("--parameters", "a JSON object", others)
-    shared = shared_parameters(others | parameters, dialect.extras)
+    shared = files.read_parameters(more) | parse_parameters(parameters).given()
+    labels = None if choices is None else _labels(choices, handler, shared)
+    prompt = files.read_template(template, input)
+    own_file = handler if handler and is_file(handler) else None
+    if own_file:
+        handler_loader(own_file)
+        if ray:
+            raise CausewayError("a handler.py runs on this machine alone: leave out --ray")
+    else:
+        dialect = dialect_of(handler_named(handler or "standard"))
+        preset = Preset.take({"system": system}, dialect.extras)
+        shared = {
+            **({} if labels else preset.parameters),
+            **shared_parameters(shared, dialect.extras),
+        }
+        system = preset.system
     if handler == "likelihood":
         shared.setdefault("return_logits", False)  # they would be megabytes a row
-    job = files.Files(input, output, column, format, encoding, overwrite)
-    if job.source.is_openai and (handler or chat):
+    job = files.Files(input, output, overwrite, prompt.columns[0] if prompt else None)
+    if prompt:
+        prompt.bind(job.source)
+    if job.source.is_openai and (handler or chat or system or labels):
         raise CausewayError(
-            "OpenAI's batch format names its own routes: leave out --handler and --chat"
+            "OpenAI's batch format names its own routes and messages: "
+            "leave out --handler and --chat, --system and --choices"
         )
+    payloads = Payloads(job.source, shared, chat, prompt)
 
     def build(model: str, options: Mapping[str, Any]) -> Task:
         service = Service.load(model, options)
         if job.source.is_openai:
             return OpenAITask(service, shared)
-        return HandlerTask(Deployment(service, dialect(service)), job.source, shared, chat)
+        told = Preset(system)
+        chosen = LabelDialect(service, told, labels) if labels else dialect(service, told)
+        return HandlerTask(Deployment(service, chosen), payloads)
 
     settings = {"handler": handler or "standard", "chat": chat, "set of parameters": shared}
-    files.exit_with(job.run(files.workers(build, model, on_every_gpu(options), ray), settings))
+    settings |= {"system prompt": system, "template": template, "set of choices": labels}
+    if own_file:
+        settings["handler"] = hashlib.sha256(Path(own_file).read_bytes()).hexdigest()
+        workers = _own(own_file, model, on_every_gpu(options) | {"system": system}, payloads)
+    else:
+        workers = files.workers(build, model, on_every_gpu(options), ray)
+    files.exit_with(job.run(workers, settings))
+
+
+def _labels(choices: str, handler: str | None, parameters: Mapping[str, Any]) -> list[str]:
+    if stray := ["--handler"] * bool(handler) + sorted(parameters.keys() - set(PARAMETERS)):
+        raise CausewayError(
+            f"--choices scores its labels, and samples nothing: leave out {stray[0]}"
+        )
+    listed = next(csv.reader([choices], skipinitialspace=True), [])
+    return check_labels([label.strip() for label in listed], "--choices")
+
+
+def _own(file: str, model: str, settings: Mapping[str, Any], payloads: Payloads) -> Workers:
+    """One of Causeway's handlers under another name still keeps the engine full."""
+    with contextlib.redirect_stdout(sys.stderr):
+        loaded = handler_loader(file)(model, settings)
+    if deployment := deployment_of(loaded):
+        if "return_logits" in deployment.dialect.extras.model_fields:
+            payloads = replace(payloads, parameters={"return_logits": False, **payloads.parameters})
+        return Driver(HandlerTask(deployment, payloads))
+    precision = [str(settings.get(name, "")) for name in ("dtype", "quantize")]
+    return Host(
+        loaded, payloads, folder_for_file(model, settings).fingerprint() + "".join(precision)
+    )

@@ -40,19 +40,17 @@ def _check_enough(count: int, *halves: list[bool]) -> None:
 @engine_flags
 @sampling_flags
 @method_flags
+@files.input_flags
 def calibrate(
     model: Model,
-    input: files.Input = None,
     output: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help=f"Default: {FILE_NAME} in the model's folder, or here."),
     ] = None,
-    column: files.Column = None,
-    format: files.Format = None,
-    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     answer_column: AnswerColumn = None,
     *,
+    input: Given,
     method: Given,
     parameters: Given,
     options: Given,
@@ -67,9 +65,6 @@ def calibrate(
     job = files.Files(
         input,
         output.with_name(f"{output.stem}.solutions.jsonl"),
-        column,
-        format,
-        encoding,
         overwrite,
     )
     answers = job.source.column_named(

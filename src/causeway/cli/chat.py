@@ -3,13 +3,10 @@
 import contextlib
 import importlib
 import sys
-from typing import Annotated
-
-import typer
 
 from causeway.base.errors import CausewayError
 from causeway.cli import terminal
-from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
+from causeway.cli.flags import Given, Model, System, engine_flags, sampling_flags
 from causeway.service.parameters import CHAT_SAMPLING, Parameters, parse_parameters
 from causeway.service.request import Request
 from causeway.service.service import Service
@@ -22,7 +19,7 @@ _DEFAULTS = Parameters(max_new_tokens=1024, **CHAT_SAMPLING)
 @sampling_flags
 def chat(
     model: Model,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: System = None,
     *,
     parameters: Given,
     options: Given,

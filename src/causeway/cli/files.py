@@ -5,15 +5,44 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import Field
 
-from causeway.base.errors import CausewayError
+from causeway.base import jsonio
+from causeway.base.errors import CausewayError, must_be
+from causeway.base.validation import Value
 from causeway.cli import terminal
+from causeway.cli.flags import Given, flags
 from causeway.jobs.driver import Driver, Workers
 from causeway.jobs.job import Tally, check_output, run_job
+from causeway.jobs.payloads import RowTemplate
 from causeway.jobs.source import FORMATS, Source
 from causeway.jobs.tasks import TaskBuilder
 
 SOME_ROWS_FAILED = 3  # an exit status
+
+
+class InputFlags(Value):
+    input: Path | None = Field(
+        default=None, description="JSONL, a JSON array, CSV, TSV, Parquet, .xlsx or lines."
+    )
+    column: str | None = Field(
+        default=None, description="Which holds the text, if not a usual one."
+    )
+    format: str | None = Field(default=None, description=f"The input's: {', '.join(FORMATS)}.")
+    encoding: str | None = Field(
+        default=None, description="The input's, if not UTF-8, UTF-16 or Windows-1252."
+    )
+    sheet: str | None = Field(default=None, description="A workbook's, if several hold a table.")
+
+
+def open_source(given: Given, column: str | None = None) -> Source:
+    """`column` is one that the file must have, if the flags name none."""
+    chosen = InputFlags(**given)
+    if chosen.input is None:
+        raise CausewayError("give --input FILE")
+    return Source(
+        chosen.input, chosen.column or column, chosen.format, chosen.encoding, chosen.sheet
+    )
 
 
 def _flag(name: str, meaning: str, metavar: str | None = None) -> Any:
@@ -22,17 +51,33 @@ def _flag(name: str, meaning: str, metavar: str | None = None) -> Any:
     )
 
 
-Input = Annotated[Path | None, _flag("--input", "JSONL, a JSON array, CSV, TSV or lines.", "FILE")]
-OutputPath = Annotated[Path | None, _flag("--output", "A .jsonl, .csv or .tsv file.", "FILE")]
-Column = Annotated[
-    str | None, _flag("--column", "Which holds the text, if not a usual one.", "NAME")
-]
-Format = Annotated[str | None, _flag("--format", f"The input's: {', '.join(FORMATS)}.", "NAME")]
-Encoding = Annotated[
-    str | None, _flag("--encoding", "The input's, if not UTF-8, UTF-16 or Windows-1252.", "NAME")
+input_flags = flags("input", InputFlags, "Files")
+OutputPath = Annotated[
+    Path | None, _flag("--output", "A .jsonl, .csv, .tsv, .parquet or .xlsx file.", "FILE")
 ]
 Overwrite = Annotated[bool, _flag("--overwrite", "Start again, whatever the output holds.")]
 Ray = Annotated[str | None, _flag("--ray", "Spread the rows over this Ray cluster.", "ADDRESS")]
+Chat = Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn.")]
+Template = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="Make each prompt from this, with {column} in it."),
+]
+MoreParameters = Annotated[
+    str, typer.Option("--parameters", metavar="JSON", help="Any other parameters, as an object.")
+]
+
+
+def read_parameters(text: str) -> dict[str, Any]:
+    found = jsonio.loads(text, "--parameters")
+    if not isinstance(found, dict):
+        raise must_be("--parameters", "a JSON object", found)
+    return found
+
+
+def read_template(text: str | None, input: Given) -> RowTemplate | None:
+    if text is not None and "column" in input:
+        raise CausewayError("--template names its own columns: leave out --column")
+    return None if text is None else RowTemplate(text)
 
 
 def workers(
@@ -49,17 +94,11 @@ class Files:
     """Checked as far as they can be before a model loads."""
 
     def __init__(
-        self,
-        input: Path | None,
-        output: Path | None,
-        column: str | None,
-        kind: str | None,
-        encoding: str | None,
-        overwrite: bool,
+        self, input: Given, output: Path | None, overwrite: bool, column: str | None = None
     ) -> None:
-        if input is None or output is None:
+        if "input" not in input or output is None:
             raise CausewayError("give both --input FILE and --output FILE")
-        self.source = Source(input, column, kind, encoding)
+        self.source = open_source(input, column)
         self.output = output
         self._overwrite = overwrite
         check_output(self.source, output, overwrite)

@@ -14,6 +14,9 @@ from causeway.service.parameters import Parameters
 Command = Callable[..., None]
 Given = dict[str, Any]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's folder, or its Hub id.")]
+System = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="A system prompt. A text becomes a user's turn.")
+]
 
 _REPEATED = ("stop_sequences", "adapters", "cors_origin")
 

@@ -14,7 +14,18 @@ from causeway.base.errors import CausewayError
 from causeway.cli import terminal
 
 # Each is a function in the module of the same name.
-COMMANDS = ("run", "chat", "inspect", "init", "serve", "batch", "score", "solve", "calibrate")
+COMMANDS = (
+    "run",
+    "chat",
+    "inspect",
+    "compare",
+    "init",
+    "serve",
+    "batch",
+    "score",
+    "solve",
+    "calibrate",
+)
 
 
 def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:

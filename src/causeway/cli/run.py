@@ -10,9 +10,10 @@ import typer
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError
 from causeway.cli import terminal
-from causeway.cli.flags import Given, Model, engine_flags, sampling_flags
+from causeway.cli.flags import Given, Model, System, engine_flags, sampling_flags
 from causeway.handlers import HANDLERS
-from causeway.handlers.loading import handler_loader
+from causeway.handlers.loading import call, handler_loader
+from causeway.handlers.preset import Preset
 from causeway.service.parameters import parse_parameters
 from causeway.service.request import Request
 from causeway.service.service import Service
@@ -34,6 +35,7 @@ def run(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
+    system: System = None,
     *,
     parameters: Given,
     options: Given,
@@ -42,19 +44,22 @@ def run(
     if (prompt is None) == (payload is None):
         raise CausewayError("give a prompt or --payload FILE, but not both")
     checked = parse_parameters(parameters)
+    if raw and (handler or payload or system):
+        raise CausewayError(
+            "--raw is for a prompt without a handler or --system: leave one of them out"
+        )
     if prompt is not None and handler is None:
         service = Service.load(model, options)
-        chats = service.prompter.template.exists and not raw
-        asked = Chat(({"role": "user", "content": prompt},)) if chats else prompt
-        terminal.note(terminal.speed(terminal.stream(service.prepare(Request((asked,), checked)))))
+        asked = Chat.of_text(prompt) if service.prompter.template.exists and not raw else prompt
+        request = Request((Preset(system).instruct(asked),), checked)
+        terminal.note(terminal.speed(terminal.stream(service.prepare(request))))
         return
-    if raw:
-        raise CausewayError("--raw is for a prompt without a handler: leave one of them out")
     body = {"inputs": prompt} if payload is None else _read_payload(payload)
     if parameters and isinstance(body, dict) and isinstance(body.get("parameters") or {}, dict):
         body["parameters"] = (body.get("parameters") or {}) | checked.given()
     with contextlib.redirect_stdout(sys.stderr):  # what a user's file prints is not its reply
-        reply = handler_loader(handler or "standard")(model, options)(body)
+        loaded = handler_loader(handler or "standard")(model, options | {"system": system})
+        reply = call(loaded, body)
     sys.stdout.buffer.write(jsonio.dumps(reply) + b"\n")
 
 

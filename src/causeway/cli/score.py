@@ -15,6 +15,7 @@ from causeway.cli import files, terminal
 from causeway.cli.flags import Given, Model, engine_flags, flags
 from causeway.handlers.base import Deployment
 from causeway.handlers.score import ScoreDialect
+from causeway.jobs.payloads import Payloads
 from causeway.jobs.tasks import HandlerTask, Task
 from causeway.llm import LLM
 from causeway.scoring import Score, Scoring
@@ -56,14 +57,11 @@ def _show(text: str, scored: Score) -> None:
 
 @engine_flags
 @flags("scoring", Scoring, "Scoring")
+@files.input_flags
 def score(
     model: Model,
     text: Annotated[str | None, typer.Argument(metavar="[TEXT]", help="What to score.")] = None,
-    input: files.Input = None,
     output: files.OutputPath = None,
-    column: files.Column = None,
-    format: files.Format = None,
-    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     ray: files.Ray = None,
     context_column: Annotated[
@@ -71,6 +69,7 @@ def score(
     ] = None,
     tokens: Annotated[bool, typer.Option("--tokens", help="Write each token's score too.")] = False,
     *,
+    input: Given,
     scoring: Given,
     options: Given,
 ) -> None:
@@ -78,12 +77,12 @@ def score(
     shared = validate(Scoring, scoring, "parameter").model_dump(exclude_unset=True)
     detailed = tokens or bool(shared.get("top_n_tokens"))
     if text is not None:
-        if any((input, output, column, format, encoding, overwrite, ray, context_column, detailed)):
+        if any((input, output, overwrite, ray, context_column, detailed)):
             raise CausewayError(
                 "a TEXT is shown in colour: for the other flags, use --input instead"
             )
         return _show(text, LLM(model, **options).score(text, **shared))
-    job = files.Files(input, output, column, format, encoding, overwrite)
+    job = files.Files(input, output, overwrite)
     context = (
         job.source.column_named([context_column], "--context-column") if context_column else None
     )
@@ -92,7 +91,9 @@ def score(
         service = Service.load(model, options)
         deployment = Deployment(service, ScoreDialect(service))
         without = () if detailed else ["tokens"]
-        return HandlerTask(deployment, job.source, shared, context_column=context, without=without)
+        return HandlerTask(
+            deployment, Payloads(job.source, shared, context_column=context), without
+        )
 
     settings = {
         "handler": "score",

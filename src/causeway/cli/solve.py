@@ -43,20 +43,18 @@ def _show(reply: dict[str, Any]) -> None:
 @engine_flags
 @sampling_flags
 @method_flags
+@files.input_flags
 def solve(
     model: Model,
     problem: Annotated[str | None, typer.Argument(metavar="[PROBLEM]", help="In words.")] = None,
-    input: files.Input = None,
     output: files.OutputPath = None,
-    column: files.Column = None,
-    format: files.Format = None,
-    encoding: files.Encoding = None,
     overwrite: files.Overwrite = False,
     answer_column: AnswerColumn = None,
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What `calibrate` wrote.")
     ] = None,
     *,
+    input: Given,
     method: Given,
     parameters: Given,
     options: Given,
@@ -64,22 +62,19 @@ def solve(
     """Solve a math problem, or every problem in a file, with a vote and a confidence."""
     shared = shared_parameters(parameters | method, Method)
     if problem is not None:
-        if any((input, output, column, format, encoding, overwrite, answer_column)):
+        if any((input, output, overwrite, answer_column)):
             raise CausewayError("give a PROBLEM or --input FILE, but not both")
         return _show(MathHandler(model, calibration, **options)({"inputs": problem, **shared}))
     job = files.Files(
         input,
-        output or (input and Path(f"{input.stem}.solutions.jsonl")),
-        column,
-        format,
-        encoding,
+        output or Path(f"{Path(input.get('input', '')).stem}.solutions.jsonl"),
         overwrite,
     )
     answers = find_column(job.source.columns, ANSWER_COLUMNS)
     if answer_column:
         answers = job.source.column_named([answer_column], "--answer-column")
     service = Service.load(model, options)
-    dialect = MathDialect(service, calibration)
+    dialect = MathDialect(service, calibration=calibration)
     task = GradingTask(Deployment(service, dialect), job.source, shared, answers)
     settings = {
         "set of parameters": shared,

@@ -1,17 +1,27 @@
-"""transformers' model and pipeline interfaces over the engine, for handlers with their own logic.
+"""transformers' and PEFT's interfaces over the engine, for handlers with their own logic.
 
-These two names import torch only when they are called.
+These names import torch only when they are called.
 """
 
 import os
 from typing import TYPE_CHECKING, Any
 
 from causeway.base.errors import LoadError, install_hint
+from causeway.compat.arguments import find_folder
+from causeway.compat.peft import PeftConfig, read_adapter
 from causeway.runners.discovery import has_torch
 
 if TYPE_CHECKING:
     from causeway.compat.model import Model
     from causeway.compat.pipelines import TextGeneration
+
+__all__ = [
+    "AutoModelForCausalLM",
+    "AutoPeftModelForCausalLM",
+    "PeftConfig",
+    "PeftModel",
+    "pipeline",
+]
 
 
 def _require_torch() -> None:
@@ -24,11 +34,48 @@ class AutoModelForCausalLM:
     def from_pretrained(
         pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
     ) -> "Model":
-        """Takes transformers' usual arguments, and Causeway's engine options."""
+        """Takes transformers' arguments, and Causeway's engine options."""
         _require_torch()
         from causeway.compat.loading import load
 
         return load(pretrained_model_name_or_path, arguments)
+
+
+class PeftModel:
+    @staticmethod
+    def from_pretrained(
+        model: "Model",
+        model_id: str | os.PathLike[str],
+        adapter_name: str = "default",
+        **arguments: Any,
+    ) -> "Model":
+        """Puts the adapter on `model`, whose weights stay where they are, and returns that."""
+        _require_torch()
+        from causeway.compat.model import Model
+
+        if not isinstance(model, Model):
+            raise LoadError(
+                "causeway.PeftModel needs a model from causeway.AutoModelForCausalLM: "
+                "import both from causeway, or neither"
+            )
+        model._wrapped = False
+        model.load_adapter(model_id, adapter_name, **arguments)
+        model._wrapped = True
+        return model
+
+
+class AutoPeftModelForCausalLM:
+    @staticmethod
+    def from_pretrained(
+        pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
+    ) -> "Model":
+        """An adapter, on the base that it names."""
+        read_adapter(find_folder(pretrained_model_name_or_path, dict(arguments)))
+        if isinstance(arguments.get("config"), PeftConfig):
+            arguments.setdefault("base_model", arguments.pop("config").base_model_name_or_path)
+        model = AutoModelForCausalLM.from_pretrained(pretrained_model_name_or_path, **arguments)
+        model._wrapped = True
+        return model
 
 
 def pipeline(

@@ -8,53 +8,31 @@ import contextlib
 import queue
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from causeway.base.errors import RequestError, must_be
-from causeway.compat import settings
+from causeway.base.errors import RequestError
+from causeway.compat import forward, settings
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import Pick
 from causeway.service.request import Request
 from causeway.service.results import Delta
 from causeway.service.service import Service
 
-_INSTEAD = {
-    "inputs_embeds": "give input_ids",
-    "past_key_values": "give the whole text, whose prefix the engine has cached",
-    "position_ids": "leave it out: positions count the tokens that the mask keeps",
-    "prefix_allowed_tokens_fn": "use a logits_processor",
-    "assistant_model": "leave it out: the engine speculates by itself",
-}
-_REFUSED = (*_INSTEAD, "output_hidden_states", "output_attentions", "negative_prompt_ids")
-
-
-def unpadded(
-    ids: Any, mask: Any, others: dict[str, Any]
-) -> tuple[tuple[tuple[int, ...], ...], torch.Tensor]:
-    """Each row's own tokens, and the mask of them. Any of `others` that is set is refused."""
-    for name, value in others.items():
-        if (
-            value is not None
-            and value is not False
-            and not (name == "token_type_ids" and not value.any())
-        ):
-            instead = _INSTEAD.get(name, "use transformers for this call")
-            raise RequestError(f"the engine cannot take {name}: {instead}", name)
-    if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or not ids.numel():
-        raise must_be("input_ids", "a tensor of shape [batch, length]", ids)
-    mask = (torch.ones_like(ids) if mask is None else mask).bool().cpu()
-    if mask.shape != ids.shape:
-        raise must_be("attention_mask", f"of shape {list(ids.shape)}", list(mask.shape))
-    return tuple(tuple(row[kept].tolist()) for row, kept in zip(ids.cpu(), mask, strict=True)), mask
+if TYPE_CHECKING:
+    from causeway.compat.model import Model
 
 
 class _Chooser:
     """Draws one row's tokens through transformers' processors, on the engine's thread."""
 
-    def __init__(self, sequence: Sequence, prompt: torch.Tensor, chain: Any, keeps: bool) -> None:
+    def __init__(
+        self, sequence: Sequence, prompt: torch.Tensor, chain: Any, keeps: bool, draws: bool
+    ) -> None:
+        """Unless it `draws`, it only notes the scores, and the engine's own token stands."""
+        self._draws = draws
         self._rules = sequence.rules
         self._prompt = prompt
         self._chain = chain
@@ -71,6 +49,8 @@ class _Chooser:
         if self._keeps:
             self.scores.append(scores)
             self.logits.append(logits)
+        if not self._draws:
+            return pick
         if not scores.max().isfinite():
             raise RequestError("a logits processor left no token allowed")
         if rules.sampling.temperature == 0:
@@ -79,24 +59,22 @@ class _Chooser:
         return Pick(int((held <= rules.uniform(len(tokens)) * held[-1]).sum()))
 
 
-def generate(
-    service: Service, ids: Any, own_config: Any, given_config: Any, arguments: dict[str, Any]
-) -> Any:
+def generate(model: "Model", ids: Any, given_config: Any, arguments: dict[str, Any]) -> Any:
+    service, adapter = model._backing.current()
     streamer = arguments.pop("streamer", None)
     mask = arguments.pop("attention_mask", None)
     criteria, custom = (
         list(arguments.pop(n, None) or ()) for n in ("stopping_criteria", "logits_processor")
     )
     arguments.pop("tokenizer", None)  # for stop strings, which the engine finds with its own
-    refused = {
-        name: arguments.pop(name) for name in (*_REFUSED, "token_type_ids") if name in arguments
-    }
-    chosen = settings.merge(own_config, given_config, arguments)
+    refused = {name: arguments.pop(name) for name in forward.REFUSED if name in arguments}
+    chosen = settings.merge(model.generation_config, given_config, arguments)
+    chosen["adapter_id"] = chosen.get("adapter_id") or adapter
     pad = chosen.get("pad_token_id")
     ends = torch.tensor(chosen.get("eos_token_id") or []).flatten().tolist()
     if mask is None and isinstance(ids, torch.Tensor) and pad is not None and pad not in ends:
         mask = ids != pad
-    rows, _ = unpadded(ids, mask, refused)
+    rows, mask = forward.unpadded(ids, mask, refused)
     pad = next(token for token in (pad, *ends, 0) if token is not None)
     parameters = settings.to_parameters(chosen, ids.shape[1], seed=int(torch.randint(2**62, ())))
     request = Request(rows, parameters)
@@ -113,7 +91,8 @@ def generate(
     for row, sequence in enumerate(generation.sequences):
         sequence.rules = replace(sequence.rules, sample=row, keep_logits=chain is not None)
         if chain is not None:
-            choosers.append(chooser := _Chooser(sequence, prompts[row].cpu(), chain, bool(wanted)))
+            chooser = _Chooser(sequence, prompts[row].cpu(), chain, bool(wanted), bool(custom))
+            choosers.append(chooser)
             sequence.choose = chooser
 
     with contextlib.ExitStack() as stack:
@@ -146,7 +125,20 @@ def generate(
         )
         for name in wanted
     }
+    if chosen.get("output_hidden_states"):
+        outputs["hidden_states"] = _states(model, made, mask.repeat_interleave(request.samples, 0))
     return GenerateDecoderOnlyOutput(sequences=made, **outputs)
+
+
+def _states(model: "Model", made: torch.Tensor, mask: torch.Tensor) -> tuple[Any, ...]:
+    """For each step, as transformers gives them: the prompt's, and then one token's at a time."""
+    width = mask.shape[1]
+    read = torch.cat([mask, mask.new_ones(len(mask), made.shape[1] - width - 1)], 1)
+    states = model(made[:, :-1], read, output_hidden_states=True, return_dict=True).hidden_states[
+        -1
+    ]
+    steps = states.split([width, *[1] * (states.shape[1] - width)], 1)
+    return tuple(forward.last_layer(model, step) for step in steps)
 
 
 class _Columns:

@@ -1,58 +1,126 @@
-"""`from_pretrained`'s arguments, as engine options."""
+"""`from_pretrained`'s arguments, as a checkpoint and engine options."""
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
-from causeway.base.errors import LoadError, brief
+from pydantic import ByteSize, TypeAdapter
+from transformers import AutoConfig, GenerationConfig
+
+from causeway.base.errors import LoadError, unknown
+from causeway.base.options import Options, read_options
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.compat.arguments import drop_inert, find_folder
+from causeway.compat.backing import Backing, State
 from causeway.compat.model import Model, place
-from causeway.service.service import Service
+from causeway.runners.choice import plan_runner
+from causeway.runners.transformers.loading import load_config
 
 logger = logging.getLogger("causeway")
 
-# These choose how transformers does its work, and not what comes of it.
-_INERT = ("low_cpu_mem_usage", "attn_implementation", "use_cache", "use_safetensors")
 _BALANCED = ("auto", "balanced", "sequential", "balanced_low_0")
+_ARGUMENTS = (
+    *("torch_dtype", "device_map", "max_memory", "config", "generation_config", "subfolder"),
+    *("cache_dir", "local_files_only", "quantization_config", "load_in_4bit", "load_in_8bit"),
+)
+# Keys of a config that say nothing about the network.
+_BOOKKEEPING = ("_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache")
 
 
-def _quantize(arguments: dict[str, Any]) -> str | None:
+def _bitsandbytes(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Its settings, from a config or from loose arguments. Empty unless they ask for rounding."""
     config = arguments.pop("quantization_config", None)
-    settings = config.to_dict() if hasattr(config, "to_dict") else config or {}
-    asked = [
-        f"int{bits}"
-        for bits in (8, 4)
-        if arguments.pop(f"load_in_{bits}bit", None) or settings.get(f"load_in_{bits}bit")
-    ]
-    if len(asked) > 1 or (config and not asked and "load_in_8bit" not in settings):
-        raise LoadError("quantization_config must ask for one of load_in_8bit and load_in_4bit")
-    if asked:
-        logger.warning(
-            "quantising with Causeway's own %s format, in place of bitsandbytes'", asked[0]
+    settings = dict(config.to_dict() if hasattr(config, "to_dict") else config or {})
+    if config and not settings.keys() & {"load_in_8bit", "load_in_4bit"}:
+        raise LoadError(
+            "quantization_config must be a BitsAndBytesConfig: "
+            "leave it out for a checkpoint that was saved quantised"
         )
-    return asked[0] if asked else None
+    for name in [key for key in arguments if key.startswith(("load_in_", "bnb_", "llm_int8_"))]:
+        settings[name] = arguments.pop(name) or settings.get(name)
+    if settings.get("load_in_8bit") and settings.get("load_in_4bit"):
+        raise LoadError("quantization_config must ask for one of load_in_8bit and load_in_4bit")
+    is_asked = settings.get("load_in_8bit") or settings.get("load_in_4bit")
+    return {k: v for k, v in settings.items() if v is not None and k[0] != "_"} if is_asked else {}
 
 
 def _device(device_map: Any) -> str:
-    if isinstance(device_map, dict):
-        if len(set(device_map.values())) != 1:
-            raise LoadError(f"device_map must be 'auto' or one device, got {brief(device_map)}")
-        device_map = next(iter(device_map.values()))
-    return "auto" if device_map in _BALANCED else place(device_map)
+    """A map over several devices asks for a model that is spread, which the engine does itself."""
+    places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
+    return "auto" if len(places) != 1 or places & set(_BALANCED) else place(places.pop())
 
 
-def load(path: str | os.PathLike[str], arguments: dict[str, Any]) -> Model:
-    options = {name: value for name, value in arguments.items() if name not in _INERT}
-    dtype = options.pop("torch_dtype", None) or options.pop("dtype", None)
-    if quantize := _quantize(options):
-        options["quantize"] = quantize  # a dtype beside it is bitsandbytes' for the rest
+def _config_edits(checkpoint: Checkpoint, options: Options, given: Any, **keys: Any) -> Any:
+    """Where `config`, and arguments named after its keys, differ from config.json."""
+    stored = load_config(checkpoint, options)
+    if stray := [name for name in keys if not hasattr(stored, name)]:
+        raise LoadError(unknown("option", stray[0], [*Options.model_fields, *_ARGUMENTS]))
+    if isinstance(given, str | os.PathLike):
+        given = AutoConfig.from_pretrained(given, trust_remote_code=options.trust_remote_code)
+    before = stored.to_dict()
+    wanted = (given.to_dict() if given else {}) | keys
+    return {k: v for k, v in wanted.items() if v != before.get(k) and k not in _BOOKKEEPING}
+
+
+def _within(limits: dict[Any, Any], checkpoint: Checkpoint, options: Options) -> Options:
+    """`max_memory` bounds the weights and the KV cache on the device that the model runs on."""
+    plan = plan_runner(checkpoint, options)
+    kind, _, index = plan.device.partition(":")
+    keys = [kind] if kind != "cuda" else [int(index)] if index else set(limits) - {"cpu", "disk"}
+    most = sum(TypeAdapter(ByteSize).validate_python(limits.get(key, plan.free)) for key in keys)
+    if not keys or most >= plan.free or options.kv_cache_memory:
+        return options
+    try:
+        _, blocks = replace(plan, free=most).cache()
+    except LoadError as error:
+        raise LoadError(f"within max_memory, {error}; nothing is offloaded") from None
+    return options.model_copy(update={"kv_cache_memory": blocks * plan.needs.block_bytes})
+
+
+def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
+    arguments = dict(given)
+    arguments |= arguments.pop("adapter_kwargs", None) or {}
+    drop_inert(arguments)
+    folder = find_folder(path, arguments)
+    dtype = arguments.pop("torch_dtype", None) or arguments.pop("dtype", None)
+    arguments.pop("dtype", None)
+    if bitsandbytes := _bitsandbytes(arguments):  # a dtype beside it is for the other weights
+        arguments["quantize"] = "int8" if bitsandbytes.get("load_in_8bit") else "int4"
     elif dtype:
-        options["dtype"] = str(dtype).removeprefix("torch.")
-    if (device_map := options.pop("device_map", None)) is not None:
-        options["device"] = _device(device_map)
-    if token := options.pop("use_auth_token", None) or options.pop("token", None):
-        options["token"] = None if token is True else token  # True means the one that is stored
-    if os.path.isdir(path):
-        options.pop("revision", None)  # as transformers has it, a folder is of any revision
-    return_dict = options.pop("return_dict", True)
+        arguments["dtype"] = str(dtype).removeprefix("torch.")
+    if (device_map := arguments.pop("device_map", None)) is not None:
+        arguments["device"] = _device(device_map)
+    max_memory = arguments.pop("max_memory", None)
+    generation_config = arguments.pop("generation_config", None)
+    adapter_name = arguments.pop("adapter_name", None) or "default"
+    return_dict = arguments.pop("return_dict", True) is not False
+    engine = {name: arguments.pop(name) for name in Options.model_fields if name in arguments}
+    options = read_options(engine)
 
-    return Model(Service.load(path, options), return_dict is not False)
+    checkpoint = Checkpoint.of(folder, options)
+    edits = _config_edits(checkpoint, options, arguments.pop("config", None), **arguments)
+    checkpoint = checkpoint.edited(config=edits, bitsandbytes=bitsandbytes)
+    names = {0: adapter_name} | {n: name for name, n in checkpoint.adapter_numbers.items()}
+    adapters = {names[number]: adapter for number, adapter in checkpoint.adapters.items()}
+    base = replace(checkpoint, adapters={}, adapter_numbers={})
+    if max_memory:
+        options = _within(max_memory, checkpoint, options)
+    active = adapter_name if 0 in checkpoint.adapters else None
+    config = load_config(checkpoint, options)
+    if generation_config is None:
+        stored = checkpoint.generation_config()
+        generation_config = (
+            GenerationConfig.from_dict(stored)
+            if stored
+            else GenerationConfig.from_model_config(config)
+        )
+    model = Model(Backing(State(base, options, adapters, active)), config, generation_config)
+    model._return_dict = return_dict
+    if device_map is not None:
+        model.hf_device_map = {"": model.device.index or model.device.type}
+    if bitsandbytes and model._service.runner.description.startswith("native"):
+        logger.warning(
+            "quantising with Causeway's own %s, in place of bitsandbytes'", options.quantize
+        )
+    return model

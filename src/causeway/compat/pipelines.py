@@ -5,16 +5,33 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TextGenerationPipeline
 
 from causeway.base.errors import LoadError, RequestError, brief, must_be
 from causeway.compat.loading import load
 from causeway.compat.model import Model
+from causeway.compat.settings import merge
 from causeway.service.inputs import is_list_of
 
-_LOADING = ("torch_dtype", "dtype", "device_map", "trust_remote_code", "revision", "token")
-_INERT = ("batch_size", "num_workers", "use_fast", "framework")  # the engine makes its own batches
-_DEFAULTS = {"max_new_tokens": 256, "do_sample": True, "temperature": 0.7}  # transformers 5's
+_LOADING = (
+    *("torch_dtype", "dtype", "device_map", "trust_remote_code", "revision", "token"),
+    *("use_auth_token", "config"),
+)
+_INERT = (
+    "batch_size",
+    "num_workers",
+    "use_fast",
+    "framework",
+    "padding",
+)  # the engine makes its own batches
+
+
+def _defaults(config: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The installed transformers' own: under the model's generation config, and over it."""
+    usual = getattr(TextGenerationPipeline, "_default_generation_config", None)
+    if usual is not None:
+        return usual.to_diff_dict(), {}
+    return {}, (getattr(config, "task_specific_params", None) or {}).get("text-generation", {})
 
 
 def make_pipeline(task: str, model: Any, arguments: dict[str, Any]) -> "TextGeneration":
@@ -26,6 +43,7 @@ def make_pipeline(task: str, model: Any, arguments: dict[str, Any]) -> "TextGene
     loading |= arguments.pop("model_kwargs", None) or {}
     device = arguments.pop("device", None)
     tokenizer = arguments.pop("tokenizer", None)
+    model = getattr(model, "_orig_mod", model)  # inside what `torch.compile` returned
     if isinstance(model, str | os.PathLike):
         model = load(model, loading if device is None else {"device_map": device, **loading})
     elif not isinstance(model, Model):
@@ -58,6 +76,8 @@ class TextGeneration:
         prompts = [text_inputs] if alone else list(text_inputs)
         given = {k: v for k, v in (self._defaults | arguments).items() if k not in _INERT}
         given |= given.pop("generate_kwargs", None) or {}
+        if stop := given.pop("stop_sequence", None):  # transformers makes each of its tokens an end
+            given["eos_token_id"] = self.tokenizer.encode(stop, add_special_tokens=False)
         full = given.pop("return_full_text", True) is not False
         as_ids = given.pop("return_tensors", False)
         decoding = {"skip_special_tokens": given.pop("skip_special_tokens", True)}
@@ -98,13 +118,13 @@ class TextGeneration:
         """For each prompt, the tokens of each reply with it. All share a batch where they can."""
         if given.get("return_dict_in_generate"):
             raise RequestError("a pipeline returns text: call model.generate for its dictionary")
-        alone = given.keys() & {"max_length", "min_length", "streamer", "stopping_criteria"}
-        if alone and len(rows) > 1:  # these would see the others' padding
-            return [self._generate([row], given)[0] for row in rows]
-        config = given.get("generation_config") or self.model.generation_config
-        named = given.keys() | config.to_diff_dict().keys()
-        named |= {"max_new_tokens"} if "max_length" in named else set()
-        defaults = {name: value for name, value in _DEFAULTS.items() if name not in named}
+        usual, for_task = _defaults(self.model.config)
+        given = given if given.get("generation_config") else for_task | given
+        named = merge(self.model.generation_config, given.get("generation_config"), given).keys()
+        if len(rows) > 1 and named & {"max_length", "min_length", "streamer", "stopping_criteria"}:
+            return [self._generate([row], given)[0] for row in rows]  # these would see the padding
+        unset = usual.keys() - named - ({"max_new_tokens"} if "max_length" in named else set())
+        defaults = {name: usual[name] for name in unset}
         width = max(map(len, rows))
         padded = torch.tensor([[-1] * (width - len(row)) + row for row in rows])
         pad = {"pad_token_id": -1} if len(rows) > 1 else {}

@@ -1,5 +1,6 @@
 """`generate`'s many sources of settings, as Causeway's parameters."""
 
+import re
 from typing import Any
 
 import transformers
@@ -11,7 +12,14 @@ from causeway.service.parameters import KNOWN, Parameters, parse_parameters
 # A checkpoint's own defaults come in through its generation config, so the rest are transformers'.
 _USUAL = {name: Sampling.model_fields[name].default for name in (*FILTERS, "repetition_penalty")}
 _UNASKED_TOKENS = 20
-OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "pad_token_id")
+_OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits", "output_hidden_states")
+# Keys of a generation config that choose how transformers works, and not what comes of it.
+_INERT = re.compile(
+    "transformers_version|_from_model_config|_commit_hash|synced_gpus|use_model_defaults"
+    "|is_assistant|(num_)?assistant_.*|target_lookbehind|max_matching_ngram_size|use_mtp"
+    "|speculation_type|.*cache.*|.*compile.*|prefill_chunk_size|generation_kwargs"
+    "|continuous_batching_config|decoder_start_token_id|pad_token_id|remove_invalid_values"
+)
 
 
 def merge(own: Any, given: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -19,12 +27,20 @@ def merge(own: Any, given: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for config in filter(None, (own, given)):
         merged |= {k: v for k, v in config.to_diff_dict().items() if k in KNOWN and v is not None}
-    return merged | arguments
+    # `generate(**config.to_dict())` also brings whatever was stored in that config.
+    stored = vars(own).keys() - KNOWN - vars(transformers.GenerationConfig()).keys()
+    if "top_k" in arguments and arguments["top_k"] is None:
+        arguments = arguments | {"top_k": 0}
+    return merged | {name: value for name, value in arguments.items() if name not in stored}
 
 
 def to_parameters(settings: dict[str, Any], width: int, seed: int) -> Parameters:
     """`width` is the padded prompt's length, which transformers' length limits count from."""
-    values = _USUAL | {k: v for k, v in settings.items() if k not in OUTPUTS and v is not None}
+    values = _USUAL | {
+        name: value
+        for name, value in settings.items()
+        if value is not None and name not in _OUTPUTS and not _INERT.fullmatch(name)
+    }
     if (values.get("num_beams") or 1) > 1:
         raise RequestError(
             "num_beams asks for beam search, which the engine lacks: "

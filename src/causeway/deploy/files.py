@@ -1,19 +1,21 @@
-"""handler.py, and a requirements.txt that installs this very Causeway, which is not on PyPI."""
+"""A requirements.txt that installs this very Causeway, which is not on PyPI."""
 
 import importlib.metadata
+import itertools
 import json
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from causeway.base.errors import CausewayError
 from causeway.deploy.wheel import repack
-from causeway.handlers import handler_named
 
 logger = logging.getLogger("causeway")
 
 _DISTRIBUTION = "causeway-lm"
 _GUARD = "starlette<1  # FastAPI would bring a newer one, which the runtime cannot start with\n"
+_OURS = re.compile(r"\s*(causeway[-_]lm\b(?!-)|--find-links \.$|starlette<1  # FastAPI)", re.I)
 _RUNTIME = re.compile(r"cp311-cp311-(many)?linux\w*_x86_64")  # the wheels that it can install
 
 
@@ -27,20 +29,26 @@ def _git_url(installed: importlib.metadata.Distribution) -> str | None:
     return f"git+{origin['url']}@{source['commit_id']}{inside}"
 
 
-def endpoint_files(handler: str, as_wheel: bool) -> dict[str, bytes]:
-    """By name."""
-    kind = handler_named(handler).__name__
-    alias = "" if kind == "EndpointHandler" else " as EndpointHandler"
-    files = {"handler.py": f"from causeway import {kind}{alias}\n".encode()}
+def requirement_files(
+    existing: bytes, extras: Sequence[str], packages: Sequence[str], as_wheel: bool
+) -> dict[str, bytes]:
+    """By name. The lines of an `existing` requirements.txt stay, except an earlier run's."""
+    try:
+        lines = existing.decode(json.detect_encoding(existing)).splitlines()
+    except UnicodeError:
+        raise CausewayError("requirements.txt is not UTF-8: save it as that") from None
+    kept = [line for line in lines if not _OURS.match(line)]
+    kept += [name for name in packages if not any(line.startswith(name) for line in kept)]
+    theirs = "".join(f"{line}\n" for line in kept)
     try:
         installed = importlib.metadata.distribution(_DISTRIBUTION)
     except importlib.metadata.PackageNotFoundError:
         raise CausewayError(
             "Causeway is not installed: run `pip install .` in its folder"
         ) from None
-    name = f"{_DISTRIBUTION}[math]" if handler == "math" else _DISTRIBUTION
+    name = f"{_DISTRIBUTION}[{','.join(extras)}]" if extras else _DISTRIBUTION
     if not as_wheel and (url := _git_url(installed)):
-        return files | {"requirements.txt": f"{name} @ {url}\n{_GUARD}".encode()}
+        return {"requirements.txt": f"{theirs}{name} @ {url}\n{_GUARD}".encode()}
     wheel = repack(installed)
     if not any(map(_RUNTIME.fullmatch, wheel.tags)):
         logger.warning(
@@ -49,20 +57,17 @@ def endpoint_files(handler: str, as_wheel: bool) -> dict[str, bytes]:
             wheel.tags[0],
         )
     # pip looks for "." beside this file, wherever it is run from.
-    requirements = f"--find-links .\n{name}=={wheel.version}\n{_GUARD}"
-    return files | {"requirements.txt": requirements.encode(), wheel.name: wheel.content}
+    requirements = f"{theirs}--find-links .\n{name}=={wheel.version}\n{_GUARD}"
+    return {"requirements.txt": requirements.encode(), wheel.name: wheel.content}
 
 
-def write_files(folder: Path, files: dict[str, bytes], overwrite: bool) -> None:
-    """All of them, or none if one would replace something else."""
-    paths = {folder / name: content for name, content in files.items()}
-    taken = [p.name for p, content in paths.items() if p.exists() and p.read_bytes() != content]
-    if taken and not overwrite:
-        raise CausewayError(
-            f"{folder} already has another {' and '.join(taken)}: "
-            "move what you want to keep, or replace it with --overwrite"
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, content in paths.items():
-        path.unlink(missing_ok=True)  # it may be a link into the Hub's cache
-        path.write_bytes(content)
+def write_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # it may be a link into the Hub's cache
+    path.write_bytes(content)
+
+
+def set_aside(path: Path) -> Path:
+    """Renames it to a name that is free."""
+    names = (path.with_name(f"{path.name}.{n}.bak") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))

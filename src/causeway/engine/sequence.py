@@ -95,7 +95,9 @@ class Sequence:
         self.cached = 0  # tokens of the prompt that the prefix cache supplied
 
         # How many tokens must go through the model. A text that is only scored saves its last.
-        self.needed = len(prompt) - (not rules.max_new_tokens and not rules.keep_logits)
+        self.needed = len(prompt) - (
+            not (rules.max_new_tokens or rules.keep_logits or rules.keep_hidden)
+        )
         self.computed = 0  # tokens whose keys and values are in `blocks`
         # The first position whose logits are still wanted. They predict the token after it.
         self.unanswered = (rules.score_from or len(prompt)) - 1

@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from causeway.base.errors import RequestError
+from causeway.base.errors import LoadError, RequestError
 from causeway.base.validation import Value
 from causeway.handlers.details import details
 from causeway.handlers.payload import Payload
+from causeway.handlers.preset import Preset
 from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
@@ -19,11 +20,17 @@ from causeway.text.stops import Strip
 class Dialect(ABC):
     """The interface that the server, batch jobs and Ray use. It never runs the model itself."""
 
-    columns: ClassVar[tuple[str, ...]]  # the parts of a reply, as a batch job names them
+    columns: tuple[str, ...]  # the parts of a reply, as a batch job names them
     extras: ClassVar[type[Value]] = Value  # the parameters that only this dialect has
 
-    def __init__(self, model: ModelView) -> None:
+    def __init__(self, model: ModelView, preset: Preset | None = None) -> None:
         self._model = model
+        self.preset = preset or Preset()
+        if self.preset.system and not model.prompter.template.exists:
+            raise LoadError(
+                "system needs a chat template, and this checkpoint has none: "
+                "give one with the chat_template option, or leave system out"
+            )
 
     @abstractmethod
     def exchange(self, data: object) -> Exchange[Any]: ...
@@ -59,7 +66,10 @@ class PayloadDialect(Dialect):
 
     def parse(self, data: object) -> Call:
         payload = Payload.parse(data, self.extras, self.lenient)
+        if self.preset.parameters:
+            payload = payload.over(self.preset.parameters)
         prompts, several = payload.prompts(self.prefers_messages)
+        prompts = tuple(map(self.preset.instruct, prompts))
         request = Request(prompts, payload.parameters, self.defaults, self.trims, self.strip)
         return Call(request, several or request.samples > 1, payload.extras)
 
@@ -70,7 +80,7 @@ class PayloadDialect(Dialect):
 class GeneratingDialect(PayloadDialect):
     """One whose replies are JSON objects."""
 
-    columns: ClassVar[tuple[str, ...]] = ("generated_text", "finish_reason")
+    columns: tuple[str, ...] = ("generated_text", "finish_reason")
 
     def stream_request(self, data: object) -> Request:
         return self.parse(data).request

@@ -10,27 +10,38 @@ from typing import Any
 
 from causeway.base.errors import CausewayError, LoadError, first_line
 from causeway.base.options import read_options, variable_for
-from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.folder import Folder, Hub
 from causeway.handlers import handler_named
+from causeway.handlers.base import Handler
 
 Called = Callable[[Any], Any]
 
 
+def is_file(handler: str) -> bool:
+    return handler.endswith(".py")
+
+
 def handler_loader(name: str) -> Callable[[str, Mapping[str, Any]], Called]:
-    """Checks the name now, and returns what loads the handler over a model."""
-    if not name.endswith(".py"):
+    """Checks the name now, and returns what loads the handler from a model and its settings."""
+    if not is_file(name):
         kind = handler_named(name)
-        return lambda model, options: kind(model, **options)
+        return lambda model, settings: kind(model, **settings)
     if not os.path.isfile(name):
         raise LoadError(f"there is no file {name}: give the path of a handler.py")
-    return lambda model, options: _load_file(Path(name), model, options)
+    return lambda model, settings: _load_file(Path(name), model, settings)
 
 
-def _load_file(path: Path, model: str, options: Mapping[str, Any]) -> Called:
-    checked = read_options(options)
-    folder = Folder.find(model, checked.revision, checked.token)
-    folder.fetch("*.safetensors")
-    for name, value in options.items():  # the only way into an engine that the file makes
+def folder_for_file(model: str, settings: Mapping[str, Any]) -> Folder:
+    """A handler may read any file of its model's, so all are fetched that the runtime fetches."""
+    checked = read_options({name: value for name, value in settings.items() if name != "system"})
+    folder = Folder.find(model, checked.revision, Hub(checked.token))
+    folder.fetch_all()
+    return folder
+
+
+def _load_file(path: Path, model: str, settings: Mapping[str, Any]) -> Called:
+    folder = folder_for_file(model, settings)
+    for name, value in settings.items():  # the only way into an engine that the file makes
         if value is not None and name != "revision":
             text = ",".join(value) if isinstance(value, list) else value
             os.environ[variable_for(name)] = text if isinstance(text, str) else json.dumps(text)
@@ -47,7 +58,27 @@ def _load_file(path: Path, model: str, options: Mapping[str, Any]) -> Called:
     except CausewayError:
         raise
     except Exception as error:
-        raise LoadError(
-            f"{path} failed as it loaded: {type(error).__name__}: {first_line(error)}"
-        ) from error
+        raise LoadError(f"{path} failed as it loaded: {describe(error)}") from error
+    system = settings.get("system")
+    if system and not (isinstance(handler, Handler) and handler._dialect.preset.system == system):
+        raise LoadError(f"{path} writes its own prompt: leave out --system, and edit the file")
     return handler
+
+
+def describe(error: Exception) -> str:
+    """What a user's handler raised."""
+    return (
+        str(error)
+        if isinstance(error, CausewayError)
+        else f"{type(error).__name__}: {first_line(error)}"
+    )
+
+
+def call(handler: Called, payload: Any) -> Any:
+    """Whatever a user's own code raises becomes an error of one line."""
+    try:
+        return handler(payload)
+    except CausewayError:
+        raise
+    except Exception as error:
+        raise CausewayError(f"the handler raised {describe(error)}") from error

@@ -12,6 +12,7 @@ from causeway.base.errors import RequestError
 from causeway.handlers.base import Handler
 from causeway.handlers.dialect import Call, GeneratingDialect
 from causeway.handlers.payload import warn_once
+from causeway.handlers.preset import Preset
 from causeway.llm import LLM
 from causeway.math.calibration import FILE_NAME, Calibration
 from causeway.math.solving import Attempt, Method, solve
@@ -53,8 +54,10 @@ class MathDialect(GeneratingDialect):
     defaults = Parameters(max_new_tokens=1024, do_sample=True, temperature=1.0, top_p=0.9)
     extras = Method
 
-    def __init__(self, model: ModelView, calibration: CalibrationFile = None) -> None:
-        super().__init__(model)
+    def __init__(
+        self, model: ModelView, preset: Preset | None = None, calibration: CalibrationFile = None
+    ) -> None:
+        super().__init__(model, preset)
         beside = model.path / FILE_NAME
         if calibration is None:
             calibration = (
@@ -97,7 +100,7 @@ class MathDialect(GeneratingDialect):
         if isinstance(problem, str):
             if not problem.strip():
                 raise RequestError(_MISSING, "inputs")
-            problem = Chat(({"role": "user", "content": problem},))
+            problem = Chat.of_text(problem)
         first, *rest = problem.messages
         if first["role"] == "system":
             return problem
@@ -165,6 +168,8 @@ class MathDialect(GeneratingDialect):
         settings: dict[str, Any] = {}
         for layer in (self._model.defaults.parameters, self.defaults, call.request.parameters):
             settings |= layer.model_dump(mode="json", exclude_unset=True, exclude=_REPORTING_ONLY)
+        if self.preset.system:
+            settings["system"] = self.preset.system
         wave = min(method.samples, method.samples_per_wave)
         return settings | {
             "samples": method.samples,
@@ -187,5 +192,5 @@ class MathHandler(Handler):
         calibration: CalibrationFile = None,
         **engine_options: Any,
     ) -> None:
-        self._load(path, engine_options)
-        self._dialect = MathDialect(self._service, calibration)
+        preset = self._load(path, engine_options)
+        self._dialect = MathDialect(self._service, preset, calibration)

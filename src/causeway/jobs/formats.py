@@ -10,31 +10,35 @@ from pathlib import Path
 from typing import Any
 
 from causeway.base.errors import CausewayError
+from causeway.jobs.rows import as_json, as_text
 from causeway.jobs.tasks import Record
+from causeway.jobs.typed import WRITERS, spool_of
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+JSON_LINES = (".jsonl", ".ndjson")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
+    return json.dumps(value, ensure_ascii=False, default=as_json)
 
 
 def _encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # half a surrogate pair, as JSON spells it
 
 
-def is_table(path: Path) -> bool:
-    if path.suffix.lower() not in (*_DELIMITERS, ".jsonl", ".ndjson"):
-        raise CausewayError(f"the output's name must end in .jsonl, .csv or .tsv, got {path}")
-    return path.suffix.lower() in _DELIMITERS
+def check_name(path: Path) -> None:
+    if path.suffix.lower() not in (*_DELIMITERS, *WRITERS, *JSON_LINES):
+        raise CausewayError(
+            f"the output's name must end in .jsonl, .csv, .tsv, .parquet or .xlsx, got {path}"
+        )
 
 
 def read_records(path: Path) -> Iterator[Record]:
     """Of an output that `Lines` wrote. A table's cells come back as text."""
     delimiter = _DELIMITERS.get(path.suffix.lower())
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with spool_of(path).open(encoding="utf-8-sig", newline="") as file:
         yield from csv.DictReader(file, delimiter=delimiter) if delimiter else map(json.loads, file)
 
 
@@ -60,7 +64,7 @@ class Lines:
     def _cell(self, value: Any, column: str) -> str:
         """An apostrophe keeps a spreadsheet from running text as a formula."""
         if not isinstance(value, str):
-            return "" if value is None else _json(value)
+            return as_text(value)
         was_number = column in self._inputs and _NUMBER.fullmatch(value)
         return f"'{value}" if _FORMULA.match(value) and not was_number else value
 

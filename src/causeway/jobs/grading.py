@@ -9,6 +9,7 @@ from typing import Any
 from causeway.base.errors import RequestError
 from causeway.handlers.base import Deployment
 from causeway.jobs.formats import read_records
+from causeway.jobs.payloads import Payloads
 from causeway.jobs.rows import Row
 from causeway.jobs.source import Source
 from causeway.jobs.tasks import HandlerTask, Record
@@ -36,7 +37,9 @@ class GradingTask(HandlerTask):
         answers: str | None,
     ) -> None:
         """`answers` is the column of known answers."""
-        super().__init__(deployment, source, parameters, more=["correct"] if answers else [])
+        super().__init__(
+            deployment, Payloads(source, parameters), more=["correct"] if answers else []
+        )
         self._answers = answers
 
     def run(self, row: Row, index: int) -> Exchange[Record]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,9 +13,10 @@ from rich.console import Console
 
 from causeway.base.errors import CausewayError
 from causeway.jobs.driver import Workers
-from causeway.jobs.formats import Lines, is_table
-from causeway.jobs.journal import NO_JOURNAL, Output, journal_of, refusal
+from causeway.jobs.formats import JSON_LINES, Lines, check_name, read_records
+from causeway.jobs.journal import NO_JOURNAL, Output, is_finished, journal_of, refusal
 from causeway.jobs.source import Source
+from causeway.jobs.typed import WRITERS, require_library, spool_of, workbook
 
 
 @dataclass
@@ -29,12 +30,21 @@ class Tally:
 
     @property
     def speed(self) -> str:
-        return f"{self.tokens / max(self.seconds, 1e-9):,.0f} tokens/s"
+        seconds = max(self.seconds, 1e-9)
+        if self.tokens or self.rows == self.resumed:
+            return f"{self.tokens / seconds:,.0f} tokens/s"
+        return f"{(self.rows - self.resumed) / seconds:,.2f} rows/s"
 
 
 def check_output(source: Source, path: Path, overwrite: bool) -> None:
     """What can be refused before the model loads."""
-    if is_table(path) and source.is_openai:
+    check_name(path)
+    require_library(suffix := path.suffix.lower())
+    if suffix == ".xlsx" and source.count > workbook.MOST_ROWS:
+        raise CausewayError(
+            f"{source.count} rows are more than a sheet holds: write .csv or .parquet"
+        )
+    if suffix not in JSON_LINES and source.is_openai:
         raise CausewayError("OpenAI's batch format is answered in JSONL: name a .jsonl output")
     if not path.parent.is_dir():
         raise CausewayError(
@@ -42,7 +52,9 @@ def check_output(source: Source, path: Path, overwrite: bool) -> None:
         )
     if path.exists() and path.samefile(source.path):
         raise CausewayError("the output is the input: choose another --output")
-    if path.exists() and path.stat().st_size and not (overwrite or journal_of(path).exists()):
+    spool = spool_of(path)
+    is_ours = journal_of(path).exists() if spool == path else is_finished(spool)
+    if path.exists() and path.stat().st_size and not (overwrite or is_ours):
         raise refusal(path, NO_JOURNAL)
 
 
@@ -59,6 +71,7 @@ def run_job(
         "column": source.column,
         "format": source.kind,
         "encoding": source.given_encoding,
+        "sheet": source.sheet,
         **settings,
     }
     job = {
@@ -66,7 +79,8 @@ def run_job(
         "model": outline.fingerprint,
         **{k: v for k, v in chosen.items() if v not in (None, False, {})},
     }
-    lines = Lines(path, outline.columns, source.columns)
+    spool = spool_of(path)
+    lines = Lines(spool, outline.columns, source.columns)
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
@@ -77,7 +91,9 @@ def run_job(
         disable=not console.is_terminal,
     )
     try:
-        with contextlib.closing(Output(path, job, overwrite)) as output, bar:
+        with contextlib.closing(Output(spool, job, overwrite)) as output, bar:
+            if spool != path and (overwrite or not output.rows):
+                path.unlink(missing_ok=True)
             tally = Tally(outline.error_column, resumed=output.rows)
             began = time.perf_counter()
             shown = bar.add_task("", total=source.count, completed=output.rows)
@@ -85,10 +101,13 @@ def run_job(
                 output.write(lines.header(), rows=0)
             for record in workers.records(islice(source, output.rows, None), output.rows):
                 output.write(lines.line(record), errors=bool(record.get(outline.error_column)))
+                tally.rows = output.rows
                 tally.tokens = workers.tokens
                 tally.seconds = time.perf_counter() - began
                 bar.update(shown, completed=output.rows, description=tally.speed)
             output.save(finished=True)
+            if spool != path and not path.exists():
+                _write_typed(source, path, outline.columns)
     except OSError as error:
         raise CausewayError(
             f"cannot write {path} ({error.strerror}): put that right, and run this again to go on"
@@ -96,3 +115,13 @@ def run_job(
     tally.rows = output.rows
     tally.errors = output.errors
     return tally
+
+
+def _write_typed(source: Source, path: Path, columns: Sequence[str]) -> None:
+    """From the spool, with the input's own cells, whose types JSON has lost."""
+    records = (r | row.fields for r, row in zip(read_records(path), source, strict=True))
+    draft = path.with_name(f"{path.name}.tmp")
+    WRITERS[path.suffix.lower()](
+        draft, columns, records, source.path if source.kind == "parquet" else None
+    )
+    draft.replace(path)

@@ -25,6 +25,13 @@ def journal_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.causeway")
 
 
+def is_finished(output: Path) -> bool:
+    try:
+        return bool(json.loads(journal_of(output).read_bytes())["finished"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 def refusal(output: Path, reason: str) -> CausewayError:
     return CausewayError(
         f"{output} {reason}: choose another --output, or replace it with --overwrite"

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from causeway.base.errors import must_be
+from causeway.jobs.payloads import with_defaults
 from causeway.jobs.rows import Row
-from causeway.jobs.tasks import Record, with_defaults
+from causeway.jobs.tasks import Record
 from causeway.protocols.openai.calls import Call
 from causeway.protocols.openai.chat import ChatCall
 from causeway.protocols.openai.completions import CompletionCall

@@ -1,5 +1,7 @@
 """A row of a job's input."""
 
+import datetime
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,28 @@ class Row:
     line: int
     fields: dict[str, Any]
     error: str | None = None
+
+
+def as_json(value: Any) -> Any:
+    """What JSON has no type for: arrays, and the dates, decimals and bytes of typed tables."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if (
+        isinstance(value, datetime.datetime)
+        and value.time() == datetime.time()
+        and not value.tzinfo
+    ):
+        value = value.date()  # a workbook has no type for a date alone
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def as_text(value: Any) -> str:
+    """A cell as a CSV file would have it."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, dict | list | tuple | bool | int | float) or hasattr(value, "tolist"):
+        return json.dumps(value, ensure_ascii=False, default=as_json)
+    return str(as_json(value))
 
 
 def plain_name(name: str) -> str:

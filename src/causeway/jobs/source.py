@@ -14,11 +14,13 @@ import charset_normalizer
 from causeway.base.errors import brief
 from causeway.base.files import version_of
 from causeway.jobs import records, tables
-from causeway.jobs.rows import InputError, Row, find_column
+from causeway.jobs.rows import InputError, Row, as_text, find_column
+from causeway.jobs.typed import parquet, require_library, workbook
 
 logger = logging.getLogger("causeway")
 
-FORMATS = ("jsonl", "json", "csv", "lines")
+FORMATS = ("jsonl", "json", "csv", "lines", "parquet", "xlsx")
+_TYPED = {".parquet": "parquet", ".xlsx": "xlsx", ".xlsm": "xlsx"}
 _USUAL_COLUMNS = (
     "inputs",
     "messages",
@@ -41,7 +43,9 @@ _BY_SUFFIX = {
     ".txt": "lines",
 }
 _MOST_COLUMNS = 10_000
-_ENCODING_FIX = "name its encoding with --encoding, or save it as CSV or JSONL in UTF-8"
+_ENCODING_FIX = (
+    "name its encoding with --encoding, or save it as .xlsx, or as CSV or JSONL in UTF-8"
+)
 
 
 def _detect_encoding(path: Path) -> str:
@@ -68,6 +72,7 @@ class Source:
         column: str | None = None,
         kind: str | None = None,
         encoding: str | None = None,
+        sheet: str | None = None,
     ) -> None:
         if kind and kind not in FORMATS:
             raise InputError(f"--format must be one of {', '.join(FORMATS)}, got {brief(kind)}")
@@ -76,10 +81,21 @@ class Source:
         self.path = path
         self._version = version_of(path)
         self._wanted = [column] if column else _USUAL_COLUMNS
-        self._encoding = encoding or _detect_encoding(path)
         self.given_encoding = encoding
-        self._check_is_text()
+        self.sheet = sheet
+        kind = kind or _TYPED.get(path.suffix.lower())
+        self._is_typed = kind in _TYPED.values()
+        if (sheet and kind != "xlsx") or (encoding and self._is_typed):
+            flag = "--encoding" if encoding and self._is_typed else "--sheet"
+            raise InputError(f"{flag} means nothing for a file such as {path}: leave it out")
+        if self._is_typed:
+            require_library(f".{kind}")
+            path.stat()  # a file that is not there says so
+        else:
+            self._encoding = encoding or _detect_encoding(path)
+            self._check_is_text()
         self.kind = kind or self._guess_format()
+        self._workbook = workbook.read(path, self._wanted, sheet) if kind == "xlsx" else []
         self.count = 0
         self.columns = dict[str, None]()
         self.parameter_names: set[str] = set()  # that any row has under `parameters`
@@ -110,11 +126,9 @@ class Source:
 
     def text_of(self, row: Row) -> object:
         """In a file whose rows have different keys, a row may use any of the wanted names."""
-        return row.fields.get(
-            self.column
-            if self.column in row.fields
-            else find_column(row.fields, self._wanted) or ""
-        )
+        name = self.column if self.column in row.fields else find_column(row.fields, self._wanted)
+        value = row.fields.get(name or "")
+        return as_text(value) if self._is_typed and not isinstance(value, list) else value
 
     def __iter__(self) -> Iterator[Row]:
         for row in self._rows():
@@ -130,6 +144,9 @@ class Source:
             )
 
     def _rows(self) -> Iterator[Row]:
+        if self._is_typed:
+            yield from parquet.read(self.path) if self.kind == "parquet" else self._workbook
+            return
         with self._open() as file:
             if self.kind == "csv":
                 yield from tables.read_table(file, self._wanted, str(self.path))

@@ -5,20 +5,32 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import TextIO
+from typing import Any, TextIO
 
 from causeway.base.errors import brief
-from causeway.jobs.rows import FENCE, InputError, Row, find_column, plain_name
+from causeway.jobs.rows import FENCE, InputError, Row, as_text, find_column, plain_name
 
 _SAMPLE_LINES = 200
 _HEADER_WITHIN = 20  # records: titles and notes may stand above it
 _LONGEST_CELL = 2**31 - 1
 
 
-def _trimmed(record: list[str]) -> list[str]:
-    while record and not record[-1].strip():
-        record = record[:-1]
-    return record
+def trimmed(record: list[Any]) -> list[Any]:
+    """Without its empty last cells."""
+    end = len(record)
+    while end and not as_text(record[end - 1]).strip():
+        end -= 1
+    return record[:end]
+
+
+def headers_among(
+    records: list[list[str]], wanted: Sequence[str]
+) -> Iterator[tuple[tuple[int, ...], int]]:
+    """The first records that have a wanted column: how like a header each is, and its index."""
+    for index, record in enumerate(records[:_HEADER_WITHIN]):
+        if find_column(record, wanted):
+            overflowing = sum(len(later) > len(record) for later in records[index:])
+            yield (len(record), -overflowing, -index), index
 
 
 def _find_header(sample: list[str], wanted: Sequence[str], name: str) -> tuple[str, int]:
@@ -27,12 +39,9 @@ def _find_header(sample: list[str], wanted: Sequence[str], name: str) -> tuple[s
     candidates = []
     widest = list[str]()
     for delimiter in [hint[1]] if hint else "\t,;|" if name.endswith(".tsv") else ",;\t|":
-        records = list(map(_trimmed, csv.reader(sample, delimiter=delimiter)))
-        for index, record in enumerate(records[:_HEADER_WITHIN]):
-            widest = max(widest, record, key=len)
-            if find_column(record, wanted):
-                overflowing = sum(len(later) > len(record) for later in records[index:])
-                candidates.append(((len(record), -overflowing, -index), delimiter, index))
+        records = list(map(trimmed, csv.reader(sample, delimiter=delimiter)))
+        widest = max([widest, *records[:_HEADER_WITHIN]], key=len)
+        candidates += [(rank, delimiter, index) for rank, index in headers_among(records, wanted)]
     if not candidates:
         raise InputError(
             f"{name} has no column named {' or '.join(wanted)}; its first row is {brief(widest)}: "
@@ -41,7 +50,7 @@ def _find_header(sample: list[str], wanted: Sequence[str], name: str) -> tuple[s
     return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _name_columns(header: list[str], wanted: Sequence[str], name: str) -> list[str]:
+def name_columns(header: list[str], wanted: Sequence[str], name: str) -> list[str]:
     chosen = plain_name(find_column(header, wanted) or "")
     if list(map(plain_name, header)).count(chosen) > 1:
         raise InputError(f"{name} has two columns named {chosen!r}: rename one")
@@ -61,14 +70,14 @@ def read_table(file: TextIO, wanted: Sequence[str], name: str) -> Iterator[Row]:
     delimiter, above = _find_header(sample, wanted, name)
     file.seek(0)
     lenient = csv.reader(file, delimiter=delimiter)
-    header = _trimmed(next(islice(lenient, above, None)))
-    columns = _name_columns(header, wanted, name)
+    header = trimmed(next(islice(lenient, above, None)))
+    columns = name_columns(header, wanted, name)
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
     reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         line = lenient.line_num + reader.line_num + 1
         try:
-            cells = _trimmed(next(reader))
+            cells = trimmed(next(reader))
         except StopIteration:
             return
         except csv.Error as error:

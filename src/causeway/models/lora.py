@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.errors import UnsupportedError, brief
-from causeway.checkpoint.adapter import Adapter
+from causeway.checkpoint.adapter import PLAIN_INITS, Adapter
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.program import Linear, Program
 from causeway.models.weights import short_name
@@ -15,7 +15,6 @@ from causeway.models.weights import short_name
 _DOWN = ".lora_A.weight"
 _UP = ".lora_B.weight"
 _VARIANTS = ("lora_bias", "layer_replication", "target_parameters", "trainable_token_indices")
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base too
 
 
 def check_plain(config: Mapping[str, Any]) -> None:
@@ -24,7 +23,7 @@ def check_plain(config: Mapping[str, Any]) -> None:
         variant = key in _VARIANTS or key.startswith("use_") or key.endswith("_config")
         if (
             (key == "peft_type" and value != "LORA")
-            or (key == "init_lora_weights" and value not in _PLAIN_INITS)
+            or (key == "init_lora_weights" and value not in PLAIN_INITS)
             or (variant and value and key not in ("use_rslora", "eva_config"))
         ):
             raise UnsupportedError(f"its adapter sets {key} to {brief(value)}")

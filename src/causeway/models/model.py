@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.formats import read_tensors
+from causeway.checkpoint.tensors import Resized
 from causeway.models.families import describe
 from causeway.models.lora import Lora, check_plain
 from causeway.models.program import Program
@@ -36,9 +37,13 @@ class Model:
         head = "lm_head.weight"
         if program.tied:
             weights.tie(embedding, head)
-        if 0 in loras and (saved := loras[0].replacements):
-            weights.replace(saved)
-            sizes = {weights.tensors[name].shape[0] for name in (embedding, head)}
+        tables = (embedding, head)
+        if rows := checkpoint.edits.vocabulary:
+            weights.replace({name: Resized.of(weights.tensors[name], rows) for name in tables})
+        saved = loras[0].replacements if 0 in loras else {}
+        weights.replace(saved)
+        if rows or saved:
+            sizes = {weights.tensors[name].shape[0] for name in tables}
             if len(sizes) > 1:
                 raise UnsupportedError(
                     "its adapter resizes only one of the embeddings and the head"

@@ -5,7 +5,7 @@ A sequence is given a slot once, with its rules. After that a step carries only 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,7 @@ class Rules:
     score_from: int | None = None  # the first token of the prompt that is scored; at least 1
     keep_logits: bool = False
     adapter: int = 0
+    keep_hidden: bool = False  # the last hidden state, after the final norm
 
     def uniform(self, length: int) -> float:
         """The random number that draws the token after the sequence's first `length`."""
@@ -78,6 +79,7 @@ class Pick(NamedTuple):
     rank: int = 0  # 1 for the likeliest
     alternatives: Sequence[tuple[int, float]] = ()
     logits: NDArray[np.float32] | None = None
+    hidden: NDArray[np.float32] | None = None
 
 
 @dataclass(frozen=True)
@@ -120,10 +122,21 @@ class Draft:
     shares_cache: bool  # it reads the model's own keys and values, so it needs no prefill
 
 
+@dataclass(frozen=True)
+class Resident:
+    """Weights that are on a device. A later load of the same base and precision can take them."""
+
+    runner: str
+    device: str
+    size: int  # in bytes
+    weights: Any  # in the runner's own form
+
+
 class Runner(Protocol):
     capacity: Capacity
     description: str
     draft: Draft | None
+    resident: Resident | None
 
     def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
         """Give a slot to a sequence whose first `tokens` are in `blocks` already."""

@@ -1,7 +1,7 @@
 """Which runner serves a checkpoint, and why. `inspect` and loading both follow this."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -9,7 +9,7 @@ from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.runners import cpu, discovery, gpu, transformers
-from causeway.runners.base import Runner
+from causeway.runners.base import Resident, Runner
 from causeway.runners.plan import Plan
 
 logger = logging.getLogger("causeway")
@@ -30,8 +30,10 @@ class Backend(Protocol):
 NATIVE: dict[str, Backend] = {"cpu": cpu, "cuda": gpu}  # by the kind of device
 
 
-def plan_runner(checkpoint: Checkpoint, options: Options) -> Plan:
-    return _follow(checkpoint, options, lambda _, plan: plan)
+def plan_runner(
+    checkpoint: Checkpoint, options: Options, residents: Sequence[Resident] = ()
+) -> Plan:
+    return _follow(checkpoint, options, residents, lambda _, plan: plan)
 
 
 def plan_for_gpu(checkpoint: Checkpoint, options: Options, memory: int) -> Plan:
@@ -45,30 +47,46 @@ def plan_for_gpu(checkpoint: Checkpoint, options: Options, memory: int) -> Plan:
         return replace(plan, device="cuda", free=memory)
 
 
-def load_runner(checkpoint: Checkpoint, options: Options) -> Runner:
+def load_runner(
+    checkpoint: Checkpoint, options: Options, residents: list[Resident] | None = None
+) -> Runner:
+    """It takes over any of `residents` that it can. The others on its device are freed."""
+    residents = [] if residents is None else residents
+
     def load(backend: Backend, plan: Plan) -> Runner:
+        if plan.loaded is None and (useless := [r for r in residents if _share_memory(r, plan)]):
+            plan = replace(plan, free=plan.free + sum(resident.size for resident in useless))
+            del useless
+            residents[:] = [r for r in residents if not _share_memory(r, plan)]
         runner = backend.load(plan)
         runner.capacity = replace(runner.capacity, idle_blocks=plan.idle_blocks())
         return runner
 
-    return _follow(checkpoint, options, load)
+    return _follow(checkpoint, options, residents, load)
 
 
-def load_replicas(checkpoint: Checkpoint, options: Options) -> list[Runner]:
+def _share_memory(resident: Resident, plan: Plan) -> bool:
+    """Plain "cuda" is every GPU."""
+    return plan.device in (resident.device, resident.device.partition(":")[0])
+
+
+def load_replicas(
+    checkpoint: Checkpoint, options: Options, residents: list[Resident]
+) -> list[Runner]:
     """One runner on each GPU that the model fits on, up to `replicas`; otherwise just one."""
     wanted = options.replicas
     placed = []
     if wanted != 1 and _device_of(options) == "cuda":
         names = (f"cuda:{index}" for index in range(discovery.count_gpus()))
         placed = [options.model_copy(update={"device": name}) for name in names]
-        placed = [one for one in placed if plan_runner(checkpoint, one).fits()]
+        placed = [one for one in placed if plan_runner(checkpoint, one, residents).fits()]
     if wanted != "all":
         if wanted > max(1, len(placed)):
             raise LoadError(
                 f"replicas is {wanted}, but the model fits on {len(placed)} GPUs here: lower it"
             )
         del placed[wanted:]
-    return [load_runner(checkpoint, one) for one in placed or [options]]
+    return [load_runner(checkpoint, one, residents) for one in placed or [options]]
 
 
 def _device_of(options: Options) -> str:
@@ -77,7 +95,12 @@ def _device_of(options: Options) -> str:
     return "cpu" if options.runner == "native" else discovery.find_gpu() or "cpu"
 
 
-def _follow(checkpoint: Checkpoint, options: Options, use: Callable[[Backend, Plan], T]) -> T:
+def _follow(
+    checkpoint: Checkpoint,
+    options: Options,
+    residents: Sequence[Resident],
+    use: Callable[[Backend, Plan], T],
+) -> T:
     """Use the native runner's plan or, if that runner declines, the torch runner's."""
     name = checkpoint.folder.name
     device = _device_of(options)
@@ -88,7 +111,10 @@ def _follow(checkpoint: Checkpoint, options: Options, use: Callable[[Backend, Pl
         raise LoadError("draft_model is for speculation, which is off: leave one of them out")
     try:
         native = _native_backend(checkpoint, options, device)
-        result = use(native, _with_draft(native, native.plan(checkpoint, options, device)))
+        plan = native.plan(checkpoint, options, device).taking_over(residents)
+        if device == "cuda" and discovery.count_gpus() > 1 and not plan.fits():
+            raise UnsupportedError("it does not fit on one GPU")
+        result = use(native, _with_draft(native, plan))
     except UnsupportedError as refusal:
         reason = str(refusal)
     else:
@@ -102,7 +128,8 @@ def _follow(checkpoint: Checkpoint, options: Options, use: Callable[[Backend, Pl
         )
     if options.runner == "native":
         raise LoadError(f"the native runner cannot serve {name}, as {reason}: use runner='auto'")
-    return use(transformers, transformers.plan(checkpoint, options, device, reason))
+    plan = transformers.plan(checkpoint, options, device, reason).taking_over(residents)
+    return use(transformers, plan)
 
 
 def _with_draft(native: Backend, plan: Plan) -> Plan:

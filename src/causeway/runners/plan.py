@@ -1,13 +1,15 @@
 """A runner's plan for a checkpoint, and how it divides memory between weights and KV cache."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from causeway.base.errors import LoadError
 from causeway.base.machine import format_bytes
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.runners.base import BLOCK, blocks_for
+from causeway.runners.base import BLOCK, Resident, blocks_for
 
 logger = logging.getLogger("causeway")
 
@@ -38,6 +40,17 @@ class Plan:
     needs: Needs
     free: int  # bytes, on the device
     draft: "Plan | None" = None  # of a `draft_model`, whose memory is counted in `needs`
+    loaded: Any = None  # the `weights` of a `Resident`, whose memory is counted in `free`
+
+    def taking_over(self, residents: Sequence[Resident]) -> "Plan":
+        for resident in residents:
+            if (resident.runner, resident.device) == (self.runner, self.device):
+                return replace(self, free=self.free + resident.size, loaded=resident.weights)
+        return self
+
+    def resident(self, weights: Any) -> Resident:
+        drafts = self.draft.needs.weight_bytes if self.draft else 0
+        return Resident(self.runner, self.device, self.needs.weight_bytes - drafts, weights)
 
     def with_draft(self, draft: "Plan") -> "Plan":
         needs = Needs(

@@ -101,6 +101,7 @@ class Resolved:
             score_from=self._score_from(index),
             keep_logits=self._request.keep_logits,
             adapter=adapter,
+            keep_hidden=self._request.keep_hidden,
         )
 
     def cost(self, budget: Budget, prices: Prices, has_grammar: bool) -> Cost:

@@ -76,18 +76,28 @@ class Reply:
         self._delivered = 0  # a token known to be the last waits, to go out with the completion
         self._first_token_time: float | None = None
         self._logits: NDArray[np.float32] | None = None
+        self._hidden: NDArray[np.float32] | None = None
         self._scored = 0
         self.prompt_tokens = [table[prompt.tokens[0]]] if rules.score_from == 1 else []
 
     def scored(self, pick: Pick) -> None:
         length = len(self.prompt.tokens)
         if pick.logits is not None:
-            if self._logits is None:
-                self._logits = np.empty((length, len(pick.logits)), np.float32)
-            self._logits[self._scored] = pick.logits
+            self._logits = self._with_row(self._logits, pick.logits)
+        if pick.hidden is not None:
+            self._hidden = self._with_row(self._hidden, pick.hidden)
         self._scored += 1
         if (self._rules.score_from or 0) + self._scored <= length:  # the last row predicts nothing
             self.prompt_tokens.append(self._table.scored(pick))
+
+    def _with_row(
+        self, rows: NDArray[np.float32] | None, row: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        if rows is None:
+            count = len(self.prompt.tokens) + 1 - (self._rules.score_from or 1)
+            rows = np.empty((count, len(row)), np.float32)
+        rows[self._scored] = row
+        return rows
 
     def generated(self, pick: Pick, last: bool) -> bool:
         rules = self._rules
@@ -141,6 +151,7 @@ class Reply:
             first_token_seconds=(self._first_token_time or now) - sequence.submitted,
             prompt_tokens=self.prompt_tokens,
             logits=self._logits,
+            hidden=self._hidden,
         )
         last = self._tokens[-1] if self._delivered < len(self._tokens) else None
         text = "".join(self._pieces[self._delivered :])

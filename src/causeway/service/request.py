@@ -22,7 +22,9 @@ class Request:
     first_sample: int = 0  # the index of each prompt's first reply, which keys its randomness
     grammar: Grammar | None = None  # in place of the parameters' own
     markers: tuple[str, ...] = ()  # special tokens to leave in the text
-    keep_logits: bool = False  # of every position of the prompt
+    # Of each position that predicts a scored token, and of the last.
+    keep_logits: bool = False
+    keep_hidden: bool = False
 
     @property
     def samples(self) -> int:

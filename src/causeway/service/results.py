@@ -45,6 +45,7 @@ class Completion:
     first_token_seconds: float = field(default=0.0, repr=False)
     prompt_tokens: list[Token] = field(default_factory=list, repr=False)  # if they were scored
     logits: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
+    hidden: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
 
     def raise_error(self) -> "Completion":
         """Raise if generation broke part-way or was cancelled; otherwise return this completion."""

@@ -18,6 +18,7 @@ from causeway.checkpoint.tokenizer import Codec, read_tokenizer
 from causeway.engine.bans import BadWords
 from causeway.engine.replicas import Replicas
 from causeway.engine.sequence import Sequence
+from causeway.runners.base import Resident
 from causeway.runners.choice import load_replicas
 from causeway.service.admission import Admission
 from causeway.service.cost import BYTES_PER_CHARACTER, Budget, Cost, Prices
@@ -41,13 +42,16 @@ _LEAST_REQUEST_MEMORY = 64 * 2**20
 
 
 class Service:
-    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: Options, residents: list[Resident] | None = None
+    ) -> None:
+        """`residents` are weights that an earlier service of the same base has left."""
         self.options = options
-        self.checkpoint = checkpoint = Checkpoint.open(model, options)
+        self.checkpoint = checkpoint
         folder = checkpoint.folder
         self.name = folder.name
         self.public_name = folder.name if folder.on_hub else folder.path.resolve().name
-        self.commit = folder.path.name if folder.on_hub else None
+        self.commit = folder.commit
         self.path = folder.path
         self.adapters = list(checkpoint.adapter_numbers)
         family = str(checkpoint.config.get("model_type"))
@@ -60,7 +64,8 @@ class Service:
         generation = checkpoint.generation_config()
         self.defaults = ModelDefaults(checkpoint.config, generation, self.vocabulary.eos)
 
-        runners = load_replicas(checkpoint, options)
+        runners = load_replicas(checkpoint, options, [] if residents is None else residents)
+        self.residents = [runner.resident for runner in runners if runner.resident]
         self.runner = runners[0]
         self.capacity = replace(
             self.runner.capacity,
@@ -81,7 +86,8 @@ class Service:
     @classmethod
     def load(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> "Service":
         """From options that have not been checked yet."""
-        return cls(model, read_options(options))
+        checked = read_options(options)
+        return cls(Checkpoint.open(model, checked), checked)
 
     def prepare(self, request: Request, prices: Prices | None = None) -> Generation:
         """Check and tokenise a request. Any fault in it is raised here, not in a batch.

@@ -4,7 +4,7 @@ import bisect
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from causeway.base.errors import PromptTooLongError, RequestError, must_be
@@ -24,6 +24,16 @@ class Chat:
         if not isinstance(messages, list | tuple) or not messages:
             raise must_be(name, "a non-empty list of messages", messages)
         return cls(tuple(_message(m, f"{name}[{i}]") for i, m in enumerate(messages)))
+
+    @classmethod
+    def of_text(cls, text: str) -> "Chat":
+        return cls(({"role": "user", "content": text},))
+
+    def with_system(self, system: str) -> "Chat":
+        """Unless it has a system message of its own."""
+        if self.messages[0]["role"] in ("system", "developer"):
+            return self
+        return replace(self, messages=({"role": "system", "content": system}, *self.messages))
 
 
 Prompt = str | Chat | tuple[int, ...]
@@ -166,6 +176,12 @@ class Prompter:
         while len(tokens) > count and (content := content[len(tokens) - count :]):
             tokens = tokens_with(content)
         return tokens
+
+
+def shared_length(*sequences: Sequence[Any]) -> int:
+    """Of the opening that they all have."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))
 
 
 def _latest(messages: tuple[Message, ...], count: int) -> tuple[Message, ...]:

@@ -85,7 +85,7 @@ class DraftSlots:
         return BLOCK * sum(1 for _ in takewhile(lambda p: self._digests.get(p[0]) == p[1], pairs))
 
     def _open(self, sequence: Sequence, cached: int) -> _Slot:
-        rules = replace(sequence.rules, alternatives=0, keep_logits=False)
+        rules = replace(sequence.rules, alternatives=0, keep_logits=False, keep_hidden=False)
         if not self._shares_cache:  # another checkpoint has no adapters, and may have fewer tokens
             size = self.runner.capacity.vocabulary
             biases = {t: bias for t, bias in rules.sampling.biases().items() if t < size}

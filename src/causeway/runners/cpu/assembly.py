@@ -3,7 +3,6 @@
 from types import ModuleType
 from typing import Any
 
-from causeway.checkpoint.tensors import Tensor
 from causeway.models.model import Model
 from causeway.models.program import (
     AddNorm,
@@ -26,7 +25,6 @@ class Assembler:
         self._weights = model.weights
         self._loras = model.loras
         self._packer = packer
-        self._matrices: dict[tuple[Tensor, ...], Any] = {}  # so that a tied head is packed once
         self._ropes: dict[Rope, Any] = {}
 
     def assemble(self, pool: object, cache: object) -> Any:
@@ -47,7 +45,10 @@ class Assembler:
             case Embed():
                 table = self._weights.take(f"{op.name}.weight", op.rows, shape.width)
                 return kernels.Embed(
-                    Register.HIDDEN, self._matrix([table], table=True), op.scale, op.by_position
+                    Register.HIDDEN,
+                    self._packer.pack([table], table=True),
+                    op.scale,
+                    op.by_position,
                 )
             case Linear():
                 return self._linear(op)
@@ -68,7 +69,7 @@ class Assembler:
         return self._kernels.Linear(
             op.source,
             op.target,
-            self._matrix(parts, gated=op.gated, transposed=op.transposed, table=is_head),
+            self._packer.pack(parts, gated=op.gated, transposed=op.transposed, table=is_head),
             pad_rows(fuse(biases, op.gated)).tolist() if biases else [],
             self._norm(op.norm, inputs),
             self._kernels.Activation[op.activation],
@@ -88,11 +89,6 @@ class Assembler:
                     for matrix in (down, fuse(ups, op.gated))
                 )
         return packed
-
-    def _matrix(self, parts: list[Tensor], **how: bool) -> Any:
-        if (key := tuple(parts)) not in self._matrices:
-            self._matrices[key] = self._packer.pack(parts, **how)
-        return self._matrices[key]
 
     def _norm(self, norm: Norm | None, width: int) -> Any:
         if norm is None:

@@ -63,8 +63,9 @@ def load(plan: Plan) -> CpuRunner:
     capacity = Capacity(0, context, blocks, step_overhead_rows=overhead * options.speculate)
     pool = kernels.Pool(threads)
     cache = _cache(model, blocks, options)
-    packer = Packer(kernels, pool, options)
+    packer = Packer(kernels, pool, options, earlier=plan.loaded)
     runner = _runner(model, packer, pool, cache, capacity)
+    runner.resident = plan.resident(packer.packed)
     model.weights.warn_of_unused()
     runner.description = (
         f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "

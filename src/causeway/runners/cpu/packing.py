@@ -19,6 +19,7 @@ _ROUNDED_TO = {"bfloat16": "BF16", "float16": "F16"}
 _MOST_EXCEPTIONS = 0.002  # of a compact matrix's weights; each costs a mispredicted branch
 
 Array = NDArray[Any]
+Packed = dict[tuple[Tensor, ...], tuple[Any, str]]  # each matrix and its format, by its parts
 
 
 def compacts(kernels: ModuleType, options: Options) -> bool:
@@ -65,14 +66,21 @@ class Packer:
         pool: object,
         options: Options,
         stopping: threading.Event | None = None,
+        earlier: Packed | None = None,
     ) -> None:
+        """`earlier` holds matrices that were packed with the same options."""
         self._stopping = stopping
         self.kernels = kernels
         self._pool = pool
         self._rounded_to = _ROUNDED_TO.get(options.dtype)
         self._quantize = options.quantize and options.quantize.upper()
         self._compact = compacts(kernels, options)
-        self.formats: set[str] = set()
+        self._earlier = earlier or {}
+        self.packed: Packed = {}
+
+    @property
+    def formats(self) -> set[str]:
+        return {name for _, name in self.packed.values()}
 
     def pack(
         self,
@@ -82,6 +90,13 @@ class Packer:
         table: bool = False,
     ) -> Any:
         """A `table` embeds or predicts tokens. At 4 bits those would cost the most accuracy."""
+        if (key := tuple(parts)) not in self.packed:  # a tied head is there already
+            self.packed[key] = self._earlier.get(key) or self._pack(parts, gated, transposed, table)
+        return self.packed[key][0]
+
+    def _pack(
+        self, parts: Sequence[Tensor], gated: bool, transposed: bool, table: bool
+    ) -> tuple[Any, str]:
         stored = {part.dtype for part in parts}
         dtype = self._rounded_to or (stored.pop() if len(stored) == 1 else "F32")
         shapes = [part.shape[::-1] if transposed else part.shape for part in parts]
@@ -92,16 +107,13 @@ class Packer:
             return self.fill(outputs, inputs, layout, _pieces(parts, read_as, gated, transposed))
 
         if self._quantize:
-            self.formats.add(self._quantize.lower())
-            return packed("INT8" if table else self._quantize, "F32")
+            return packed("INT8" if table else self._quantize, "F32"), self._quantize.lower()
         if dtype == "BF16" and self._compact:
             matrix = packed("COMPACT", dtype)
             if matrix.exceptions <= _MOST_EXCEPTIONS * outputs * inputs:
-                self.formats.add("bf16 (12-bit)")
-                return matrix
+                return matrix, "bf16 (12-bit)"
             del matrix
-        self.formats.add(dtype.lower())
-        return packed(dtype, dtype)
+        return packed(dtype, dtype), dtype.lower()
 
     def fill(self, outputs: int, inputs: int, layout: str, pieces: Iterable[Array]) -> Any:
         matrix = self.kernels.Matrix(outputs, inputs, self.kernels.Format[layout])

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from causeway.runners.base import Capacity, Chunk, Draft, FinishedStep, Pick, Rules
+import numpy as np
+from numpy.typing import NDArray
+
+from causeway.runners.base import Capacity, Chunk, Draft, FinishedStep, Pick, Resident, Rules
 
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
@@ -17,6 +20,7 @@ class CpuRunner:
         self.capacity = capacity
         self.description = ""
         self.draft: Draft | None = None
+        self.resident: Resident | None = None
         self._rules: dict[int, Rules] = {}
         self._sequences: dict[int, object] = {}  # each slot's tokens, blocks and sampling, in C++
 
@@ -34,6 +38,7 @@ class CpuRunner:
         self._model.forward([sequences[chunk.slot] for chunk in chunks], chunks)
         rows = [(chunk.slot, *asked) for chunk in chunks for asked in chunk.asked()]
         picks = []
+        size = self.capacity.vocabulary
         for first in range(0, len(rows), _LOGIT_ROWS):
             tile = rows[first : first + _LOGIT_ROWS]
             logits = self._model.logits(first, len(tile))
@@ -41,7 +46,12 @@ class CpuRunner:
                 (sequences[slot], length, rules[slot].uniform(length), query)
                 for slot, length, query in tile
             ]
-            for row, found in enumerate(self._kernels.pick(self._pool, logits, queries)):
-                kept = logits[row].copy() if rules[tile[row][0]].keep_logits else None
-                picks.append(Pick._make((*found, kept)))
+            for row, found in enumerate(self._kernels.pick(self._pool, logits, size, queries)):
+                asked = rules[tile[row][0]]
+                kept = logits[row, :size].copy() if asked.keep_logits else None
+                hidden = self._hidden(first + row) if asked.keep_hidden else None
+                picks.append(Pick._make((*found, kept, hidden)))
         return FinishedStep(picks)
+
+    def _hidden(self, output: int) -> NDArray[np.float32]:
+        return np.frombuffer(self._model.hidden(output), np.float32)

@@ -28,7 +28,7 @@ def plan_for_card(checkpoint: Checkpoint, options: Options, device: str, free: i
 
 
 def plan(checkpoint: Checkpoint, options: Options, device: str) -> Plan:
-    """Plain "cuda" is the first GPU, unless the model must be spread over several."""
+    """Plain "cuda" is the first GPU."""
     if not discovery.has_torch():
         raise UnsupportedError(f"its device is {device}")
     import torch
@@ -39,10 +39,7 @@ def plan(checkpoint: Checkpoint, options: Options, device: str) -> Plan:
     if torch.version.hip:
         raise UnsupportedError("its GPU is not NVIDIA's")
     chosen = "cuda:0" if device == "cuda" else device
-    found = plan_for_card(checkpoint, options, chosen, devices.free_memory(chosen))
-    if device == "cuda" and discovery.count_gpus() > 1 and not found.fits():
-        raise UnsupportedError("it does not fit on one GPU")
-    return found
+    return plan_for_card(checkpoint, options, chosen, devices.free_memory(chosen))
 
 
 def load(plan: Plan) -> Runner:

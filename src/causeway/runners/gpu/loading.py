@@ -14,7 +14,7 @@ from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.ladder import Rung, Trial, climb
 from causeway.runners.gpu.operations import TWINS, Operations, has_fast_dot, triton_operations
 from causeway.runners.gpu.runner import GpuRunner
-from causeway.runners.gpu.tensors import Loader
+from causeway.runners.gpu.tensors import Loader, Matrices
 from causeway.runners.plan import Plan
 from causeway.runners.torch.devices import choose_dtype, free_memory, working_on
 
@@ -38,6 +38,7 @@ class _Loaded:
 
     network: Network
     rung: Rung
+    matrices: Matrices
 
     @classmethod
     def of(cls, plan: Plan, dtype: torch.dtype) -> "_Loaded":
@@ -47,9 +48,10 @@ class _Loaded:
         rung = climb(Trial(model.program, plan.device, _name(dtype), bits, highest_rung(device)))
         if rung is None:
             raise UnsupportedError("the native runner fails its self-check on this GPU")
-        network = Network(model, Loader(model, device, dtype, bits))
+        loader = Loader(model, device, dtype, bits, plan.loaded)
+        network = Network(model, loader)
         model.weights.warn_of_unused()
-        return cls(network, rung)
+        return cls(network, rung, loader.matrices)
 
     @property
     def operations(self) -> Operations:
@@ -98,6 +100,7 @@ def _load(plan: Plan) -> GpuRunner:
     model.network.resize_cache(blocks + 1)
     capacity = replace(capacity, context=context, blocks=blocks)
     runner = model.runner(capacity)
+    runner.resident = plan.resident(model.matrices)
     weights = f"{options.quantize} weights, " if options.quantize else ""
     runner.description = (
         f"native runner, {plan.device}, {model.rung.title}, {weights}{_name(dtype)}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from causeway.runners.base import Capacity, Chunk, Draft, Rules
+from causeway.runners.base import Capacity, Chunk, Draft, Resident, Rules
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.graphs import Graphs
 from causeway.runners.gpu.operations import Operations
@@ -26,6 +26,7 @@ class GpuRunner:
         self.capacity = capacity
         self.description = ""
         self.draft: Draft | None = None
+        self.resident: Resident | None = None
         self.device = network.device
         self.dtype = network.dtype
         self._run = run
@@ -62,8 +63,8 @@ class GpuRunner:
             owners, lengths = asked.tensor
             parts = (hidden.split(LOGIT_ROWS), slots.adapters[owners].split(LOGIT_ROWS))
             results = [
-                tile.compute(self.network.logits(self._run, *part))
-                for tile, *part in zip(tiles, *parts, strict=False)
+                tile.compute(self.network.logits(self._run, states, adapters), states)
+                for tile, states, adapters in zip(tiles, *parts, strict=False)
             ]
             if results:  # a PENDING token of the next step is read from here
                 tokens = torch.cat([result[0] for result in results])

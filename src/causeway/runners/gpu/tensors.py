@@ -18,6 +18,7 @@ from causeway.runners.gpu.quantization import Quantized
 _READ_WEIGHTS = 2**23  # at a time, so that the host never holds a whole matrix
 
 Matrix = Tensor | Quantized  # [outputs, inputs]
+Matrices = dict[tuple[stored.Tensor, ...], Matrix]  # by the parts that each fuses
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,22 @@ class AttentionLayer:
 
 class Loader:
     def __init__(
-        self, model: Model, device: torch.device, dtype: torch.dtype, bits: int | None
+        self,
+        model: Model,
+        device: torch.device,
+        dtype: torch.dtype,
+        bits: int | None,
+        earlier: Matrices | None = None,
     ) -> None:
+        """`earlier` holds matrices that were loaded in the same precision."""
         self._model = model
         self._shape = model.program.shape
         self._take = model.weights.take
         self.device = device
         self.dtype = dtype
         self._bits = bits
-        self._matrices: dict[tuple[stored.Tensor, ...], Matrix] = {}  # so a tied head loads once
+        self._earlier = earlier or {}
+        self.matrices: Matrices = {}  # so that a tied head loads once
 
     def table(self, op: Embed) -> Matrix:
         return self._matrix([self._take(f"{op.name}.weight", op.rows, self._shape.width)], True)
@@ -120,8 +128,10 @@ class Loader:
         self, parts: Sequence[stored.Tensor], is_table: bool, transposed: bool = False
     ) -> Matrix:
         """A table embeds or predicts tokens. At 4 bits those would cost the most accuracy."""
-        if (key := tuple(parts)) in self._matrices:
-            return self._matrices[key]
+        if (key := tuple(parts)) in self._earlier:
+            self.matrices[key] = self._earlier[key]
+        if key in self.matrices:
+            return self.matrices[key]
         outputs = sum(part.shape[transposed] for part in parts)
         inputs = parts[0].shape[not transposed]
         matrix: Matrix
@@ -136,7 +146,7 @@ class Loader:
             else:
                 matrix[done : done + len(rows)] = rows
             done += len(rows)
-        self._matrices[key] = matrix
+        self.matrices[key] = matrix
         return matrix
 
     def _pieces(self, part: stored.Tensor, transposed: bool) -> Iterator[Tensor]:

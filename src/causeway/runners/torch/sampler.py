@@ -17,7 +17,7 @@ from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Download, Upload
 
 LOGIT_ROWS = 128  # widened to float32 at a time
-_RESULTS = 6  # tensors that `Answers.compute` returns
+_RESULTS = 7  # tensors that `Answers.compute` returns
 _TIES = 32  # candidates beyond top_k, for those that tie with the last of it
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -98,35 +98,37 @@ class Answers:
         scored = (r for r in rows if r.query.token is not None or r.rules.alternatives is not None)
         self._alternatives = max((row.rules.alternatives or 0 for row in scored), default=None)
         self._kept = upload.ints([n for n, row in enumerate(rows) if row.rules.keep_logits])
+        self._states = upload.ints([n for n, row in enumerate(rows) if row.rules.keep_hidden])
 
     @classmethod
     def in_tiles(cls, slots: Slots, rows: Sequence[Row], upload: Upload) -> list["Answers"]:
         starts = range(0, len(rows), LOGIT_ROWS)
         return [cls(slots, rows[start : start + LOGIT_ROWS], upload) for start in starts]
 
-    def compute(self, logits: torch.Tensor) -> list[torch.Tensor]:
-        """Six tensors: tokens, their logprobs and ranks, alternatives and theirs, kept logits."""
+    def compute(self, logits: torch.Tensor, hidden: torch.Tensor) -> list[torch.Tensor]:
+        """Tokens, their logprobs and ranks, alternatives and theirs, kept logits, kept states."""
         logits = logits.float()
         tokens = self._given.tensor.clone()
         for draws in self._draws:
             tokens[draws.rows.tensor] = draws.choose(logits)
         tokens = tokens.masked_fill(~logits.amax(1).isfinite(), NOT_FINITE)
-        kept = logits[self._kept.tensor]
+        kept = [logits[self._kept.tensor], hidden[self._states.tensor].float()]
         if self._alternatives is None:
-            return [tokens, *[tokens.new_zeros(len(tokens), size) for size in (1, 1, 0, 0)], kept]
+            return [tokens, *[tokens.new_zeros(len(tokens), size) for size in (1, 1, 0, 0)], *kept]
         logprobs = logits.log_softmax(1)
         chosen = logprobs.gather(1, tokens.clamp(min=0)[:, None])
         best, others = logprobs.topk(min(self._alternatives, logits.shape[1]))
-        return [tokens, chosen, (logprobs > chosen).sum(1, keepdim=True) + 1, others, best, kept]
+        return [tokens, chosen, (logprobs > chosen).sum(1, keepdim=True) + 1, others, best, *kept]
 
     def read(self, arrays: Sequence[NDArray[Any]]) -> list[Pick]:
-        kept = iter(arrays[-1])
+        kept, states = map(iter, arrays[-2:])
         picks = []
-        columns = zip(self._rows, *(array.tolist() for array in arrays[:-1]), strict=True)
+        columns = zip(self._rows, *(array.tolist() for array in arrays[:-2]), strict=True)
         for row, token, (logprob,), (rank,), others, best in columns:
             alternatives = list(zip(others, best, strict=True))[: row.rules.alternatives or 0]
             logits = next(kept) if row.rules.keep_logits else None
-            picks.append(Pick(token, logprob, rank, alternatives, logits))
+            hidden = next(states) if row.rules.keep_hidden else None
+            picks.append(Pick(token, logprob, rank, alternatives, logits, hidden))
         return picks
 
 

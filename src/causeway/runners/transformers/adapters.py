@@ -39,6 +39,10 @@ class Adapters:
             for layer in layers.values():
                 layer.register_forward_hook(self._add_low_ranks)
 
+    def remove(self) -> None:
+        """Take them out of the model again."""
+        self._peft.base_model.unload()
+
     def select(self, chunks: Sequence[tuple[int, int]]) -> None:
         """Takes each chunk's adapter and length. Unless adapters `mix`, all have the same one."""
         if self.mix:

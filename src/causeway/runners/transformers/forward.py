@@ -24,6 +24,7 @@ class Forward:
         self._parameters = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
         self.attention: PagedAttention | None = None
+        self.hidden: torch.Tensor | None = None  # what the head read, for the last call's logits
         configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}
         self._configs = [c for c in configs.values() if hasattr(c, "_attn_implementation")]
         # Dynamic RoPE keeps the longest length of any request, so it is reset before each call.
@@ -77,12 +78,12 @@ class Forward:
         return logits
 
     def _call(self, rows: torch.Tensor | slice, **arguments: Any) -> tuple[torch.Tensor, Any]:
-        selected = False
+        self.hidden = None
 
         def select(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
-            nonlocal selected
-            selected = True
-            return (inputs[0][:, rows if isinstance(rows, slice) else rows.to(inputs[0].device)],)
+            states = inputs[0][:, rows if isinstance(rows, slice) else rows.to(inputs[0].device)]
+            self.hidden = states[0].to(arguments["input_ids"].device)
+            return (states,)
 
         for module, name, value in self._rope_state:
             setattr(module, name, value)
@@ -91,7 +92,7 @@ class Forward:
                 stack.enter_context(head.register_forward_pre_hook(select))
             output = self._model(**arguments, return_dict=True)
         logits = output.logits[0].to(arguments["input_ids"].device)
-        return logits if selected else logits[rows], output
+        return logits[rows] if self.hidden is None else logits, output
 
     @contextlib.contextmanager
     def _paging(self) -> Iterator[None]:

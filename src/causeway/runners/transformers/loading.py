@@ -60,6 +60,9 @@ def load_config(checkpoint: Checkpoint, options: Options) -> Any:
                 raise LoadError(f"the RoPE settings of {name} need transformers 5: upgrade it")
             config = type(config).from_dict(dict(checkpoint.config))
             config.name_or_path = checkpoint.base.path
+        elif edits := checkpoint.edits.config:
+            config = type(config).from_dict(checkpoint.base.read_json("config.json") | edits)
+            config.name_or_path = checkpoint.base.path
     return config
 
 
@@ -87,6 +90,7 @@ def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Nee
     size = model.dtype.itemsize
     quantization = checkpoint.config.get("quantization_config")
     weight_size = (quantization.get("bits") or 4) / 8 if quantization else size
+    weight_size = {"int8": 1, "int4": 0.5, None: weight_size}[options.quantize]
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 1024) // heads
     keys = (getattr(text, "num_key_value_heads", None) or heads) * head_size
@@ -114,6 +118,18 @@ def _fetch_weights(folder: Folder) -> None:
             refuse_lfs_pointer(path)
 
 
+def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict[str, Any]:
+    if not options.quantize or checkpoint.config.get("quantization_config"):
+        return {}
+    dtype = choose_dtype(options.dtype, device, checkpoint.config.get("torch_dtype"))
+    settings = checkpoint.edits.bitsandbytes or {
+        f"load_in_{options.quantize[-1]}bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_compute_dtype": dtype,
+    }
+    return {"quantization_config": transformers.BitsAndBytesConfig.from_dict(settings)}
+
+
 def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
     name = checkpoint.folder.name
     config = load_config(checkpoint, options)
@@ -125,6 +141,7 @@ def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
             device_map="auto" if device == "cuda" else {"": device},
             weights_only=True,
             output_loading_info=True,
+            **_bitsandbytes(checkpoint, options, device),
             **_arguments(checkpoint, config, options, device),
         )
     model, report = loaded

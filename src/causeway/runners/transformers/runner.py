@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,6 +23,9 @@ from causeway.runners.transformers.forward import Forward
 from causeway.runners.transformers.loading import explained, load_model
 from causeway.runners.transformers.selfcheck import SelfCheck, paging_obstacle, with_triton
 
+if TYPE_CHECKING:  # it needs PEFT
+    from causeway.runners.transformers.adapters import Adapters
+
 logger = logging.getLogger("causeway")
 
 
@@ -35,6 +38,21 @@ class _Pass:
     answers: list[Answers]
 
 
+class _Handover:
+    """A model for the next runner of its base. It is given once, as adapters change it in place."""
+
+    def __init__(self, model: Any, adapters: "Adapters | None") -> None:
+        self._model = model
+        self._adapters = adapters
+
+    def take(self) -> Any:
+        if self._adapters:
+            self._adapters.remove()
+        model = self._model
+        self._model = self._adapters = None
+        return model
+
+
 class TransformersRunner:
     draft: Draft | None = None
 
@@ -45,13 +63,19 @@ class TransformersRunner:
         plan.spare()  # refuses a model that cannot fit, before its weights are fetched
         threads = options.threads or machine.usable_cores()
         torch.set_num_threads(threads)
-        model = self.model = load_model(checkpoint, options, device)
+        model = self.model = (plan.loaded and plan.loaded.take()) or load_model(
+            checkpoint, options, device
+        )
+        if rows := checkpoint.edits.vocabulary:
+            model.resize_token_embeddings(rows)
         self.dtype: torch.dtype = model.dtype
         self._adapters = None
         if checkpoint.adapters:
             from causeway.runners.transformers.adapters import Adapters
 
             self._adapters = Adapters(model, checkpoint.adapters)
+        is_intact = not (0 in checkpoint.adapters and checkpoint.adapters[0].changes_base)
+        self.resident = plan.resident(_Handover(model, self._adapters)) if is_intact else None
         table = model.get_input_embeddings().weight
         self.device = torch.device(device) if table.is_meta else table.device
         self._forward = Forward(model)
@@ -156,7 +180,12 @@ class TransformersRunner:
         else:
             logits = self._forward.unpaged(self._slots, one.chunks[0])
         tiles = logits[:, : self.capacity.vocabulary].split(LOGIT_ROWS)
-        return [answers.compute(tile) for answers, tile in zip(one.answers, tiles, strict=False)]
+        hidden = self._forward.hidden
+        states = (logits[:, :0] if hidden is None else hidden).split(LOGIT_ROWS)
+        return [
+            answers.compute(*tile)
+            for answers, *tile in zip(one.answers, tiles, states, strict=False)
+        ]
 
 
 def _places(model: Any, device: str) -> str:

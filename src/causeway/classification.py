@@ -1,0 +1,87 @@
+"""Which of some labels a model would answer a prompt with, from the labels' likelihoods."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from causeway.base.errors import RequestError, must_be
+from causeway.service.exchange import Exchange
+from causeway.service.inputs import is_list_of
+from causeway.service.parameters import Parameters
+from causeway.service.request import Request
+from causeway.service.view import ModelView
+from causeway.text.prompts import Chat, Fit, Prompt, shared_length
+
+Tokens = tuple[int, ...]
+PARAMETERS = ("adapter_id", "chat_template_kwargs")  # that have a bearing on a label
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str  # the likeliest
+    probabilities: dict[str, float]  # of each label, given that the reply is one of them
+
+
+def check_labels(labels: object, name: str = "labels") -> list[str]:
+    found = list(labels) if isinstance(labels, list | tuple) and is_list_of(labels, str) else []
+    if len(found) < 2 or len(set(found)) < len(found) or not all(map(str.strip, found)):
+        raise must_be(name, "two or more different texts, none of them blank", labels)
+    return found
+
+
+def classify(
+    model: ModelView, prompts: Sequence[Prompt], labels: Sequence[str], asked: Parameters
+) -> Exchange[list[Classification]]:
+    """A prompt's labels are scored in one batch, and share its blocks of the KV cache."""
+    if stray := asked.model_fields_set - set(PARAMETERS):
+        raise RequestError(f"labels are scored, not sampled: leave out {min(stray)}", min(stray))
+    groups = [_answered(model, prompt, labels, asked) for prompt in prompts]
+    starts = [max(1, shared_length(alone, *texts)) for alone, texts in groups]
+    request = Request(
+        [text for _, texts in groups for text in texts],
+        Parameters(max_new_tokens=0, adapter_id=asked.adapter_id),
+        score_from=tuple(start for start in starts for _ in labels),
+    )
+    completions = iter((yield request))
+    found = []
+    for _, texts in groups:
+        scored = (next(completions).raise_error().prompt_tokens for _ in texts)
+        logprobs = [math.fsum(token.logprob or 0 for token in tokens) for tokens in scored]
+        chances = dict(zip(labels, _probabilities(texts, logprobs), strict=True))
+        found.append(Classification(max(chances, key=chances.__getitem__), chances))
+    return found
+
+
+def _answered(
+    model: ModelView, prompt: Prompt, labels: Sequence[str], asked: Parameters
+) -> tuple[Tokens, list[Tokens]]:
+    """The prompt's tokens, and its tokens with each label after it."""
+    if isinstance(prompt, tuple):
+        raise RequestError("a label follows a text or a chat, not token ids", "prompt")
+    prompter = model.prompter
+    encoded = prompter.encode(
+        prompt, Fit(prompter.context - 1, variables=asked.chat_template_kwargs or {})
+    )
+    codec = prompter.vocabulary.codec
+    text = encoded.text
+    is_chat = isinstance(prompt, Chat)
+    alone = codec.encode(text)
+    has_own_opening = is_chat or alone[: len(codec.opening)] == codec.opening
+    opening = [] if has_own_opening else codec.opening
+    gap = "" if is_chat or text[-1:].isspace() else " "
+    joined = (text + gap * (not label[0].isspace()) + label for label in labels)
+    texts = [(*opening, *prompter.vocabulary.encode(one, framed=False)) for one in joined]
+    if len(set(texts)) < len(texts):
+        raise RequestError("two labels are the same tokens to this model: change one", "labels")
+    return (*opening, *alone), texts
+
+
+def _probabilities(texts: list[Tokens], logprobs: list[float]) -> list[float]:
+    """A label that begins another, as "good" begins "good enough", gives up that one's share."""
+    best = max(logprobs)
+    shares: dict[Tokens, float] = {}
+    for text, logprob in sorted(zip(texts, logprobs, strict=True), key=lambda pair: -len(pair[0])):
+        longer = sum(share for other, share in shares.items() if other[: len(text)] == text)
+        shares[text] = max(0.0, math.exp(logprob - best) - longer)
+    total = sum(shares.values())
+    return [shares[text] / total for text in texts]

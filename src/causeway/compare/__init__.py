@@ -1,0 +1,1 @@
+"""Two handlers or models on the same payloads: where their replies differ, and what each costs."""

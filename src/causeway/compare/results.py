@@ -1,0 +1,43 @@
+"""What one side's process is asked to do, and what it reports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Assignment:
+    handler: str  # a name or a file
+    model: str
+    settings: dict[str, Any]
+    payloads: list[Any]
+    references: list[str]
+
+
+@dataclass
+class Trace:
+    """One sequence that a handler generated, in tokens."""
+
+    prompt: list[int]
+    tokens: list[int]
+    sampled: bool
+    repetition_penalty: float
+    # For each token of a greedy one, the likeliest there: each one's log-probability, by its id.
+    likeliest: list[dict[int, float]] = field(default_factory=list)
+
+
+@dataclass
+class Answer:
+    reply: Any
+    error: str | None
+    seconds: float
+    traces: list[Trace]
+
+
+@dataclass(frozen=True)
+class Side:
+    answers: list[Answer]
+    texts: dict[int, str]  # of the tokens in its traces, by id
+    start_seconds: float
+    peak_memory: int
+    peak_gpu_memory: int
+    perplexity: float | None

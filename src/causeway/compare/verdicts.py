@@ -1,0 +1,146 @@
+"""Whether two answers to one payload agree, and if not, where and why they part."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from causeway.base.errors import brief
+from causeway.compare.results import Answer, Trace
+from causeway.text.prompts import shared_length
+
+# In nats. bf16 spaces logits between 16 and 32 by 0.125, and each of two tokens may be off by one.
+TIE = 0.3
+_EXCERPT = 30  # characters
+
+
+class Kind(Enum):
+    EQUAL = "equal"
+    TIE = "part at a rounding tie"
+    SAMPLED = "sampled, so compared by shape alone: the same"
+    DIFFERENT = "different"
+    SHAPE = "different in shape"
+    FAILED = "failed"
+
+    @property
+    def passes(self) -> bool:
+        return self in (Kind.EQUAL, Kind.TIE, Kind.SAMPLED)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Difference:
+    where: str
+    a: Any
+    b: Any
+    of_shape: bool
+
+    def __str__(self) -> str:
+        if self.of_shape:
+            return f"{self.where}: A has {_shape(self.a)}, and B has {_shape(self.b)}"
+        if not isinstance(self.a, str):
+            return f"{self.where}: A has {self.a}, and B has {self.b}"
+        at = shared_length(self.a, self.b)
+        before = self.a[max(0, at - _EXCERPT) : at]
+        a, b = (text[at : at + _EXCERPT] for text in (self.a, self.b))
+        return f"{self.where} parts at character {at}, after {before!r}: A {a!r}, B {b!r}"
+
+
+def _shape(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"an object with {brief(sorted(value))}"
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    return {str: "a string", bool: "a boolean", type(None): "null"}.get(type(value), "a number")
+
+
+@dataclass(frozen=True)
+class Judge:
+    texts: Mapping[int, str]  # of tokens, by id
+    ignored: Collection[str]  # keys of a reply
+    tolerance: float  # between numbers
+
+    def __call__(self, a: Answer, b: Answer) -> Verdict:
+        if errors := [f"{name}: {one.error}" for name, one in (("A", a), ("B", b)) if one.error]:
+            return Verdict(Kind.FAILED, tuple(errors))
+        sampled = [any(trace.sampled for trace in one.traces) for one in (a, b)]
+        differences = list(self._differences(a.reply, b.reply, "reply"))
+        if not differences:
+            return Verdict(Kind.EQUAL)
+        shapes = (one for one in differences if one.of_shape and not _follows_tokens(one))
+        if misfit := next(shapes, None):
+            return Verdict(Kind.SHAPE, (str(misfit),))
+        first = next((one for one in differences if isinstance(one.a, str)), differences[0])
+        if note := next(filter(None, map(self._other_prompt, a.traces, b.traces)), None):
+            return Verdict(Kind.DIFFERENT, (str(first), note))
+        if a.traces and b.traces and sampled[0] != sampled[1]:
+            return Verdict(Kind.DIFFERENT, (str(first), f"only {'AB'[sampled[1]]} samples"))
+        if any(sampled):
+            return Verdict(Kind.SAMPLED)
+        partings = list(filter(None, map(self._parting, a.traces, b.traces)))
+        is_tie = partings and len(a.traces) == len(b.traces) and all(tie for tie, _ in partings)
+        notes = [note for _, note in partings]
+        if a.traces and b.traces and not partings:
+            notes = ["the tokens are the same, so the handlers treat them differently"]
+        return Verdict(Kind.TIE if is_tie else Kind.DIFFERENT, (str(first), *notes))
+
+    def _differences(self, a: Any, b: Any, where: str) -> Iterator[_Difference]:
+        if isinstance(a, dict) and isinstance(b, dict):
+            a, b = ({k: v for k, v in one.items() if k not in self.ignored} for one in (a, b))
+            if a.keys() != b.keys():
+                yield _Difference(where, a, b, of_shape=True)
+            for key in (key for key in a if key in b):
+                yield from self._differences(a[key], b[key], f"{where}.{key}")
+        elif _shape(a) != _shape(b):
+            yield _Difference(where, a, b, of_shape=True)
+        elif isinstance(a, list):
+            for index, pair in enumerate(zip(a, b, strict=True)):
+                yield from self._differences(*pair, f"{where}[{index}]")
+        elif a != b and not (_shape(a) == "a number" and abs(a - b) <= self.tolerance):
+            yield _Difference(where, a, b, of_shape=False)
+
+    def _name(self, tokens: list[int], at: int) -> str:
+        if at >= len(tokens):
+            return "nothing"
+        return repr(self.texts[tokens[at]]) if tokens[at] in self.texts else f"token {tokens[at]}"
+
+    def _other_prompt(self, a: Trace, b: Trace) -> str | None:
+        if a.prompt == b.prompt:
+            return None
+        at = shared_length(a.prompt, b.prompt)
+        names = f"A has {self._name(a.prompt, at)}, and B has {self._name(b.prompt, at)}"
+        return f"the models were given different prompts: at token {at}, {names}"
+
+    def _parting(self, a: Trace, b: Trace) -> tuple[bool, str] | None:
+        """Whether the first tokens that differ are a tie, and their log-probabilities."""
+        at = shared_length(a.tokens, b.tokens)
+        if a.tokens == b.tokens:
+            return None
+        if at >= min(len(a.likeliest), len(b.likeliest)):
+            return False, f"A made {len(a.tokens)} tokens, and B made {len(b.tokens)}"
+        choices = (a.tokens[at], b.tokens[at])
+        gaps = []
+        said = []
+        for name, scores in (("A", a.likeliest[at]), ("B", b.likeliest[at])):
+            first, second = (scores.get(token, -math.inf) for token in choices)
+            gaps.append(abs(first - second))
+            shown = (
+                f"{scores[t]:.3f}" if t in scores else f"under {min(scores.values()):.1f}"
+                for t in choices
+            )
+            said.append(f"{' and '.join(shown)} under {name}")
+        names = f"A chose {self._name(a.tokens, at)} and B {self._name(b.tokens, at)}"
+        return max(gaps) <= TIE, f"at token {at}, {names}; log-probabilities {', '.join(said)}"
+
+
+def _follows_tokens(difference: _Difference) -> bool:
+    """An inner list's length, or a null, may depend on what was generated."""
+    values = (difference.a, difference.b)
+    is_inner = difference.where != "reply"
+    return is_inner and (None in values or all(isinstance(value, list) for value in values))

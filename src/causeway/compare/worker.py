@@ -1,0 +1,97 @@
+"""One side, in a process of its own, so that its time and memory are its alone."""
+
+import contextlib
+import math
+import pickle
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from causeway.base import jsonio
+from causeway.base.errors import CausewayError, LoadError
+from causeway.base.options import Options
+from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.compare.results import Answer, Assignment, Side
+from causeway.compare.tracing import Traced, Tracer
+from causeway.handlers.base import Handler
+from causeway.handlers.loading import Called, call, handler_loader
+from causeway.text.vocabulary import Vocabulary
+
+
+def run_side(name: str, assignment: Assignment) -> Side:
+    with tempfile.TemporaryDirectory() as folder:
+        mailbox = Path(folder) / "side"
+        mailbox.write_bytes(pickle.dumps((assignment, time.time())))
+        # What a handler prints is no part of the report.
+        command = [sys.executable, "-B", "-m", __name__, mailbox]
+        status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2).returncode
+        result = pickle.loads(mailbox.read_bytes())
+    if isinstance(result, Side):
+        return result
+    problem = result if isinstance(result, str) else f"its process ended with status {status}"
+    raise CausewayError(f"{name} failed: {problem}")
+
+
+def _work(assignment: Assignment, started: float) -> Side:
+    handler = handler_loader(assignment.handler)(assignment.model, assignment.settings)
+    start_seconds = time.time() - started
+    if assignment.references and not isinstance(handler, Handler):
+        raise LoadError("--reference needs a model or an adapter on each side: leave it out")
+    tracer = Tracer()
+    answers = []
+    traced: list[Traced] = []
+    for payload in assignment.payloads:
+        answers.append(answer := _answer(handler, payload))
+        traced += (new := tracer.take())
+        answer.traces = [one.trace for one in new]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    gpus = range(cuda.device_count()) if cuda and cuda.is_initialized() else ()
+    gpu_peak = sum(cuda.max_memory_reserved(index) for index in gpus) if cuda else 0
+
+    for one in traced:  # after the measurements, which this would spoil
+        with contextlib.suppress(CausewayError):  # the handler has since changed its model
+            one.add_likeliest()
+    perplexity = None
+    if isinstance(handler, Handler) and assignment.references:
+        scores = handler.llm.score(assignment.references)
+        count = sum(len(score.logprobs) for score in scores)
+        perplexity = math.exp(-sum(score.logprob for score in scores) / count) if count else None
+    used = {token for one in traced for token in (*one.trace.prompt, *one.trace.tokens)}
+    vocabulary = tracer.services[0].vocabulary if tracer.services else _vocabulary(assignment.model)
+    texts = {token: vocabulary.text_of(token) for token in used} if vocabulary else {}
+    return Side(answers, texts, start_seconds, peak, gpu_peak, perplexity)
+
+
+def _answer(handler: Called, payload: object) -> Answer:
+    began = time.perf_counter()
+    try:
+        reply = call(lambda body: jsonio.plain(handler(body)), payload)
+    except CausewayError as error:
+        return Answer(None, str(error), time.perf_counter() - began, [])
+    return Answer(reply, None, time.perf_counter() - began, [])
+
+
+def _vocabulary(model: str) -> Vocabulary | None:
+    """None for a handler that takes its model from elsewhere."""
+    with contextlib.suppress(LoadError):
+        return Vocabulary(read_tokenizer(Checkpoint.open(model, Options()).tokenizer_folder, ""))
+    return None
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    result: Side | str
+    try:
+        result = _work(*pickle.loads(file.read_bytes()))
+    except CausewayError as error:
+        result = str(error)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    file.write_bytes(pickle.dumps(result))

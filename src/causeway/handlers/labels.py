@@ -1,0 +1,25 @@
+"""Classification as a dialect, which is what `causeway batch --choices` calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from causeway.classification import classify
+from causeway.handlers.dialect import Dialect
+from causeway.handlers.payload import Payload
+from causeway.handlers.preset import Preset
+from causeway.service.exchange import Exchange
+from causeway.service.view import ModelView
+
+
+class LabelDialect(Dialect):
+    def __init__(self, model: ModelView, preset: Preset, labels: Sequence[str]) -> None:
+        super().__init__(model, preset)
+        self._labels = labels
+        self.columns = ("label", *(f"probability_{label}" for label in labels))
+
+    def exchange(self, data: object) -> Exchange[Any]:
+        payload = Payload.parse(data, self.extras, lenient=False)
+        prompts = list(map(self.preset.instruct, payload.prompts(prefer_messages=True)[0]))
+        found = yield from classify(self._model, prompts, self._labels, payload.parameters)
+        rows = ((one.label, *one.probabilities.values()) for one in found)
+        return [dict(zip(self.columns, row, strict=True)) for row in rows]

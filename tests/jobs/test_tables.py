@@ -1,0 +1,158 @@
+"""Labelling a table: templates, choices, Parquet and workbooks."""
+
+import csv
+import datetime
+import json
+
+import pytest
+
+from causeway.base.errors import CausewayError
+from causeway.cli.main import make_app
+from causeway.jobs.journal import Output
+from causeway.jobs.source import Source
+
+openpyxl = pytest.importorskip("openpyxl")
+pyarrow = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
+
+DAY = datetime.datetime(2024, 3, 1)
+HEADER = ["Review", "day", "stars"]
+ROWS = [["Fine {day}", DAY, 5], ["=1+1", DAY, None], ["{0.__class__}", DAY, 2]]
+LABELLING = ("--template", "On {day}, {{{review}}}?", "--choices", "good, bad")
+
+
+@pytest.fixture
+def batch(tiny_folder):
+    def run(source, output, *flags):
+        arguments = ["batch", tiny_folder, "--input", source, "--output", output, *flags]
+        return make_app(["batch"])(list(map(str, arguments)), standalone_mode=False)
+
+    return run
+
+
+def save(path, margin=(), above=(), **other_sheets):
+    book = openpyxl.Workbook()
+    for name, rows in other_sheets.items():
+        sheet = book.create_sheet(name, 0)
+        for row in rows:
+            sheet.append(row)
+    for row in [*above, *([*margin, *cells] for cells in (HEADER, ROWS[0], [], *ROWS[1:]))]:
+        book["Sheet"].append(row)
+    book.save(path)
+    return path
+
+
+def test_labels_come_from_the_filled_template(batch, tiny_llm, tmp_path):
+    batch(save(tmp_path / "in.xlsx"), tmp_path / "out.jsonl", *LABELLING)
+    for line, row in zip((tmp_path / "out.jsonl").read_text().splitlines(), ROWS, strict=True):
+        found = tiny_llm.classify("On 2024-03-01, {" + row[0] + "}?", ["good", "bad"])
+        chances = {f"probability_{label}": p for label, p in found.probabilities.items()}
+        cells = {"Review": row[0], "day": "2024-03-01", "stars": row[2]}
+        assert json.loads(line) == cells | {"label": found.label} | chances
+
+
+@pytest.mark.parametrize(
+    "untidy",
+    [
+        {"above": [["Review"], [], ["Saved in March", None, 3]]},
+        {"margin": [None, None], "above": [[], []]},
+        {"Notes": [["Nothing", "here"]], "Empty": []},
+    ],
+)
+def test_a_workbook_as_people_save_it(tmp_path, untidy):
+    found = Source(save(tmp_path / "in.xlsx", **untidy), "review")
+    assert [row.fields for row in found] == [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+
+
+def test_two_tables_need_a_choice(tmp_path):
+    path = save(tmp_path / "in.xlsx", April=[["review"], ["Late"]])
+    with pytest.raises(CausewayError, match="choose one with --sheet"):
+        Source(path, "review")
+    assert [row.fields for row in Source(path, "review", sheet="April")] == [{"review": "Late"}]
+
+
+@pytest.mark.parametrize("name", ["in.xlsx", "in.parquet"])
+def test_a_damaged_file_is_named(tmp_path, name):
+    (tmp_path / name).write_text("text\nHello")
+    with pytest.raises(CausewayError, match="cannot be read as"):
+        Source(tmp_path / name)
+
+
+def test_a_workbook_keeps_its_types_and_runs_no_formula(batch, tmp_path):
+    batch(
+        save(tmp_path / "in.xlsx"),
+        tmp_path / "out.xlsx",
+        "--column",
+        "review",
+        "--max-new-tokens",
+        40,
+    )
+    header, *rows = openpyxl.load_workbook(tmp_path / "out.xlsx").active.rows
+    assert [cell.value for cell in header[:4]] == [*HEADER, "generated_text"]
+    assert [[cell.value for cell in row[:3]] for row in rows] == ROWS
+    assert "f" not in {cell.data_type for row in rows for cell in row}
+
+
+def test_parquet_keeps_its_types(batch, tmp_path):
+    table = pyarrow.table(dict(zip(HEADER, zip(*ROWS, strict=True), strict=True)))
+    table = table.set_column(2, "stars", table["stars"].cast("int8"))
+    parquet.write_table(table, tmp_path / "in.parquet")
+    for name in ("out.parquet", "out.csv"):
+        batch(tmp_path / "in.parquet", tmp_path / name, *LABELLING)
+    written = parquet.read_table(tmp_path / "out.parquet")
+    assert written.select(HEADER).equals(table)
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
+    assert written["probability_good"].to_pylist() == [float(r["probability_good"]) for r in rows]
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
+def test_a_typed_output_resumes(batch, tmp_path, monkeypatch, capsys, suffix):
+    source, whole, resumed = save(tmp_path / "in.xlsx"), *(tmp_path / (n + suffix) for n in "ab")
+    batch(source, whole, *LABELLING)
+    write = Output.write
+
+    def interrupted(output, data, **counts):
+        if output.rows == 2:
+            output.save()
+            raise OSError(28, "No space left on device")
+        write(output, data, **counts)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "write", interrupted)
+        with pytest.raises(CausewayError, match="No space"):
+            batch(source, resumed, *LABELLING)
+    assert not resumed.exists()
+    batch(source, resumed, *LABELLING)
+    assert "2 from an earlier run" in capsys.readouterr().err
+    assert list(Source(resumed, "review")) == list(Source(whole, "review"))
+    resumed.write_text("edited")
+    batch(source, resumed, *LABELLING)
+    assert resumed.read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--template", "{review} {rating}"], "no column named rating"),
+        (["--template", "{review"], "write a brace as"),
+        (["--template", "Plain"], "must name columns"),
+        (["--column", "review", "--choices", "good"], "two or more"),
+        ([*LABELLING, "--temperature", 1], "leave out temperature"),
+    ],
+)
+def test_mistakes_show_before_the_job(batch, tmp_path, flags, message):
+    with pytest.raises(CausewayError, match=message):
+        batch(save(tmp_path / "in.xlsx"), tmp_path / "out.csv", *flags)
+
+
+def test_ones_own_handler_runs_over_a_file(batch, tmp_path):
+    (file := tmp_path / "handler.py").write_text(
+        "class EndpointHandler:\n    def __init__(self, path): ...\n"
+        "    def __call__(self, data): return {'share': 1 / len(data.pop('inputs'))}\n"
+    )
+    (source := tmp_path / "in.jsonl").write_text('{"inputs": "ab"}\n{"inputs": ""}\n')
+    assert batch(source, tmp_path / "out.jsonl", "--handler", file) == 3
+    assert list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())) == [
+        {"inputs": "ab", "reply": {"share": 0.5}},
+        {"inputs": "", "error": "line 2: the handler raised ZeroDivisionError: division by zero"},
+    ]

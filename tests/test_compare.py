@@ -1,0 +1,85 @@
+"""`causeway compare`."""
+
+import math
+import re
+
+import pytest
+
+from causeway import LLM
+from causeway.compare.results import Answer, Trace
+from causeway.compare.verdicts import Judge, Kind
+from tests.support import command, oracle, tiny
+
+HANDLER = """
+from transformers import AutoTokenizer
+from {library} import AutoModelForCausalLM
+
+class EndpointHandler:
+    def __init__(self, path):
+        self.tokenizer = AutoTokenizer.from_pretrained(path)
+        self.model = AutoModelForCausalLM.from_pretrained(path)
+
+    def __call__(self, data):
+        text = data.pop("inputs")
+        if text == "fault":
+            text += "{suffix}"
+        ids = self.tokenizer(text, return_tensors="pt").input_ids
+        made = self.model.generate(ids, max_new_tokens=8, **data.get("parameters", {{}}))
+        return [{{"generated_text": str(made[0].tolist())}}]
+"""
+
+
+def test_a_handler_before_and_after_its_import_changes(tmp_path):
+    folder = oracle.build(tmp_path / "model", "llama", **oracle.AWKWARD)
+    (folder / "old.py").write_text(HANDLER.format(library="transformers", suffix=""))
+    (folder / "new.py").write_text(HANDLER.format(library="causeway", suffix="!"))
+    (tmp_path / "in.jsonl").write_text(
+        '{"inputs": "<script>", "parameters": {"repetition_penalty": 1.3}}\n'
+        '{"inputs": "Hi", "parameters": {"do_sample": true}}\n{"inputs": "fault"}\n'
+    )
+    sides = (folder / "old.py", folder / "new.py")
+    result = command("compare", *sides, "--input", "in.jsonl", "--dtype", "float32", cwd=tmp_path)
+    assert result.returncode == 3, result.stderr
+    for said in ("1 of 3 equal", "1 of 3 sampled", "line 3: different", "and B has '!'"):
+        assert said in result.stdout
+    assert re.search(r"tokens a second +[\d.]+ +[\d.]+\npeak memory", result.stdout)
+    page = (tmp_path / "compare.html").read_text()
+    assert ("<script>" in page, "&lt;script&gt;" in page) == (False, True)
+
+
+def test_a_base_and_another_model(tiny_folder, tiny_llm, tmp_path):
+    other = tiny.random_model(tmp_path / "other", seed=1)
+    (tmp_path / "in.csv").write_text("prompt,answer\nHello,Good day\n")
+    flags = ("--input", "in.csv", "--reference", "answer", "--max-new-tokens", 4)
+    result = command("compare", tiny_folder, other, *flags, cwd=tmp_path)
+    models = (tiny_llm, LLM(other))
+    perplexities = (f"{llm.score('Good day').perplexity:.3f}" for llm in models)
+    assert re.search("perplexity +" + " +".join(perplexities), result.stdout), result.stderr
+    first = tiny_llm.generate("Hello", max_new_tokens=1, details=True).tokens[0]
+    assert f"log-probabilities {first.logprob:.3f} and" in result.stdout
+    assert command("compare", other, other, *flags, cwd=tmp_path).returncode == 0
+
+
+def answer(reply, token=5, other=-9.0, sampled=False):
+    likeliest = [{token: -0.7, 11 - token: other}]
+    return Answer(reply, None, 1.0, [Trace([1], [token], sampled, 1.0, likeliest)])
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "kind"),
+    [
+        (answer({"p": 0.5, "took": 1}), answer({"p": 0.5004, "took": 2}), Kind.EQUAL),
+        (answer({"p": 0.5}), answer({"p": 0.6}), Kind.DIFFERENT),
+        (answer("a", 5, -0.75), answer("b", 6, -0.8), Kind.TIE),
+        (answer("a", 5, -0.75), answer("b", 6, -3), Kind.DIFFERENT),
+        (answer("a", 5, -math.inf), answer("b", 6, -0.8), Kind.DIFFERENT),
+        (answer(["a"], 5, -0.75), answer({"text": "b"}, 6, -0.8), Kind.SHAPE),
+        (answer(["a"], sampled=True), answer(["b"], sampled=True), Kind.SAMPLED),
+        (answer(["a"], sampled=True), answer(["a", "b"], sampled=True), Kind.SHAPE),
+        (answer(["a"], sampled=True), answer(["b"]), Kind.DIFFERENT),
+        (answer(True), answer(1), Kind.SHAPE),
+        (Answer(None, "no", 0, []), Answer(None, "no", 0, []), Kind.FAILED),
+    ],
+)
+def test_verdicts(a, b, kind):
+    assert Judge({}, ["took"], 0.001)(a, b).kind is kind
