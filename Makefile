@@ -12,7 +12,7 @@ CMAKE := MAKEFLAGS= PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
 	-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 
-.PHONY: help demo test test-installs test-builds lint format bench gpu
+.PHONY: help demo test test-slow test-installs test-builds lint format bench gpu
 
 help:  ## List these habits
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -22,6 +22,9 @@ demo: .venv/.installed  ## Install into .venv, and put a payload through the cha
 
 test: .venv/.installed .venv/.tools  ## Run the tests
 	$(TESTING) $(BIN)/pytest -n 2 $(ARGS)
+
+test-slow: .venv/.installed .venv/.tools  ## Test Ray, the docs' examples and heavy clients
+	$(TESTING) $(BIN)/pytest -n 2 -m slow $(ARGS)
 
 test-installs: .venv/.tools  ## Test a wheel: installed plain, then beside the hosting runtime's pins
 	$(TESTING) bash .ci/installs.sh

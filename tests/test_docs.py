@@ -26,6 +26,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_example_runs(language, code, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

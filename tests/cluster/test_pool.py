@@ -11,7 +11,7 @@ from benchmarks.engines import free_port
 from causeway.jobs.journal import journal_of
 from tests.support import command, eventually
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 def rows_done(output):

@@ -13,7 +13,7 @@ from benchmarks.cluster import ray_serve
 from causeway import LoadError
 from tests.support import eventually
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 HI = [{"role": "user", "content": "Hi"}]
 # Says which process holds each request, and holds it until it is told to go on.
