@@ -96,7 +96,7 @@ def tally_step(network: Network, run: Operations, pieces: list[tuple[int, int]])
     with contextlib.ExitStack() as stack:
         tally = stack.enter_context(Tally())
         stack.enter_context(mock.patch.object(launcher, "launch", tally.note))
-        network.logits(run, network.hidden_states(run, layout, slots.adapters), slots.adapters)
+        network.logits(run, network.hidden_states(run, layout, slots), slots.adapters)
     return tally
 
 

@@ -219,12 +219,12 @@ void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> t
   const int size = cache_.head_size;
   std::atomic<bool> finite = true;
   pool_.for_rows(tokens.size(), [&](int row, int) {
-    for (int head = 0; head < layer.heads + cache_.heads; ++head) {
-      float* x = qkv[row] + head * size;
-      const auto& norm = head < layer.heads ? layer.query_norm : layer.key_norm;
-      if (norm) norm->apply(x, x);
-      if (layer.rope) layer.rope->rotate(row, x);
-    }
+    auto prepare = [&](float* x, int heads, const std::optional<Norm>& norm) {
+      for (int i = 0; norm && i < heads * size; i += norm->width()) norm->apply(x + i, x + i);
+      for (int i = 0; layer.rope && i < heads * size; i += size) layer.rope->rotate(row, x + i);
+    };
+    prepare(qkv[row], layer.heads, layer.query_norm);
+    prepare(qkv[row] + layer.heads * size, cache_.heads, layer.key_norm);
     const Token& token = tokens[row];
     for (int head = 0; head < cache_.heads; ++head) {
       const float* key = qkv[row] + (layer.heads + head) * size;

@@ -19,7 +19,7 @@ struct AttentionLayer {
   int window;  // how many positions a token sees, itself included; 0 for all
   float cap;   // soft cap on scores; 0 for none
   std::shared_ptr<Rope> rope;
-  std::optional<Norm> query_norm, key_norm;
+  std::optional<Norm> query_norm, key_norm;  // as wide as one head, or as all of them
 };
 
 class Attender {

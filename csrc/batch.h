@@ -12,6 +12,7 @@ struct Chunk {
   std::vector<int> blocks;  // where the sequence's keys and values live, from position 0
   int outputs;              // how many of the last tokens need logits
   int adapter;              // 0 for the base model
+  bool long_rope;           // it uses LongRoPE's long frequencies
 };
 
 // One token: one row of every activation.

@@ -37,6 +37,7 @@ void make_sequence(Sequence* place, nb::handle rules, std::vector<int> tokens,
   sequence.blocks = std::move(blocks);
   read(rules, "prompt_length", sequence.prompt_length);
   read(rules, "adapter", sequence.adapter);
+  read(rules, "long_rope", sequence.long_rope);
   sequence.alternatives = nb::cast<std::optional<int>>(rules.attr("alternatives")).value_or(-1);
 
   Sampling& sampling = sequence.sampling;
@@ -76,6 +77,7 @@ Chunk to_chunk(Sequence& sequence, nb::handle object) {
   replace_tail(sequence.blocks, chunk.start / kBlock, blocks);
   chunk.blocks = sequence.blocks;
   chunk.adapter = sequence.adapter;
+  chunk.long_rope = sequence.long_rope;
   chunk.outputs = nb::len(nb::object(object.attr("queries")));
   return chunk;
 }
@@ -171,8 +173,8 @@ void bind_weights(nb::module_& m) {
       .def_prop_ro("exceptions", &Matrix::exceptions);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centred"_a);
-  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a,
-                                  "scale"_a);
+  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, std::vector<float>, float>(),
+                                  "frequencies"_a, "long_frequencies"_a, "scale"_a);
 }
 
 void bind_operations(nb::module_& m) {
@@ -189,9 +191,9 @@ void bind_operations(nb::module_& m) {
            "by_position"_a);
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<Register, Register, Table, std::vector<float>, MaybeNorm, Activation, bool,
-                    float, bool, std::map<int, LowRank>>(),
+                    float, float, bool, std::map<int, LowRank>>(),
            "source"_a, "target"_a, "weight"_a, "bias"_a, "norm"_a.none(), "activation"_a, "gated"_a,
-           "cap"_a, "accumulate"_a, "adapters"_a);
+           "cap"_a, "scale"_a, "accumulate"_a, "adapters"_a);
   nb::class_<AttentionLayer>(m, "AttentionLayer")
       .def(nb::init<int, int, float, int, float, std::shared_ptr<Rope>, MaybeNorm, MaybeNorm>(),
            "layer"_a, "heads"_a, "scale"_a, "window"_a, "cap"_a, "rope"_a.none(),
@@ -200,6 +202,9 @@ void bind_operations(nb::module_& m) {
       .def(nb::init<Register, Register, AttentionLayer>(), "source"_a, "target"_a, "layer"_a);
   nb::class_<AddNorm>(m, "AddNorm")
       .def(nb::init<Register, Register, Norm>(), "source"_a, "target"_a, "norm"_a);
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<Register, Norm, Table, std::vector<std::pair<Linear, Linear>>, int, bool>(),
+           "hidden"_a, "norm"_a, "router"_a, "experts"_a, "chosen"_a, "normalised"_a);
   nb::class_<KeepOutputs>(m, "KeepOutputs").def(nb::init<std::vector<Register>>(), "registers"_a);
 }
 

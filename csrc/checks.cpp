@@ -43,6 +43,21 @@ void Model::check(const Operation& operation) const {
     require(fits(op->norm, widths_.at(op->source)) && fits(op->norm, widths_.at(op->target)),
             "a norm does not fit its input");
   }
+  if (const auto* op = std::get_if<Experts>(&operation)) {
+    const int width = widths_.at(op->hidden), count = op->experts.size();
+    require(
+        fits(op->norm, width) && op->router->inputs() == width && op->router->outputs() == count,
+        "a router does not fit its experts");
+    require(op->chosen > 0 && op->chosen <= count, "too many experts are chosen");
+    for (const auto& [widen, narrow] : op->experts) {
+      check(widen, false);
+      check(narrow, false);
+      require(widths_.at(widen.source) == width && widths_.at(narrow.target) == width &&
+                  widen.target == narrow.source && widen.adapters.empty() &&
+                  narrow.adapters.empty(),
+              "an expert does not fit its registers");
+    }
+  }
   if (const auto* op = std::get_if<Attend>(&operation)) {
     const AttentionLayer& layer = op->layer;
     const int size = cache_->head_size;
@@ -53,7 +68,9 @@ void Model::check(const Operation& operation) const {
                 widths_.at(op->target) == layer.heads * size,
             "attention does not fit its registers");
     require(!layer.rope || 2 * layer.rope->pairs() <= size, "RoPE is wider than a head");
-    require(fits(layer.query_norm, size) && fits(layer.key_norm, size), "a norm is not a head's");
+    require((fits(layer.query_norm, size) || fits(layer.query_norm, layer.heads * size)) &&
+                (fits(layer.key_norm, size) || fits(layer.key_norm, cache_->heads * size)),
+            "a norm does not fit its heads");
     const Operation* begin = operations_.data();
     require(
         std::none_of(begin, &operation,

@@ -205,6 +205,7 @@ void finish_panel(Rows sums, int first_row, int rows, int panel, const Finish& f
       Floats value = activate(total(column), finish.activation);
       if (finish.gated) value *= total(width + column);
       if (finish.cap > 0) value = soft_cap(value, finish.cap);
+      if (finish.scale != 1) value *= finish.scale;
       store(to, finish.accumulate ? load(to) + value : value);
     }
   }

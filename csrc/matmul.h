@@ -12,8 +12,9 @@ struct Finish {
   const float* bias = nullptr;  // padded to whole panels
   Rows extra{nullptr, 0};       // added row by row: an adapter's contribution
   Activation activation = Activation::kNone;
-  bool gated = false;       // a panel is 16 gates, then their 16 values, and yields 16 outputs
-  float cap = 0;            // soft cap; 0 for none
+  bool gated = false;  // a panel is 16 gates, then their 16 values, and yields 16 outputs
+  float cap = 0;       // soft cap; 0 for none
+  float scale = 1;
   bool accumulate = false;  // add to the destination: a residual connection
 };
 

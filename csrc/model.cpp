@@ -1,6 +1,7 @@
 // Running a model's operations over a batch.
 #include "model.h"
 
+#include <limits>
 #include <stdexcept>
 
 namespace causeway {
@@ -100,6 +101,57 @@ void Model::run(const AddNorm& op) {
   });
 }
 
+// Only the chosen experts' weights are read, each once for all its rows. A row takes its experts in
+// the order of their numbers, so its sum does not depend on the batch.
+void Model::run(const Experts& op) {
+  const int width = op.norm.width();
+  const Rows hidden = registers_[op.hidden], normed = reserve_rows(normed_, tokens_.size(), width);
+  pool_->for_rows(tokens_.size(), [&](int row, int) { op.norm.apply(hidden[row], normed[row]); });
+  route(op, normed);
+  for (size_t expert = 0; expert < routes_.size(); ++expert) {
+    const auto& routes = routes_[expert];
+    const auto& [widen, narrow] = op.experts[expert];
+    const Rows x = registers_[widen.source], inner = registers_[widen.target],
+               y = registers_[narrow.target];
+    const auto rows = std::span(tokens_).first(routes.size());  // experts have no adapters
+    pool_->for_rows(rows.size(),
+                    [&](int at, int) { std::copy_n(normed[routes[at].first], width, x[at]); });
+    project(widen, rows, x, inner);
+    project(narrow, rows, inner, y);
+    pool_->for_rows(rows.size(), [&](int at, int) {
+      const auto [row, weight] = routes[at];
+      for (int i = 0; i < width; ++i) hidden[row][i] += weight * y[at][i];
+    });
+  }
+}
+
+void Model::route(const Experts& op, Rows normed) {
+  const int count = op.experts.size();
+  const Rows scores = reserve_rows(scores_, tokens_.size(), count);
+  multiplier_.run(normed, tokens_.size(), nullptr, *op.router, {}, scores);
+  routes_.resize(count);
+  for (auto& routes : routes_) routes.clear();
+  std::vector<std::pair<int, float>> chosen(op.chosen);
+  for (int row = 0; row < std::ssize(tokens_); ++row) {
+    float *score = scores[row], *end = score + count;
+    const float highest = *std::max_element(score, end);
+    float total = 0, of_chosen = 0;
+    for (float* at = score; at < end; ++at) total += std::exp(*at - highest);
+    for (auto& [expert, weight] : chosen) {
+      expert = std::max_element(score, end) - score;
+      of_chosen += weight = std::exp(score[expert] - highest);
+      score[expert] = -std::numeric_limits<float>::infinity();
+    }
+    for (auto [expert, weight] : chosen) {
+      auto& routes = routes_[expert];
+      // Scores that are not finite could name one expert twice, and give it more rows than exist.
+      if (routes.empty() || routes.back().first != row) {
+        routes.emplace_back(row, weight / (op.normalised ? of_chosen : total));
+      }
+    }
+  }
+}
+
 void Model::run(const KeepOutputs& op) {
   size_t kept = 0;
   for (size_t row = 0; row < tokens_.size(); ++row) {
@@ -119,6 +171,7 @@ void Model::project(const Linear& op, std::span<const Token> tokens, Rows x, Row
                 op.activation,
                 op.gated,
                 op.cap,
+                op.scale,
                 op.accumulate};
   multiplier_.run(x, tokens.size(), op.norm ? &*op.norm : nullptr, *op.weight, finish, y);
 }

@@ -23,7 +23,7 @@ struct Embed {
 // An adapter's change to a matrix: up · down, with its scale folded in.
 using LowRank = std::pair<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>;
 
-// target (+)= activation(norm(source) · weightᵀ + bias)
+// target (+)= scale * activation(norm(source) · weightᵀ + bias)
 struct Linear {
   Register source, target;
   std::shared_ptr<Matrix> weight;
@@ -31,7 +31,7 @@ struct Linear {
   std::optional<Norm> norm;
   Activation activation;
   bool gated;
-  float cap;
+  float cap, scale;
   bool accumulate;
   std::map<int, LowRank> adapters;
 };
@@ -47,12 +47,22 @@ struct AddNorm {
   Norm norm;
 };
 
+// hidden += Σ weight · expert(norm(hidden)), over the experts that the router scores highest.
+struct Experts {
+  Register hidden;
+  Norm norm;
+  std::shared_ptr<Matrix> router;
+  std::vector<std::pair<Linear, Linear>> experts;  // the first's target is the second's source
+  int chosen;
+  bool normalised;  // the chosen experts' weights add up to 1
+};
+
 // Drops the rows that need no logits. After the last attention nothing else reads them.
 struct KeepOutputs {
   std::vector<Register> registers;
 };
 
-using Operation = std::variant<Embed, Linear, Attend, AddNorm, KeepOutputs>;
+using Operation = std::variant<Embed, Linear, Attend, AddNorm, Experts, KeepOutputs>;
 
 class Model {
  public:
@@ -79,7 +89,9 @@ class Model {
   void run(const Linear& op);
   void run(const Attend& op);
   void run(const AddNorm& op);
+  void run(const Experts& op);
   void run(const KeepOutputs& op);
+  void route(const Experts& op, Rows normed);
   void project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y);
   Rows adapt(const Linear& op, std::span<const Token> tokens, Rows x);
 
@@ -96,7 +108,8 @@ class Model {
   std::vector<Token> tokens_;
   std::vector<Rows> registers_;
   std::vector<Scratch> register_space_;
-  Scratch lines_, logits_, ranks_, extra_;
+  std::vector<std::vector<std::pair<int, float>>> routes_;  // each expert's rows, and their weights
+  Scratch lines_, logits_, ranks_, extra_, normed_, scores_;
 };
 
 }  // namespace causeway

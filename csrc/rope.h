@@ -12,8 +12,13 @@ namespace causeway {
 // Layers share one Rope, so a step computes its angles once.
 class Rope {
  public:
-  Rope(std::vector<float> frequencies, float scale)
-      : frequencies_(std::move(frequencies)), scale_(scale) {}
+  // `long_frequencies` are LongRoPE's, or empty.
+  Rope(std::vector<float> frequencies, std::vector<float> long_frequencies, float scale)
+      : frequencies_(std::move(frequencies)),
+        long_frequencies_(std::move(long_frequencies)),
+        scale_(scale) {
+    if (long_frequencies_.size() != frequencies_.size()) long_frequencies_ = frequencies_;
+  }
 
   int pairs() const { return frequencies_.size(); }
 
@@ -21,8 +26,9 @@ class Rope {
   void prepare(Pool& pool, std::span<const Token> tokens) {
     turns_ = {space_.reserve<float>(tokens.size() * 2 * pairs()), size_t(2 * pairs())};
     pool.for_rows(tokens.size(), [&](int row, int) {
+      const auto& frequencies = tokens[row].chunk->long_rope ? long_frequencies_ : frequencies_;
       for (int i = 0; i < pairs(); ++i) {
-        float angle = float(tokens[row].position) * frequencies_[i];
+        float angle = float(tokens[row].position) * frequencies[i];
         turns_[row][i] = std::cos(angle) * scale_;
         turns_[row][pairs() + i] = std::sin(angle) * scale_;
       }
@@ -41,7 +47,7 @@ class Rope {
   }
 
  private:
-  std::vector<float> frequencies_;
+  std::vector<float> frequencies_, long_frequencies_;
   float scale_;
   Scratch space_;
   Rows turns_{};  // [rows, cosines then sines]

@@ -1,5 +1,6 @@
 import itertools
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -51,3 +52,10 @@ def scripted(tmp_path):
 def isa(request, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _environment():
+    """A command hands its settings to a user's handler.py through variables."""
+    with mock.patch.dict(os.environ):
+        yield

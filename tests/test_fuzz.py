@@ -17,8 +17,9 @@ from causeway.checkpoint.tensors import STORAGE
 from causeway.jobs.source import Source
 from causeway.math.answers import read_solution
 from causeway.math.equality import as_number, normalise
-from causeway.text.tools import MARKERS, SYNTAXES
-from causeway.text.tools.splitter import Splitter
+from causeway.text.reasoning import CHANNELS
+from causeway.text.tools import channels, samples
+from causeway.text.tools.splitter import ReplyFormat, Splitter
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 150)))
 
@@ -39,10 +40,14 @@ JSON = [
 ]
 
 
+CALLS = "".join(samples.USUAL).replace(samples.NAMES[0], "f")
+MARKS = sorted({*samples.UNIT.findall(CALLS + channels.MARKS), "<think>", "</think>", "[f("})
+
+
 @fuzz
-@given(scramble(*JSON, *MARKERS, "f", ";", "9" * 5000), st.sampled_from(SYNTAXES), st.booleans())
-def test_tool_calls(text, syntax, thinking):
-    splitter = Splitter(syntax, ["f"], thinking)
+@given(scramble(*JSON, *MARKS, CALLS, ";", "9" * 5000), st.sampled_from([None, CHANNELS]))
+def test_tool_calls(text, thinking):
+    splitter = Splitter(ReplyFormat(thinking), {"f": None})
     splitter.add(text)
     splitter.finish()
     assert {call.name for call in splitter.parts.calls} <= {"f"}

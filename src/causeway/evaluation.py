@@ -9,6 +9,7 @@ from causeway.base.errors import LoadError, install_hint
 from causeway.llm import LLM, service_of
 from causeway.service.parameters import NEW_TOKENS, parse_parameters
 from causeway.service.request import Request
+from causeway.text.template import CONTINUE
 
 try:
     import lm_eval.models  # noqa: F401 (the harness registers its own only while there are none)
@@ -62,13 +63,8 @@ class CausewayLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        text = self._service.prompter.template.render(
-            chat_history, {"add_generation_prompt": add_generation_prompt}
-        )
-        if add_generation_prompt:
-            return text
-        last = chat_history[-1]["content"].strip()  # the reply carries this message on
-        return text[: text.rindex(last) + len(last)]
+        variables = {CONTINUE: not add_generation_prompt}
+        return self._service.prompter.template.render(chat_history, variables)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any

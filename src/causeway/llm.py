@@ -13,8 +13,8 @@ from causeway.service.parameters import parse_parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
 from causeway.service.service import Service
+from causeway.text.messages import Message
 from causeway.text.prompts import Chat, Prompt
-from causeway.text.template import Message
 
 Text = str | list[int]  # a text, or its token ids
 

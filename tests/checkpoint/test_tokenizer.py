@@ -102,8 +102,8 @@ def test_padding_and_truncation_from_training_are_switched_off(tmp_path):
 
 def test_a_template_file_wins_over_the_config(tmp_path):
     tokenizers.save(tokenizers.byte_level(), tmp_path)
-    (tmp_path / "chat_template.jinja").write_text("{{ messages[-1].content }}!")
-    assert read(tmp_path)[1].render(CHAT, {}) == "Bye!"
+    (tmp_path / "chat_template.jinja").write_text("{{ messages | join(attribute='content') }}!")
+    assert read(tmp_path)[1].render(CHAT, {}) == "".join(m["content"] for m in CHAT) + "!"
 
 
 def test_a_template_cannot_leave_its_sandbox(tmp_path):

@@ -51,6 +51,8 @@ def load(folder, dtype="float32", **options):
         if config.get("use_sliding_window") is False:  # it would slide all the same
             config["sliding_window"] = None
         options["config"] = transformers.AutoConfig.for_model(**config)
+    if not IS_V4:  # the default takes only sizes that are multiples of four
+        options["experts_implementation"] = "eager"
     model_class = transformers.AutoModelForCausalLM
     return model_class.from_pretrained(folder, attn_implementation="eager", **options).eval()
 

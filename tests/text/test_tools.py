@@ -1,12 +1,17 @@
+import json
+import re
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from causeway.text.tools import MARKERS, syntax_of
-from causeway.text.tools.splitter import Parts, Splitter
-from causeway.text.tools.syntax import ToolCall
+from causeway.text.prompts import Chat
+from causeway.text.reasoning import CHANNELS, thinking_of
+from causeway.text.tools import samples
+from causeway.text.tools.arguments import ToolCall
+from causeway.text.tools.splitter import Parts, ReplyFormat, Splitter
+from tests.support.templates import TOOLS, chat_template, turns
 
 F, G = ToolCall("f", '{"a": "}\\"", "b": {"c": 1}}'), ToolCall("g", "{}")
 CALL_F, CALL_G = (f'{{"name": "{call.name}", "arguments": {call.arguments}}}' for call in (F, G))
@@ -26,12 +31,20 @@ CASES = {
 }
 
 
-def split(pieces, tools=("f", "g"), thinking=False):
-    splitter = Splitter(syntax_of(""), tools, thinking)
+def split(pieces, tools=("f", "g"), form=None, prompt=""):
+    schemas = tools if isinstance(tools, dict) else dict.fromkeys(tools)
+    splitter = Splitter(form or ReplyFormat(), schemas, prompt)
     for piece in pieces:
         splitter.add(piece)
     splitter.finish()
     return splitter.parts
+
+
+def split_everywhere(text, *arguments, **options):
+    whole = split([text], *arguments, **options)
+    for pieces in (text, *((text[:at], text[at:]) for at in range(len(text)))):
+        assert split(pieces, *arguments, **options) == whole
+    return whole
 
 
 @pytest.mark.parametrize("text", CASES)
@@ -39,19 +52,106 @@ def test_each_form(text):
     assert split([text]) == CASES[text]
 
 
+# What stands before the calls, each call, and what follows them.
+SYNTAXES = {
+    "objects": (
+        "<calls>[",
+        '{"id": "INDEX", "tool_name": "NAME", "parameters": JSON}COMMA',
+        "]</calls>",
+    ),
+    "qwen-coder": (
+        "",
+        "<tool_call>\n<function=NAME>\nEACH<parameter=KEY>\nVALUE\n</parameter>\nEND"
+        "</function>\n</tool_call>",
+        "",
+    ),
+    "glm": ("", "<call>NAMEEACH<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>END</call>", ""),
+    "typed tags": (
+        "<x:calls>",
+        '<invoke name="NAME">EACH<p name="KEY" text="{{ v is string }}">VALUE</p>END</invoke>',
+        "</x:calls>",
+    ),
+    "mistral": ("", "[TOOL_CALLS]NAME[CALL_ID]{{ c.id }}[ARGS]JSON", ""),
+    "numbered": ("<|calls|>", "<|call|>functions.NAME:INDEX<|with|>JSON<|/call|>", "<|/calls|>"),
+    "fenced": (
+        "<｜begin｜>",
+        "<｜call｜>function<｜sep｜>NAME\n```json\nJSON\n```<｜end｜>",
+        "<｜done｜>",
+    ),
+    "python": ("[", "NAME(EACHKEY={{ v | tojson }}COMMAEND)COMMA", "]"),
+}
+JINJA = {
+    "NAME": "{{ c.function.name }}",
+    "JSON": "{{ c.function.arguments | tojson }}",
+    "EACH": "{% for k, v in c.function.arguments.items() %}",
+    "KEY": "{{ k }}",
+    "VALUE": "{{ v if v is string else v | tojson }}",
+    "END": "{% endfor %}",
+    "INDEX": "{{ loop.index0 }}",
+    "COMMA": "{{ ', ' if not loop.last }}",
+}
+CALLS = [
+    ("tide", {"port": 'Å "b"\n <c> {d', "code": "12", "days": 2, "near": [True, None, {"a": 1.5}]}),
+    ("clock", {}),
+]
+SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
+
+
+def parsed(parts):
+    return [(call.name, json.loads(call.arguments)) for call in parts.calls]
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_what_a_template_renders_is_read_back(name):
+    before, call, after = SYNTAXES[name]
+    call = re.sub("|".join(JINJA), lambda slot: JINJA[slot[0]], call)
+    template = chat_template(turns(calls=(before, call, after)))
+    calls = [{"id": "a1b2c3d4e", "function": {"name": n, "arguments": a}} for n, a in CALLS]
+    chat = Chat.parse([{"role": "assistant", "tool_calls": calls}])
+    text = template.render(chat.messages, {"add_generation_prompt": False})
+    reply = text.removeprefix("(assistant) ").removesuffix("</s>")
+    parts = split_everywhere(reply, SCHEMAS, template.reply_format)
+    assert (parsed(parts), parts.content) == (CALLS, "")
+
+
+def test_strings_between_quote_marks():
+    sample = "<|call>call:{}{{Qz7akey:<|q|>Qz7value<|q|>,Qz7bkey:7357}}<call|>"
+    form = ReplyFormat(sample="".join(map(sample.format, samples.NAMES)))
+    said = 'Hm.<|call>call:tide{near:[{a:1},<|q|>b:"<|q|>],port:<|q|>}<|q|>}<call|>'
+    parts = split_everywhere(said, SCHEMAS, form)
+    assert parsed(parts) == [("tide", {"near": [{"a": 1}, 'b:"'], "port": "}"})]
+    assert parts.content == "Hm."
+
+
+@pytest.mark.parametrize("sample", samples.USUAL)
+def test_the_usual_syntaxes_are_read_whatever_the_template(sample):
+    parts = split_everywhere(sample, samples.NAMES)
+    assert parsed(parts) == [(name, samples.ARGUMENTS) for name in samples.NAMES]
+    assert parts.content == ""
+
+
+def test_channels():
+    said = (
+        "<|channel|>analysis<|message|>Look.<|end|>"
+        "<|start|>assistant<|channel|>commentary<|message|>One moment.<|end|>"
+        "<|start|>assistant to=functions.g<|channel|>commentary <|constrain|>json<|message|>{}"
+    )
+    assert split_everywhere(said, form=ReplyFormat(CHANNELS)) == Parts("Look.", "One moment.", [G])
+
+
 @pytest.mark.parametrize(
-    ("template", "name"),
-    [("{{ '[TOOL_CALLS]' }}", "Mistral"), ("<|python_tag|>", "Llama"), ("{{ m }}", "Hermes")],
+    "marks", ["<think> </think>", "[THINK] [/THINK]", "<seed:think> </seed:think>"]
 )
-def test_a_syntax_is_known_by_its_template(template, name):
-    assert type(syntax_of(template)).__name__ == name
+def test_a_familys_thoughts_whoever_opens_them(marks):
+    start, end = marks.split()
+    form = ReplyFormat(thinking_of(f"{{{{ '{marks}' }}}}"))
+    for opening, prompt in ((start, "Hi"), ("", f"Hi{start}\n")):
+        found = split_everywhere(f"{opening}Hm.{end}\n\nYes ", (), form, prompt)
+        assert found == Parts("Hm.", "Yes ")
 
 
-def test_a_thought_that_the_prompt_opened():
-    assert split(["Hm.</think>\n\nYes "], (), thinking=True) == Parts("Hm.", "Yes ")
-
-
-fragments = st.sampled_from([*CASES, *MARKERS, CALL_F, "{", "}", "[", '"', " ", "a"])
+MARKS = samples.UNIT.findall("".join(samples.USUAL))
+fragments = st.sampled_from([*CASES, *sorted(set(MARKS)), CALL_F, "f", "a"])
 
 
 @given(st.lists(fragments, max_size=5).map("".join), st.lists(st.integers(0, 200)))

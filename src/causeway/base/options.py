@@ -126,6 +126,11 @@ class Options(Value):
         title="distinct names with their paths, as name=path",
         description="name=path of a LoRA adapter that requests choose by adapter_id. Repeatable.",
     )
+    tokenizer: str | os.PathLike[str] | None = Field(
+        default=None,
+        title="a folder or a Hub id",
+        description="Where the tokenizer is, for a checkpoint that was saved without one.",
+    )
     chat_template: str | os.PathLike[str] | None = Field(
         default=None,
         title="a Jinja template or the path of one",

@@ -10,6 +10,7 @@ from typing import Any
 from causeway.base.errors import LoadError, UnsupportedError
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
+from causeway.checkpoint.names import LEFTOVERS, short_name
 from causeway.checkpoint.tensors import Tensor
 
 CONFIG = "adapter_config.json"
@@ -20,7 +21,8 @@ _PICKLED = "adapter_model.bin"
 
 def base_name(key: str) -> str:
     """A saved tensor's name without PEFT's wrappers."""
-    return key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+    name = re.sub(LEFTOVERS, "", key).removeprefix("base_model.model.")
+    return name.replace(".base_layer.", ".").replace(".token_adapter.", ".")
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,27 @@ class Adapter:
             return any("lora_" not in name for name in self.tensors())
         except UnsupportedError:
             return True
+
+    def trained_tokens(self, module: str) -> list[int]:
+        """The rows of a table that `trainable_token_indices` names."""
+        named = self.config.get("trainable_token_indices") or []
+        if isinstance(named, dict):
+            return next(
+                (
+                    list(rows)
+                    for key, rows in named.items()
+                    if f".{module}".endswith(f".{short_name(key)}")
+                ),
+                [],
+            )
+        return list(named)
+
+    @property
+    def least_vocabulary(self) -> int:
+        """Trained tokens may have been added to the base, with only their own rows saved."""
+        named = self.config.get("trainable_token_indices") or []
+        tables = named.values() if isinstance(named, dict) else [named]
+        return 1 + max((row for rows in tables for row in rows), default=-1)
 
     def misfit(self, where: str) -> LoadError:
         return LoadError(

@@ -31,6 +31,7 @@ class Checkpoint:
     adapter_numbers: dict[str, int]
     draft: "Checkpoint | None" = None
     edits: Edits = field(default_factory=Edits)
+    tokenizer: Folder | None = None  # that the option names
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], options: Options) -> "Checkpoint":
@@ -57,7 +58,8 @@ class Checkpoint:
         draft = None
         if name_or_path := options.draft_checkpoint:
             draft = cls.of(Folder.find(name_or_path, hub=hub), Options())
-        return cls(folder, base, read_config(base), adapters, numbers, draft)
+        tokenizer = Folder.find(options.tokenizer, hub=hub) if options.tokenizer else None
+        return cls(folder, base, read_config(base), adapters, numbers, draft, tokenizer=tokenizer)
 
     def edited(self, **changes: Any) -> "Checkpoint":
         edits = replace(self.edits, **changes)
@@ -66,7 +68,8 @@ class Checkpoint:
     @property
     def tokenizer_folder(self) -> Folder:
         """An adapter that added tokens or a chat template brings its own tokenizer."""
-        return self.folder if any(map(self.folder.has, _TOKENIZER_FILES)) else self.base
+        own = self.folder if any(map(self.folder.has, _TOKENIZER_FILES)) else self.base
+        return self.tokenizer or own
 
     def generation_config(self) -> dict[str, Any]:
         name = "generation_config.json"

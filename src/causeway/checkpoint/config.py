@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from causeway.base.errors import LoadError, brief
-from causeway.checkpoint.folder import Folder
+from causeway.checkpoint.folder import GGUF, Folder
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
@@ -12,10 +12,20 @@ SLIDING = "sliding_attention"
 
 def read_config(folder: Folder, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     if not folder.has("config.json"):
-        raise LoadError(
-            f"{folder.name} has no config.json: give a folder that `save_pretrained` wrote"
-        )
+        raise LoadError(_why_no_config(folder))
     return in_old_spelling({**folder.read_json("config.json"), **(overrides or {})})
+
+
+def _why_no_config(folder: Folder) -> str:
+    saved = [path.parent for path in folder.path.glob("checkpoint-*/*config.json")]
+    if names := sorted({path.name for path in saved}, key=lambda name: (len(name), name)):
+        return (
+            f"{folder.name} is a Trainer's output folder, with {', '.join(names[-5:])}: "
+            f"give one of those, such as {folder.path / names[-1]}"
+        )
+    if any(folder.path.glob("*.gguf")) or (folder.on_hub and "gguf" in folder.name.lower()):
+        return f"{folder.name} is {GGUF}"
+    return f"{folder.name} has no config.json: give a folder that `save_pretrained` wrote"
 
 
 def in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:

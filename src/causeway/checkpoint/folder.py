@@ -19,6 +19,10 @@ _OTHER_WEIGHTS = [
     *("*.onnx*", "onnx/*", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel"),
     *("coreml/*", "openvino/*", "original/*", "runs/*", "*optimizer.pt"),
 ]
+GGUF = (
+    "in GGUF, llama.cpp's format, which Causeway does not read: give the safetensors checkpoint "
+    "that it was made from, with quantize set to int8 or int4 for a smaller model"
+)
 _SAMPLES = 512
 _SAMPLE_BYTES = 2**14
 _LFS_POINTER = b"version https://git-lfs"
@@ -61,6 +65,8 @@ class Folder:
             if subfolder:
                 return cls.find(path / subfolder, hub=hub)
             return cls(name, path, hub=hub)
+        if name.lower().endswith(".gguf"):
+            raise LoadError(f"{name} is {GGUF}")
         if os.path.exists(path):
             raise LoadError(f"{name} is a file: give the folder that holds config.json")
         if not isinstance(model, str) or not _HUB_ID.fullmatch(name):
@@ -76,6 +82,11 @@ class Folder:
         """Make sure that the files which match are here, from the same commit as the others."""
         if self.on_hub and (self.hub.force_download or not all(map(self.has, patterns))):
             _download(self.name, self.commit, self.hub, self.subfolder, patterns, progress=True)
+
+    def fetch_folder(self, name: str) -> None:
+        """A subfolder of small files, which the model need not have."""
+        if self.on_hub and not (self.path / name).is_dir():
+            _download(self.name, self.commit, self.hub, self.subfolder, [f"{name}/*"], ignored=())
 
     def fetch_all(self) -> None:
         """Subfolders too, but not other frameworks' copies of the weights."""

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 # NumPy has no bfloat16, so those tensors are held as their bits.
 STORAGE: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+# What quantised checkpoints are made of. Their formats turn these into the above.
+RAW: dict[str, type[np.generic]] = {**STORAGE, "U8": np.uint8, "I8": np.int8, "F8_E4M3": np.uint8}
 _MEAN_ROWS = 4096  # read at a time
 
 
@@ -33,8 +35,47 @@ class Tensor(ABC):
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Some rows, as `STORAGE` holds their dtype."""
 
+    def clipped(self, stop: int | None) -> int:
+        rows = self.shape[0] if self.shape else 1
+        return rows if stop is None else min(stop, rows)
+
     def floats(self) -> NDArray[np.float32]:
         return convert(self.read(), self.dtype, "F32")
+
+
+@dataclass(frozen=True)
+class Rows(Tensor):
+    """Consecutive rows of another tensor."""
+
+    source: Tensor
+    first: int
+
+    @classmethod
+    def split(cls, source: Tensor, count: int) -> list[Tensor]:
+        rows = source.shape[0] // count
+        return [
+            cls(source.dtype, (rows, *source.shape[1:]), source, n * rows) for n in range(count)
+        ]
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        return self.source.read(self.first + start, self.first + self.clipped(stop))
+
+
+@dataclass(frozen=True)
+class Patched(Tensor):
+    """A table of embeddings with some rows replaced."""
+
+    source: Tensor
+    indices: tuple[int, ...]
+    rows: Tensor
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        values = self.source.read(start, stop).copy()
+        places = np.array(self.indices) - start
+        inside = (places >= 0) & (places < len(values))
+        if inside.any():
+            values[places[inside]] = convert(self.rows.read(), self.rows.dtype, self.dtype)[inside]
+        return values
 
 
 @dataclass(frozen=True)
@@ -49,7 +90,7 @@ class Resized(Tensor):
         return source if is_same else cls(source.dtype, (rows, *source.shape[1:]), source)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
+        stop = self.clipped(stop)
         old = self.source.shape[0]
         kept = self.source.read(min(start, old), min(stop, old))
         if stop <= old:

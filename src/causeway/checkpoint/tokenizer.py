@@ -25,6 +25,7 @@ _SENTENCEPIECE_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<
 _GPT2_NAMES = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _DEFAULT_NAMES = {"LlamaTokenizer": _SENTENCEPIECE_NAMES, "GPT2Tokenizer": _GPT2_NAMES}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_TEMPLATES = "additional_chat_templates"
 _LONG_TEXT = 10_000  # characters
 
 
@@ -60,6 +61,9 @@ def read_tokenizer(folder: Folder, model_type: str, trusted: bool = False) -> To
         settings |= folder.read_json("special_tokens_map.json")
     kind = settings.get("tokenizer_class") or ("GPT2Tokenizer" if model_type == "gpt2" else "")
     kind = kind.removesuffix("Fast")
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        if isinstance(settings.get(key), dict):  # a family's own, such as image_token
+            settings = settings[key] | settings
     named = {
         key: _content(value)
         for key, value in (_DEFAULT_NAMES.get(kind, {}) | settings).items()
@@ -79,7 +83,11 @@ def read_tokenizer(folder: Folder, model_type: str, trusted: bool = False) -> To
         token = codec.id_of(named[name]) if wanted else None
         return [] if token is None else [token]
 
-    if kind in _ADDS_BOS or (kind == "TokenizersBackend" and "add_bos_token" in settings):
+    # transformers 5, which writes `backend`, saves the two settings in tokenizer.json alone.
+    is_stated = "add_bos_token" in settings or "add_eos_token" in settings
+    if (kind in _ADDS_BOS and (is_stated or "backend" not in settings)) or (
+        kind == "TokenizersBackend" and "add_bos_token" in settings
+    ):
         opening = frame("bos_token", _ADDS_BOS.get(kind))
         closing = frame("eos_token", False)
         codec = replace(codec, opening=opening, closing=closing)
@@ -127,7 +135,10 @@ def _through_transformers(
     folder: Folder, own_code: bool, trusted: bool
 ) -> tuple[Codec, dict[str, str]]:
     """For older files, such as vocab.json with merges.txt, and for a checkpoint's own code."""
-    problem = f"{folder.name} has no tokenizer.json: save the tokenizer beside the model"
+    problem = (
+        f"{folder.name} has no tokenizer.json: save the tokenizer beside the model, "
+        "or name its folder or Hub id with the tokenizer option"
+    )
     if own_code and not trusted:
         raise LoadError(f"{folder.name} has a tokenizer in its own code: {REMOTE_CODE_HINT}")
     if not own_code and not any(any(folder.path.glob(old)) for old in ("vocab.*", "*.model")):
@@ -200,7 +211,10 @@ def _tokens_to_add(
 
 def _read_templates(folder: Folder, settings: dict[str, Any]) -> dict[str, str]:
     if folder.has("chat_template.jinja"):
-        return {"default": folder.read_text("chat_template.jinja")}
+        folder.fetch_folder(_TEMPLATES)
+        others = sorted(folder.path.glob(f"{_TEMPLATES}/*.jinja"))
+        named = {path.stem: folder.read_text(f"{_TEMPLATES}/{path.name}") for path in others}
+        return named | {"default": folder.read_text("chat_template.jinja")}
     name = "chat_template"
     found = settings.get(name) or folder.read_json(f"{name}.json").get(name)
     if isinstance(found, list):

@@ -61,7 +61,7 @@ def from_anywhere(name: Any) -> Any:
 def for_workers(options: Options) -> dict[str, Any]:
     """The options that were set here, by argument or by variable."""
     chosen = options.model_dump(exclude_unset=True)
-    for name in chosen.keys() & {"base_model", "chat_template", "draft_model"}:
+    for name in chosen.keys() & {"base_model", "chat_template", "draft_model", "tokenizer"}:
         chosen[name] = from_anywhere(chosen[name])
     if options.adapters:
         chosen["adapters"] = [

@@ -94,10 +94,11 @@ class BlockPool:
 
     @staticmethod
     def _digest(sequence: Sequence, index: int) -> bytes:
-        """Names the adapter and every token up to the end of a block."""
+        """Names the adapter, the kind of RoPE and every token up to the end of a block."""
         digests = sequence.digests
         for next_index in range(len(digests), index + 1):
-            before = digests[-1] if digests else sequence.rules.adapter.to_bytes(4, "little")
+            rules = sequence.rules
+            before = digests[-1] if digests else b"%d %d " % (rules.adapter, rules.long_rope)
             tokens = array("i", sequence.tokens[next_index * BLOCK : (next_index + 1) * BLOCK])
             digests.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return digests[index]

@@ -1,5 +1,6 @@
 """Which sequences run in the next step, and with how many tokens each."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +40,8 @@ class Scheduler:
         self._steps_since_resize = 0
 
     def add(self, sequence: Sequence) -> None:
+        if self._short_room(sequence) < 0:
+            sequence.lengthen_rope()
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -47,6 +50,9 @@ class Scheduler:
         self.waiting.discard(sequence)
 
     def next_batch(self) -> Batch:
+        if self._capacity.short_rope_length is not None:
+            for sequence in [s for s in self.running if self._short_room(s) < 0]:
+                self._preempt(sequence)
         while self._should_make_way():
             self._preempt_one()
         for sequence in [s for s in self.running if s.needed > len(s.blocks) * BLOCK]:
@@ -76,6 +82,7 @@ class Scheduler:
             or self._speculates(len(running))
             or min(self.blocks.free, budget) < len(running)
             or self._should_make_way()
+            or any(self._short_room(s) < 1 for s in running)
             or not all(s in in_flight and s.can_run_ahead(in_flight[s]) for s in running)
         ):
             return {}
@@ -153,7 +160,7 @@ class Scheduler:
         rows = len(sequences)
 
         def reserve(sequence: Sequence, count: int) -> int:
-            count = min(count, share, sequence.draft_room)
+            count = min(count, share, sequence.draft_room, self._short_room(sequence))
             if self._capacity.paged_length is not None:
                 count = min(count, self._capacity.paged_length - sequence.needed)
             return count if count > 0 and self.blocks.grow(sequence, sequence.needed + count) else 0
@@ -174,6 +181,12 @@ class Scheduler:
     def _speculates(self, sequences: int) -> bool:
         capacity = self._capacity
         return capacity.step_overhead_rows > 0 and sequences <= capacity.speculating_sequences
+
+    def _short_room(self, sequence: Sequence) -> int:
+        """Tokens that it can gain before LongRoPE's frequencies change for it."""
+        limit = self._capacity.short_rope_length
+        is_settled = limit is None or sequence.rules.long_rope
+        return sys.maxsize if is_settled else (limit or 0) - len(sequence.tokens)
 
     def _is_paged(self, sequence: Sequence) -> bool:
         limit = self._capacity.paged_length
@@ -220,6 +233,8 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """It goes to the head of the queue, and its keys and values are computed again later."""
         self._release(sequence)
+        if self._short_room(sequence) < 0:
+            sequence.lengthen_rope()
         self.waiting.put_back(sequence)
 
     def _release(self, sequence: Sequence) -> None:

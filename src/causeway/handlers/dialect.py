@@ -1,6 +1,7 @@
 """A dialect turns a payload into requests, and their completions into a reply."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ class Dialect(ABC):
     """The interface that the server, batch jobs and Ray use. It never runs the model itself."""
 
     columns: tuple[str, ...]  # the parts of a reply, as a batch job names them
+    optional_columns: ClassVar[Mapping[str, str]] = {}  # by the parameter that adds each
     extras: ClassVar[type[Value]] = Value  # the parameters that only this dialect has
 
     def __init__(self, model: ModelView, preset: Preset | None = None) -> None:

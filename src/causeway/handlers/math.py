@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from causeway.base.errors import RequestError
 from causeway.handlers.base import Handler
@@ -15,14 +15,13 @@ from causeway.handlers.payload import warn_once
 from causeway.handlers.preset import Preset
 from causeway.llm import LLM
 from causeway.math.calibration import FILE_NAME, Calibration
-from causeway.math.solving import Attempt, Method, solve
+from causeway.math.solving import Attempt, Method, Solution, solve
 from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
 from causeway.service.view import ModelView
 from causeway.text.prompts import Chat, Prompt
-from causeway.text.template import TemplateRefusal
 
 logger = logging.getLogger("causeway")
 
@@ -51,6 +50,7 @@ class MathDialect(GeneratingDialect):
         *("finish_reason", "answer_probability", "confidence", "confidence_source", "abstained"),
         *("votes", "agreement", "total_new_tokens", "comparison_timeouts"),
     )
+    optional_columns: ClassVar = {"return_solutions": "solutions"}
     defaults = Parameters(max_new_tokens=1024, do_sample=True, temperature=1.0, top_p=0.9)
     extras = Method
 
@@ -90,29 +90,17 @@ class MathDialect(GeneratingDialect):
         call = super().parse(data)
         if call.extras.samples > 1 and call.request.samples > 1:
             raise RequestError("samples votes for one reply, and n asks for several: give one", "n")
-        variables = call.request.parameters.chat_template_kwargs or {}
-        prompts = tuple(self._instruct(prompt, variables) for prompt in call.request.prompts)
+        prompts = tuple(map(self._instruct, call.request.prompts))
         return replace(call, request=replace(call.request, prompts=prompts))
 
-    def _instruct(self, problem: Prompt, variables: Mapping[str, Any]) -> Prompt:
+    def _instruct(self, problem: Prompt) -> Prompt:
         if isinstance(problem, tuple):
             raise RequestError("inputs must be a problem in words, got token ids", "inputs")
         if isinstance(problem, str):
             if not problem.strip():
                 raise RequestError(_MISSING, "inputs")
             problem = Chat.of_text(problem)
-        first, *rest = problem.messages
-        if first["role"] == "system":
-            return problem
-        instructed = Chat(({"role": "system", "content": SYSTEM_PROMPT}, first, *rest))
-        try:
-            if SYSTEM_PROMPT in self._model.prompter.template.render(
-                instructed.messages, variables
-            ):
-                return instructed
-        except TemplateRefusal:
-            pass
-        return Chat(({**first, "content": f"{SYSTEM_PROMPT}\n\n{first['content']}"}, *rest))
+        return problem.with_system(SYSTEM_PROMPT)
 
     def _fields(self, completion: Completion) -> dict[str, Any]:
         return {
@@ -140,6 +128,8 @@ class MathDialect(GeneratingDialect):
             reply["agreement"] = vote.agreement
             reply["total_new_tokens"] = sum(len(s.completion.tokens) for s in attempt.solutions)
             reply["comparison_timeouts"] = vote.timeouts
+        if method.return_solutions:
+            reply["solutions"] = list(map(_described, attempt.solutions))
         reply["confidence"], reply["confidence_source"] = self._confidence(call, reply)
         if method.min_confidence is not None:
             reply["abstained"] = (reply["confidence"] or 0.0) < method.min_confidence
@@ -176,6 +166,19 @@ class MathDialect(GeneratingDialect):
             "samples_per_wave": wave,
             "force_answer": method.force_answer,
         }
+
+
+def _described(solution: Solution) -> dict[str, Any]:
+    return {
+        "answer": solution.completion.text,
+        "final_answer": solution.reading.answer,
+        "forced": solution.forced,
+        "finish_reason": solution.completion.finish_reason,
+        "num_new_tokens": len(solution.completion.tokens),
+        "stated_confidence": solution.reading.confidence,
+        "answer_probability": solution.probability,
+        "least_sure": solution.least_sure,
+    }
 
 
 class MathHandler(Handler):

@@ -59,7 +59,8 @@ class HandlerTask:
         details = (
             ["details"] if mentioned & _DETAILS and "tokens" not in self._dialect.columns else []
         )
-        keys = (*self._dialect.columns, *details, *more, "error")
+        asked = [key for name, key in self._dialect.optional_columns.items() if name in mentioned]
+        keys = (*self._dialect.columns, *details, *asked, *more, "error")
         self.names = result_names(source, (key for key in keys if key not in without))
         self.columns: Sequence[str] = [*source.columns, *self.names.values()]
         self.error_column = self.names["error"]

@@ -4,6 +4,7 @@ import math
 import secrets
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from pydantic import Field
 
 from causeway.base.validation import Integer, Number, Value
@@ -19,6 +20,7 @@ from causeway.text.detokenizer import spans
 _OPENED_BOX = "\n\nThe final answer is \\boxed{"
 _ANSWER_TOKENS = 32
 _MOST_SAMPLES = 256
+_STRETCH = 16  # tokens
 
 
 class Method(Value):
@@ -40,6 +42,9 @@ class Method(Value):
         title="true or false",
         description="Continue a solution that has no answer with an opened box.",
     )
+    return_solutions: bool = Field(
+        default=False, title="true or false", description="Add every solution to the reply."
+    )
     min_confidence: Number | None = Field(
         default=None, ge=0, le=1, title="from 0 to 1", description="Abstain below this confidence."
     )
@@ -50,6 +55,8 @@ class Solution:
     completion: Completion
     reading: Reading
     probability: float | None  # of the answer's tokens
+    least_sure: float  # the mean probability of a token, in the stretch where that is lowest
+    forced: bool = False
 
 
 @dataclass
@@ -130,7 +137,13 @@ def _read(model: ModelView, completion: Completion) -> Solution:
     text = completion.text[completion.text_start :]
     reading = read_solution(text)
     found = None if reading.answer is None else _probability(model, completion, text, *reading.span)
-    return Solution(completion, reading, found)
+    return Solution(completion, reading, found, _least_sure(completion))
+
+
+def _least_sure(completion: Completion) -> float:
+    logprobs = [token.logprob or 0.0 for token in completion.tokens] or [0.0]
+    size = min(_STRETCH, len(logprobs))
+    return math.exp(np.convolve(logprobs, np.ones(size), "valid").min() / size)
 
 
 def _complete(model: ModelView, solution: Solution, ending: Completion) -> Solution:
@@ -145,7 +158,8 @@ def _complete(model: ModelView, solution: Solution, ending: Completion) -> Solut
     if end is None or not (answer := ending.text[:end].strip()):
         return replace(solution, completion=whole)
     reading = replace(solution.reading, answer=answer)
-    return Solution(whole, reading, _probability(model, ending, ending.text, 0, end))
+    probability = _probability(model, ending, ending.text, 0, end)
+    return Solution(whole, reading, probability, solution.least_sure, forced=True)
 
 
 def _probability(

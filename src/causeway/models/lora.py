@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from causeway.base.errors import UnsupportedError, brief
 from causeway.checkpoint.adapter import PLAIN_INITS, Adapter
+from causeway.checkpoint.names import is_of_text, short_name
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.program import Linear, Program
-from causeway.models.weights import short_name
 
 _DOWN = ".lora_A.weight"
 _UP = ".lora_B.weight"
-_VARIANTS = ("lora_bias", "layer_replication", "target_parameters", "trainable_token_indices")
+_VARIANTS = ("lora_bias", "layer_replication", "target_parameters")
 
 
 def check_plain(config: Mapping[str, Any]) -> None:
@@ -32,8 +32,8 @@ def check_plain(config: Mapping[str, Any]) -> None:
 class Lora:
     def __init__(self, adapter: Adapter, alone: bool) -> None:
         """An adapter that is `alone` may also replace tensors of the base model."""
-        self._adapter = adapter
-        tensors = adapter.tensors()
+        self.adapter = adapter
+        tensors = {name: one for name, one in adapter.tensors().items() if is_of_text(name)}
         modules = [name.removesuffix(_DOWN) for name in tensors if name.endswith(_DOWN)]
         self._factors = {
             short_name(module): (module, tensors.pop(module + _DOWN), tensors.pop(module + _UP))
@@ -53,8 +53,10 @@ class Lora:
             for name, outputs in op.parts.items()
         }
         for name, (module, down, up) in self._factors.items():
+            if program.has_experts and name not in shapes:
+                raise UnsupportedError(f"its adapter changes {module}")
             if shapes.get(name) != (up.shape[0], down.shape[-1]) or up.shape[1] != down.shape[0]:
-                raise self._adapter.misfit(module)
+                raise self.adapter.misfit(module)
 
     def factors(self, op: Linear) -> tuple[NDArray[np.float32], list[NDArray[np.float32]]] | None:
         """For a fused matrix: the parts' A matrices stacked, and each part's scaled B for them."""
@@ -66,6 +68,7 @@ class Lora:
         first = 0
         for name, (module, _, up) in found.items():
             rank = up.shape[1]
-            ups[name][:, first : first + rank] = up.floats() * self._adapter.scale(module, rank)
+            ups[name][:, first : first + rank] = up.floats() * self.adapter.scale(module, rank)
             first += rank
-        return down, list(ups.values())
+        parts = list(ups.values())
+        return down, np.split(parts[0], 2) if op.gated and len(parts) == 1 else parts

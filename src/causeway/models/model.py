@@ -1,15 +1,19 @@
 """A checkpoint as the native runners see it: a program, its tensors and its adapters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.formats import read_tensors
-from causeway.checkpoint.tensors import Resized
-from causeway.models.families import describe
+from causeway.checkpoint.formats.quantized import dequantized
+from causeway.checkpoint.tensors import Patched, Resized, Tensor
+from causeway.models.families import describe, text_config
 from causeway.models.lora import Lora, check_plain
 from causeway.models.program import Program
 from causeway.models.weights import Weights
+
+_TRAINED_ROWS = ".trainable_tokens_delta"
 
 
 def program_of(checkpoint: Checkpoint) -> Program:
@@ -27,28 +31,56 @@ class Model:
     loras: dict[int, Lora]  # by adapter number
 
     @classmethod
-    def open(cls, checkpoint: Checkpoint) -> "Model":
-        """Tie the head, and put in any tensors that an adapter saved whole, with added tokens."""
+    def open(cls, checkpoint: Checkpoint, exact: bool = False) -> "Model":
+        """Unless `exact`, weights that were saved quantised are widened to 16 bits only."""
         alone = list(checkpoint.adapters) == [0]
         loras = {number: Lora(adapter, alone) for number, adapter in checkpoint.adapters.items()}
-        weights = Weights(read_tensors(checkpoint.base))
         program = program_of(checkpoint)
-        embedding = f"{program.embedding.name}.weight"
-        head = "lm_head.weight"
-        if program.tied:
-            weights.tie(embedding, head)
-        tables = (embedding, head)
+        weights = Weights(_tensors(checkpoint, exact))
+        tables = (f"{program.embedding.name}.weight", "lm_head.weight")
+        is_wrapped = "text_config" in checkpoint.config  # two configs may disagree on the tie
+        if program.tied or (is_wrapped and tables[1] not in weights.tensors):
+            weights.tie(*tables)
         if rows := checkpoint.edits.vocabulary:
             weights.replace({name: Resized.of(weights.tensors[name], rows) for name in tables})
-        saved = loras[0].replacements if 0 in loras else {}
-        weights.replace(saved)
+        saved = 0 in loras and _put_in(loras[0], weights, tables)
         if rows or saved:
             sizes = {weights.tensors[name].shape[0] for name in tables}
             if len(sizes) > 1:
                 raise UnsupportedError(
                     "its adapter resizes only one of the embeddings and the head"
                 )
-            program = describe({**checkpoint.config, "vocab_size": sizes.pop()})
+            program = describe({**text_config(checkpoint.config), "vocab_size": sizes.pop()})
         for lora in loras.values():
             lora.check_fits(program)
         return cls(program, weights, loras)
+
+
+def _tensors(checkpoint: Checkpoint, exact: bool) -> Mapping[str, Tensor]:
+    tensors = read_tensors(checkpoint.base)
+    if not (settings := checkpoint.config.get("quantization_config")):
+        return tensors
+    stored = str(checkpoint.config.get("torch_dtype"))
+    dtype = "F32" if exact else {"float16": "F16", "float32": "F32"}.get(stored, "BF16")
+    return dequantized(tensors, settings, dtype)
+
+
+def _put_in(lora: Lora, weights: Weights, tables: tuple[str, str]) -> bool:
+    """The tensors that an adapter saved whole, and the rows that it trained. False if none."""
+    saved = dict(lora.replacements)
+    trained = {name: saved.pop(name) for name in list(saved) if name.endswith(_TRAINED_ROWS)}
+    is_tied = weights.tensors.get(tables[0]) is weights.tensors.get(tables[1])
+    weights.replace(saved)
+    if not trained:
+        return bool(saved)
+    size = max(lora.adapter.least_vocabulary, *(weights.tensors[n].shape[0] for n in tables))
+    weights.replace({name: Resized.of(weights.tensors[name], size) for name in tables})
+    for name, rows in trained.items():
+        module = name.removesuffix(_TRAINED_ROWS)
+        indices = tuple(lora.adapter.trained_tokens(module))
+        if (name := f"{module}.weight") not in tables or len(indices) != rows.shape[0]:
+            raise UnsupportedError(f"its adapter trains rows of {module}")
+        table = weights.tensors[name]
+        patched = Patched(table.dtype, table.shape, table, indices, rows)
+        weights.replace(dict.fromkeys(tables if is_tied else [name], patched))
+    return True

@@ -27,6 +27,9 @@ class Norm:
 class Rope:
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    # LongRoPE: every position of a sequence longer than `short_length` uses these instead.
+    long_frequencies: tuple[float, ...] = ()
+    short_length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,10 @@ class Linear:
     norm: Norm | None = None
     bias: bool = False
     activation: str = "NONE"
-    gated: bool = False  # the activated first part multiplies the second
+    gated: bool = False  # the activated first half of the outputs multiplies the second
     cap: float = 0.0
     transposed: bool = False  # stored as [inputs, outputs]
+    scale: float = 1.0  # of the result
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Attend:
     rope: Rope | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    norms_span_heads: bool = False  # otherwise each head is normalised by itself
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,18 @@ class AddNorm:
     norm: Norm
 
 
-Operation = Embed | Linear | Attend | AddNorm
+@dataclass(frozen=True)
+class Experts:
+    """Adds to HIDDEN the MLPs that a router chooses for each row, weighted by its softmax."""
+
+    norm: Norm
+    router: str
+    experts: list[tuple[Linear, Linear]]  # each one's way to INNER, and back
+    chosen: int
+    normalised: bool  # the chosen ones' weights are made to add up to 1
+
+
+Operation = Embed | Linear | Attend | AddNorm | Experts
 
 
 @dataclass(frozen=True)
@@ -87,6 +103,11 @@ class Shape:
             Register.INNER: self.inner,
         }.get(register, self.width)
 
+    def norm_widths(self, op: Attend) -> tuple[int, int]:
+        """Of its norms on queries and on keys."""
+        heads, key_heads = (self.heads, self.key_heads) if op.norms_span_heads else (1, 1)
+        return heads * self.head_size, key_heads * self.head_size
+
 
 @dataclass(frozen=True)
 class Program:
@@ -101,6 +122,15 @@ class Program:
     def embedding(self) -> Embed:
         return next(op for op in self.operations if isinstance(op, Embed))
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(op, Experts) for op in self.operations)
+
+    @property
+    def short_rope_length(self) -> int | None:
+        ropes = (op.rope for op in self.operations if isinstance(op, Attend) and op.rope)
+        return next((rope.short_length for rope in ropes), None)
+
     def weight_bytes(self, quantize: str | None, size: float) -> int:
         """`size` is the bytes of a weight that is not quantised. Tables stay at 8 bits or more."""
         if not quantize:
@@ -114,5 +144,7 @@ class Program:
         shape = self.shape
         operations = [*self.operations, *([] if self.tied else [self.head])]
         tables = sum(op.rows * shape.width for op in operations if isinstance(op, Embed))
-        linears = (op for op in operations if isinstance(op, Linear))
+        linears = [op for op in operations if isinstance(op, Linear)]
+        for mixture in (op for op in operations if isinstance(op, Experts)):
+            linears += [op for expert in mixture.experts for op in expert]
         return tables + sum(sum(op.parts.values()) * shape.width_of(op.source) for op in linears)

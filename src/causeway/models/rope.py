@@ -14,16 +14,30 @@ from causeway.base.errors import LoadError, UnsupportedError
 from causeway.models.program import Rope, Shape
 
 Floats = NDArray[np.float32]
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
+# llama.cpp's converters and some trainers leave these. transformers reads neither.
+_IGNORED = ("attn_factor", "finetuned")
 
 
-def make_rope(theta: float, scaling: Mapping[str, Any] | None, shape: Shape) -> Rope:
-    exponents = np.arange(0, shape.head_size, 2, dtype=np.float32) / np.float32(shape.head_size)
-    frequencies: Floats = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
-    unread = {key: value for key, value in (scaling or {}).items() if value is not None}
+def make_rope(
+    theta: float, scaling: Mapping[str, Any] | None, shape: Shape, share: float = 1.0
+) -> Rope:
+    """`share` of each head's dimensions, the first ones, rotate."""
+    size = int(shape.head_size * share)
+    if size % 2 or not 0 < size <= shape.head_size:
+        raise UnsupportedError(f"its RoPE turns {size} of a head's dimensions")
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: Floats = np.reciprocal(periods)
+    unread = {
+        key: value
+        for key, value in (scaling or {}).items()
+        if value is not None and key not in _IGNORED
+    }
     kind = unread.pop("rope_type", unread.pop("type", "default"))
-    original = unread.pop(_ORIGINAL, shape.context)
+    original = unread.pop(ORIGINAL, shape.context)
     scale = 1.0
+    long: tuple[float, ...] = ()
     try:
         if kind == "linear":
             frequencies = frequencies / unread.pop("factor")
@@ -31,13 +45,28 @@ def make_rope(theta: float, scaling: Mapping[str, Any] | None, shape: Shape) -> 
             frequencies = _llama3(frequencies, original, unread)
         elif kind == "yarn":
             frequencies, scale = _yarn(frequencies, theta, original, shape.context, unread)
+        elif kind in ("longrope", "su"):
+            frequencies, stretched, scale = _longrope(periods, original, shape.context, unread)
+            long = tuple(stretched.tolist())
         elif kind != "default":
             raise UnsupportedError(f"its RoPE scaling is {kind!r}")
     except KeyError as key:
         raise LoadError(f"{kind} RoPE scaling in config.json lacks {key}: add it") from None
     if unread:
         raise UnsupportedError(f"its RoPE scaling sets {', '.join(unread)}")
-    return Rope(tuple(frequencies.tolist()), scale)
+    return Rope(tuple(frequencies.tolist()), scale, long, original if long else None)
+
+
+def _longrope(
+    periods: Floats, original: int, context: int, unread: dict[str, Any]
+) -> tuple[Floats, Floats, float]:
+    """The frequencies of short sequences and of long ones, and the attention factor of both."""
+    short, long = (np.array(unread.pop(f"{key}_factor"), np.float32) for key in ("short", "long"))
+    if not short.shape == long.shape == periods.shape:
+        raise LoadError(f"LongRoPE's factors in config.json must be lists of {len(periods)}")
+    factor = max(1, unread.pop("factor", context / original))
+    scale = unread.pop("attention_factor", math.sqrt(1 + math.log(factor, original)))
+    return np.reciprocal(short * periods), np.reciprocal(long * periods), scale
 
 
 def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:

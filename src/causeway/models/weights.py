@@ -9,26 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.errors import LoadError, UnsupportedError
-from causeway.checkpoint.tensors import STORAGE, Tensor
+from causeway.checkpoint.names import is_of_text, short_name
+from causeway.checkpoint.tensors import STORAGE, Rows, Tensor
 from causeway.models.program import Linear, Norm
 
 logger = logging.getLogger("causeway")
 
-# A bare model is saved without the prefix that it has under a language-model head.
-_PREFIX = re.compile(r"^(model|transformer)\.")
 _BUFFER = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")  # derived, not learned
 _COMPARED_ROWS = 1024
 
 Floats = NDArray[np.float32]
 
 
-def short_name(name: str) -> str:
-    return _PREFIX.sub("", name)
-
-
 class Weights:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = {short_name(k): v for k, v in tensors.items() if not _BUFFER.search(k)}
+        self.tensors = {
+            short_name(k): v for k, v in tensors.items() if is_of_text(k) and not _BUFFER.search(k)
+        }
         self._unused = set(self.tensors)
 
     def tie(self, embedding: str, head: str) -> None:
@@ -71,6 +68,8 @@ class Weights:
             self.take(f"{name}.weight", *((inputs, size) if op.transposed else (size, inputs)))
             for name, size in op.parts.items()
         ]
+        if op.gated and len(matrices) == 1:
+            matrices = Rows.split(matrices[0], 2)
         parts = op.parts.items() if op.bias else ()
         return matrices, [self.take(f"{name}.bias", size).floats() for name, size in parts]
 

@@ -41,6 +41,7 @@ class Rules:
     keep_logits: bool = False
     adapter: int = 0
     keep_hidden: bool = False  # the last hidden state, after the final norm
+    long_rope: bool = False  # set by the scheduler: see `Capacity.short_rope_length`
 
     def uniform(self, length: int) -> float:
         """The random number that draws the token after the sequence's first `length`."""
@@ -95,6 +96,8 @@ class Capacity:
     overlaps: bool = False  # takes a step with PENDING tokens while the one before it runs
     # A longer sequence cannot use the paged cache: its prompt comes whole, and it shares no prefix.
     paged_length: int | None = None
+    # With LongRoPE, a sequence that outgrows this is computed again, with other frequencies.
+    short_rope_length: int | None = None
     idle_blocks: int | None = None  # that the prefix cache keeps while unused; None for any number
 
 

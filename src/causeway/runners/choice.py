@@ -114,6 +114,8 @@ def _follow(
         plan = native.plan(checkpoint, options, device).taking_over(residents)
         if device == "cuda" and discovery.count_gpus() > 1 and not plan.fits():
             raise UnsupportedError("it does not fit on one GPU")
+        if checkpoint.config.get("quantization_config") and not (options.quantize or plan.fits()):
+            raise UnsupportedError("its weights fit only as they were quantised")
         result = use(native, _with_draft(native, plan))
     except UnsupportedError as refusal:
         reason = str(refusal)

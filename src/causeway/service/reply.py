@@ -145,6 +145,7 @@ class Reply:
             error=sequence.error,
             stop=cutter.stop,
             text_start=len(opening),
+            prompt_text=self.prompt.text,
             prompt_ids=self.prompt.tokens,
             cached_length=sequence.cached,
             queued_seconds=(sequence.started or now) - sequence.submitted,

@@ -46,6 +46,7 @@ class Completion:
     prompt_tokens: list[Token] = field(default_factory=list, repr=False)  # if they were scored
     logits: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
     hidden: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
+    prompt_text: str = field(default="", repr=False, compare=False)
 
     def raise_error(self) -> "Completion":
         """Raise if generation broke part-way or was cancelled; otherwise return this completion."""

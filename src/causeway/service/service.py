@@ -31,7 +31,6 @@ from causeway.text.detokenizer import Detokenizer
 from causeway.text.grammars import Grammar
 from causeway.text.guides import Compiler, Guide
 from causeway.text.prompts import Chat, Encoded, Prompter
-from causeway.text.reasoning import THINK_END, THINK_START, opens_thinking
 from causeway.text.stops import Cutter
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
@@ -99,7 +98,7 @@ class Service:
         adapter = self._adapter_number(request.parameters.adapter_id)
         bad_words = BadWords(resolved.sampling)
         grammar = request.grammar or request.parameters.constraint()
-        markers = request.markers or ((THINK_START, THINK_END) if grammar else ())
+        markers = request.markers or (self._thought_marks if grammar else ())
         generation = Generation(self.engines, self._admission)
         cost = resolved.cost(self._budget, prices, bool(grammar)) if prices else None
         prompts = self._encode(request, resolved, cost)
@@ -156,19 +155,27 @@ class Service:
             list(options.adapters),
         ]
         folders = [checkpoint.base, *(adapter.folder for adapter in checkpoint.adapters.values())]
+        folders += filter(None, [checkpoint.tokenizer])
         described = json.dumps([shaping, [folder.fingerprint() for folder in folders]])
         return hashlib.sha256(described.encode()).hexdigest()
 
     @functools.cached_property
     def _compiler(self) -> Compiler:
-        return Compiler(self.vocabulary, self.capacity.vocabulary, self.defaults.end_tokens)
+        ends = self.defaults.end_tokens
+        return Compiler(self.vocabulary, self.capacity.vocabulary, ends, self._thought_marks)
+
+    @property
+    def _thought_marks(self) -> tuple[str, ...]:
+        thoughts = self.prompter.template.reply_format.thoughts
+        return self.vocabulary.special_in("".join(one.start + one.end for one in thoughts))
 
     def _guide(self, grammar: Grammar, is_chat: bool, prompt: str) -> Guide:
         """A reasoning model's thinking is not constrained; its answer is."""
-        opened = opens_thinking(prompt)
-        closed = prompt.rstrip().endswith(THINK_END)
-        if opened or (is_chat and THINK_END in self.prompter.template.source and not closed):
-            grammar = grammar.after_thinking(opened)
+        form = self.prompter.template.reply_format
+        if opened := next((marks for marks in form.thoughts if marks.is_open(prompt)), None):
+            grammar = grammar.after_thinking(opened, opened=True)
+        elif is_chat and form.thinking and not form.thinking.is_closed(prompt):
+            grammar = grammar.after_thinking(form.thinking, opened=False)
         return self._compiler.guide(grammar)
 
     def _adapter_number(self, name: str | None) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from causeway.base.errors import RequestError, must_be
+from causeway.text.reasoning import Thinking
 
 LARGEST = 100_000  # characters
 _KINDS = "text, json_object, json_schema, json, regex, choice or lark"
@@ -29,11 +30,12 @@ class Grammar:
     def or_else(self, other: "Grammar") -> "Grammar":
         return other.inside("start: @first | @other", "other", *self.parts, ("first", self.lark))
 
-    def after_thinking(self, opened: bool) -> "Grammar":
-        """Free text up to </think> first: if the prompt `opened` a thought, or the model does."""
-        thinking = "thought /\\s{0,4}/" if opened else '("<think>" thought /\\s{0,4}/)?'
-        lark = f"start: {thinking} @answer\nthought[lazy]: /(.|\\n)*<\\/think>/"
-        return self.inside(lark, "answer")
+    def after_thinking(self, marks: Thinking, opened: bool) -> "Grammar":
+        """A free thought first, if the prompt `opened` one or the model does."""
+        thought = "thought /\\s{0,4}/"
+        thinking = thought if opened else f"({json.dumps(marks.start)} {thought})?"
+        end = re.sub(r"([][|/])", r"\\\1", marks.end)
+        return self.inside(f"start: {thinking} @answer\nthought[lazy]: /(.|\\n)*{end}/", "answer")
 
     def serialise(self) -> str:
         parts = [{"name": name, "lark_grammar": lark} for name, lark in self.parts]

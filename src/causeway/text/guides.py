@@ -10,7 +10,6 @@ import llguidance
 from causeway.base.errors import RequestError
 from causeway.base.threads import call_with_stack
 from causeway.text.grammars import LARGEST, Grammar
-from causeway.text.reasoning import THINK_END, THINK_START
 from causeway.text.vocabulary import Vocabulary
 
 _CACHED = 64
@@ -26,14 +25,14 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, size: int, end_token: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, size: int, end_token: int, marks: Collection[str]
+    ) -> None:
         self._vocabulary = vocabulary
         self.eos_token_id = end_token
         self.tokens = [vocabulary.bytes_of(token) for token in range(size)]
         special = (token for token in {*vocabulary.special, end_token} if token < size)
-        self.special_token_ids = [
-            t for t in special if vocabulary.text_of(t) not in (THINK_START, THINK_END)
-        ]
+        self.special_token_ids = [t for t in special if vocabulary.text_of(t) not in marks]
         self._skipped = len(vocabulary.codec.encode(_ANCHOR))
         self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
@@ -77,11 +76,14 @@ class Guide:
 class Compiler:
     """Works on the caller's thread, so the engine never waits for a grammar."""
 
-    def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int], marks: Collection[str]
+    ) -> None:
+        """A grammar may spell out `marks`, though they are special tokens."""
         self._end_tokens = ends = sorted(token for token in end_tokens if 0 <= token < size)
         if not ends:
             raise RequestError("a grammar needs an end token: give the checkpoint an eos_token_id")
-        wrapper = llguidance.TokenizerWrapper(_Tokens(vocabulary, size, ends[0]))
+        wrapper = llguidance.TokenizerWrapper(_Tokens(vocabulary, size, ends[0], marks))
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=ends)
         self._compile = functools.lru_cache(_CACHED)(self._compile_anew)
         self._copying = threading.Lock()

@@ -9,7 +9,8 @@ from typing import Any
 
 from causeway.base.errors import PromptTooLongError, RequestError, must_be
 from causeway.text.detokenizer import decode
-from causeway.text.template import ChatTemplate, Message
+from causeway.text.messages import Message, read_message
+from causeway.text.template import CONTINUE, ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("causeway")
@@ -23,7 +24,7 @@ class Chat:
     def parse(cls, messages: object, name: str = "messages") -> "Chat":
         if not isinstance(messages, list | tuple) or not messages:
             raise must_be(name, "a non-empty list of messages", messages)
-        return cls(tuple(_message(m, f"{name}[{i}]") for i, m in enumerate(messages)))
+        return cls(tuple(read_message(m, f"{name}[{i}]") for i, m in enumerate(messages)))
 
     @classmethod
     def of_text(cls, text: str) -> "Chat":
@@ -37,31 +38,6 @@ class Chat:
 
 
 Prompt = str | Chat | tuple[int, ...]
-
-
-def _message(message: object, name: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise must_be(name, "an object with a role and content", message)
-    if not isinstance(message.get("role"), str) or not message["role"]:
-        raise must_be(f"{name}.role", "a role such as 'user'", message.get("role"))
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list):
-        content = "".join(_part(part, f"{name}.content[{i}]") for i, part in enumerate(content))
-    if not isinstance(content, str):
-        raise must_be(f"{name}.content", "a string or a list of text parts", content)
-    return {key: value for key, value in message.items() if value is not None} | {
-        "content": content
-    }
-
-
-def _part(part: object, name: str) -> str:
-    is_text = isinstance(part, Mapping) and part.get("type", "text") == "text"
-    text = part.get("text") if is_text and isinstance(part, Mapping) else part
-    if not isinstance(text, str):
-        raise must_be(name, "a text part, {'type': 'text', 'text': ...}", part)
-    return text
 
 
 @dataclass(frozen=True)
@@ -100,7 +76,8 @@ class Prompter:
             tokens = self._shorten(prompt, tokens, is_whole, fit)
         self.check_tokens("prompt", tokens)
         has_text = not self.vocabulary.special.issuperset(tokens)
-        return Encoded(tokens, text, has_text and not isinstance(prompt, Chat))
+        opens_turn = isinstance(prompt, Chat) and not fit.variables.get(CONTINUE)
+        return Encoded(tokens, text, has_text and not opens_turn)
 
     def tokenize(self, prompt: Prompt, variables: Mapping[str, Any]) -> tuple[str, list[int]]:
         """A prompt's text and tokens, at any length."""

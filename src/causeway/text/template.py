@@ -1,75 +1,34 @@
-"""Chat templates, run in Jinja's sandbox with the helpers that checkpoints expect."""
+"""A checkpoint's chat template, which renders all of a conversation or refuses it."""
 
 import functools
-import json
 import os
+import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from causeway.base.errors import LoadError, RequestError, brief, first_line
+from causeway.base.errors import RequestError, first_line
 from causeway.checkpoint.tokenizer import TokenizerFiles
+from causeway.text.adapting import Abilities, adapt, with_forms
+from causeway.text.jinja import compile_template, read_override
+from causeway.text.messages import Message
+from causeway.text.probes import Prober
+from causeway.text.reasoning import thinking_of
+from causeway.text.tools.splitter import ReplyFormat
 
-Message = Mapping[str, Any]
+CONTINUE = "continue_final_message"  # a variable, as in transformers
+_TRACER = "Qz7x{}x"
+_TRACERS = re.compile(_TRACER.format(r"(\d+)"))
 
 
 class TemplateRefusal(RequestError):
     """The template will not render these messages."""
 
 
-class _GenerationTag(Extension):
-    """{% generation %} marks text for training. Here it only passes its body through."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
-
-
-def _read_override(option: str | os.PathLike[str]) -> str:
-    try:
-        is_source = isinstance(option, str) and ("{{" in option or "{%" in option)
-        source = str(option) if is_source else Path(option).read_text("utf-8-sig")
-        _compile(source)
-    except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
-        raise LoadError(
-            f"chat_template must be a Jinja template or a UTF-8 file that holds one, "
-            f"got {brief(os.fspath(option))} ({first_line(error)})"
-        ) from None
-    return source
-
-
 class ChatTemplate:
     def __init__(self, files: TokenizerFiles, override: str | os.PathLike[str] | None) -> None:
-        self._sources = {"default": _read_override(override)} if override else files.templates
+        self._sources = {"default": read_override(override)} if override else files.templates
         self._named_tokens = files.named_tokens
+        self._abilities: dict[str, Abilities] = {}
 
     @property
     def exists(self) -> bool:
@@ -79,26 +38,121 @@ class ChatTemplate:
     def source(self) -> str:
         return self._sources.get("default", "")
 
-    @property
-    def knows_tools(self) -> bool:
-        return "tool_use" in self._sources or "tools" in self.source
+    def abilities(self, with_tools: bool) -> Abilities:
+        source = self._source_for(with_tools)
+        if source not in self._abilities:
+            self._abilities[source] = self._prober(source).abilities()
+        return self._abilities[source]
+
+    @functools.cached_property
+    def reply_format(self) -> ReplyFormat:
+        if not self.exists:
+            return ReplyFormat()
+        sample = self._prober(self._source_for(True)).sample_calls(self.abilities(True))
+        return ReplyFormat(thinking_of(self.source), sample)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as text, up to where the assistant's reply begins."""
-        with_tools = variables.get("tools") and "tool_use" in self._sources
-        source = self._sources.get("tool_use" if with_tools else "default")
-        if source is None:
+        with_tools = bool(variables.get("tools"))
+        source = self._source_for(with_tools)
+        refusal = None
+        tried: list[object] = []
+        for able in self.abilities(with_tools).concessions():
+            adapted = adapt(messages, variables.get("tools"), able)
+            if adapted in tried:
+                continue
+            tried.append(adapted)
+            try:
+                return self._whole(source, adapted[0], able, {**variables, "tools": adapted[1]})
+            except TemplateRefusal as error:
+                refusal = refusal or error
+        assert refusal
+        raise refusal
+
+    def _whole(
+        self, source: str, messages: list[Message], able: Abilities, variables: Mapping[str, Any]
+    ) -> str:
+        """Templates rewrite text, so a second rendering, with tracers, shows what they lose."""
+        text = self._run(source, with_forms(messages, able), variables)
+        traced, tools, wanted = _traced(messages, variables["tools"])
+        with_tracers = self._try(source, with_forms(traced, able), {**variables, "tools": tools})
+        seen = set(_TRACERS.findall(with_tracers))
+        if with_tracers and (lost := [what for n, what in enumerate(wanted) if str(n) not in seen]):
+            raise TemplateRefusal(
+                f"the chat template leaves {lost[0]} out of the prompt: "
+                "take it out, or give another template with the chat_template option",
+                "messages",
+            )
+        return (
+            self._left_open(source, messages, able, variables) if variables.get(CONTINUE) else text
+        )
+
+    def _left_open(
+        self, source: str, messages: list[Message], able: Abilities, variables: Mapping[str, Any]
+    ) -> str:
+        """Up to the end of the last message's text, for the reply to carry on."""
+        *earlier, last = messages
+        end = _TRACER.format("end")
+        marked = [*earlier, {**last, "content": f"{last['content']}{end} "}]
+        ended = {**variables, "add_generation_prompt": False}
+        text, _, after = self._run(source, with_forms(marked, able), ended).rpartition(end)
+        return text if after.startswith(" ") else text.rstrip()  # as the template trims
+
+    def _source_for(self, with_tools: bool) -> str:
+        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
             raise RequestError(
                 "this checkpoint has no chat template: send plain text, or give one with the "
                 "chat_template option (a string or a file)",
                 "messages",
             )
+        return self._sources[name]
+
+    def _prober(self, source: str) -> Prober:
+        return Prober(functools.partial(self._try, source))
+
+    def _try(self, source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._run(source, messages, variables)
+        except TemplateRefusal:
+            return ""
+
+    def _run(self, source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return _compile(source).render(
+            return compile_template(source).render(
                 {**self._named_tokens, **defaults, **variables, "messages": messages}
             )
         except Exception as error:  # a template is a program, and can fail as any can
             raise TemplateRefusal(
                 f"the chat template refused these messages: {first_line(error)}", "messages"
             ) from None
+
+
+def _traced(messages: Sequence[Message], tools: Any) -> tuple[list[Message], Any, list[str]]:
+    """With a numbered tracer after each text and each function's name, and what each stands for."""
+    wanted: list[str] = []
+
+    def after(text: str, what: str) -> str:
+        wanted.append(what)
+        return text + _TRACER.format(len(wanted) - 1)
+
+    def function(entry: Any, what: str) -> Any:
+        inner = entry.get("function") if isinstance(entry, Mapping) else None
+        if not isinstance(inner, Mapping) or not isinstance(name := inner.get("name"), str):
+            return entry
+        return {**entry, "function": {**inner, "name": after(name, f"{what} {name!r}")}}
+
+    traced: list[Message] = []
+    for message in messages:
+        changed = dict(message)
+        if message["content"].strip():
+            changed["content"] = after(
+                message["content"], f"the text of a {message['role']!r} message"
+            )
+        if "tool_calls" in message:
+            changed["tool_calls"] = [function(call, "a call of") for call in message["tool_calls"]]
+        traced.append(changed)
+    if isinstance(tools, list | tuple):
+        tools = [function(tool, "the tool") for tool in tools]
+    return traced, tools, wanted

@@ -30,6 +30,7 @@ class Vocabulary:
         )
         self.longest_text = sys.maxsize  # characters
         self._bytes: dict[int, bytes] = {}
+        self._special_in: dict[str, tuple[str, ...]] = {}
         self._sample = codec.encode("a")
         # SentencePiece puts a space before a text, and takes it off again when it decodes.
         spelt = b"".join(map(self.bytes_of, self._sample))
@@ -76,6 +77,13 @@ class Vocabulary:
         if found is None:
             found = self._bytes[token] = self._spell(token)
         return found
+
+    def special_in(self, text: str) -> tuple[str, ...]:
+        """The special tokens that a text holds."""
+        if text not in self._special_in:
+            spelt = map(self.text_of, self.special)
+            self._special_in[text] = tuple(token for token in spelt if token and token in text)
+        return self._special_in[text]
 
     def text_of(self, token: int) -> str:
         """A token alone, for display. Part of a character shows as U+FFFD."""

@@ -6,6 +6,14 @@ _ORIGINAL = {"original_max_position_embeddings": 160}
 _LINEAR = {"rope_type": "linear", "factor": 3.0}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0, **_ORIGINAL}
+_LONG = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2, 3],
+    "long_factor": [1.5, 2, 3, 5, 8, 13],
+}
+_PHI = {"hidden_size": 96, "head_dim": 16, "partial_rotary_factor": 0.75}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 50}
 _GPT2 = {"n_embd": 90, "n_head": 5, "n_layer": 2, "n_positions": 640}
 
 CASES = {
@@ -28,6 +36,17 @@ CASES = {
         {"sliding_window": 45, "sliding_window_pattern": 2, "rope_scaling": _LINEAR},
     ),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "rope-attn-factor": ("qwen2", {"rope_scaling": _YARN | {"attn_factor": 0.87}}),
+    "phi3": ("phi3", {"stored": "bfloat16", "sliding_window": 45}),
+    "phi4-mini": ("phi3", _PHI | _ORIGINAL | {"rope_scaling": _LONG}),
+    "granite": ("granite", _GRANITE | {"logits_scaling": 2.0}),
+    "olmo2": ("olmo2", {}),
+    "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        _EXPERTS | {"num_experts": 5, "moe_intermediate_size": 40, "norm_topk_prob": True},
+    ),
+    "olmoe": ("olmoe", _EXPERTS | {"num_experts": 35, "hidden_size": 132}),
     "gpt2": ("gpt2", _GPT2),
     "gpt2-scaled": (
         "gpt2",

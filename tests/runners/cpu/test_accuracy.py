@@ -6,7 +6,8 @@ import pytest
 from causeway import LLM
 from causeway.runners.cpu.kernels import instruction_sets
 from tests.runners.cpu.cases import CASES, build_case
-from tests.support import DISTILGPT2, SMOLLM2, oracle, tiny
+from tests.support import DISTILGPT2, SMOLLM2, ids, oracle, tiny
+from tests.support.gpu import use_gpu_runner
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +83,17 @@ def test_qwen_slides_only_its_upper_layers(tmp_path):
     tiny.edit_json(folder / "config.json", layer_types=...)
     llm = LLM(folder, dtype="float32")
     oracle.assert_matches(llm, oracle.load(folder), [oracle.random_tokens(70)])
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_reply_that_outgrows_the_short_rope_is_computed_again(tmp_path, device, monkeypatch):
+    if device == "gpu":
+        use_gpu_runner(monkeypatch, "torch")
+    model = oracle.load(build_case(tmp_path, "phi4-mini"))
+    llm = LLM(tmp_path, dtype="float32")
+    text = oracle.random_tokens(20) * 9  # which prompt lookup guesses from
+    for length in (100, 155, 160, 161, 100):  # they share blocks only on one side of 160
+        reply = llm.generate(text[:length], max_new_tokens=12, temperature=0, eos_token_id=[])
+        assert ids(reply) == oracle.greedy(model, text[:length], 12)
+        found = llm.score(text[:length]).logprobs
+        np.testing.assert_allclose(found, oracle.logprobs(model, text[:length]), atol=1e-3, rtol=0)

@@ -81,3 +81,11 @@ def test_a_reply_scores_as_it_was_generated(isa, tiny_folder):
     made = llm.generate(prompt, max_new_tokens=30, **SEEDED).tokens
     scored = llm.score(prompt + [token.id for token in made]).tokens[-30:]
     assert [token.logprob for token in scored] == [token.logprob for token in made]
+
+
+@pytest.mark.parametrize("case", ["phi4-mini", "granite", "olmo2", "mixtral", "qwen3-moe", "olmoe"])
+def test_other_families(case, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.runners.cpu.cases import build_case
+
+    check_invariance(build_case(tmp_path, case), 150, 40)  # LongRoPE changes on the way

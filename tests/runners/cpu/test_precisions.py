@@ -54,10 +54,16 @@ def test_a_quantised_model_still_answers():
     assert "Paris" in LLM(SMOLLM2, quantize="int4").chat(question, max_new_tokens=20).text
 
 
-@pytest.mark.parametrize("conflict", [{"dtype": "float32"}, {"runner": "torch"}])
-def test_quantize_is_never_ignored(tiny_folder, conflict):
+def test_quantize_is_never_ignored(tiny_folder):
     with pytest.raises(LoadError, match="quantize"):
-        LLM(tiny_folder, quantize="int8", **conflict)
+        LLM(tiny_folder, quantize="int8", dtype="float32")
+
+
+def test_the_torch_runner_quantises_with_bitsandbytes_and_stays_paged(tiny_folder):
+    pytest.importorskip("bitsandbytes")
+    plain, rounded = (LLM(tiny_folder, runner="torch", quantize=q) for q in (None, "int8"))
+    assert plain.score("Hello there") != rounded.score("Hello there")
+    assert rounded._service.capacity.paged_length is None
 
 
 def test_keys_beyond_the_caches_range_stay_finite(isa, tmp_path):

@@ -20,6 +20,9 @@ FAMILIES = [
     "gemma2",
     "gemma3",
     "smollm3",
+    "phi4-mini",
+    "olmo2",
+    "mixtral",
     "gpt2",
 ]
 BEST = "graphs" if HAS_GPU else "triton"

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.folder import Folder
-from causeway.checkpoint.formats import safetensors
+from causeway.checkpoint.formats import pickled, safetensors
 from causeway.checkpoint.tensors import Tensor
 
 # Each takes a folder and its files' stem, and returns None if they are not in its format.
-FORMATS: list[Callable[[Folder, str], dict[str, Tensor] | None]] = [safetensors.read]
+FORMATS: list[Callable[[Folder, str], dict[str, Tensor] | None]] = [safetensors.read, pickled.read]
 
 
 def read_tensors(folder: Folder, stem: str = "model") -> dict[str, Tensor]:

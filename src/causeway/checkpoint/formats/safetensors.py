@@ -17,7 +17,8 @@ from safetensors import SafetensorError, safe_open
 from causeway.base.errors import LoadError, first_line
 from causeway.base.files import Version, version_of
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
-from causeway.checkpoint.tensors import STORAGE, Tensor
+from causeway.checkpoint.formats.shards import files_of
+from causeway.checkpoint.tensors import RAW, Tensor
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class _Stored(Tensor):
     version: Version  # of the file whose header gave the offset
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        stop = self.shape[0] if stop is None else min(stop, self.shape[0])
-        kind = np.dtype(STORAGE[self.dtype])
+        stop = self.clipped(stop)
+        kind = np.dtype(RAW[self.dtype])
         row = math.prod(self.shape[1:])
         offset = self.offset + start * row * kind.itemsize
         try:
@@ -66,15 +67,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 
 def read(folder: Folder, stem: str) -> dict[str, Tensor] | None:
-    whole = f"{stem}.safetensors"
-    shards = sorted(set(folder.read_json(f"{whole}.index.json").get("weight_map", {}).values()))
-    files = shards if shards and not folder.has(whole) else [whole]
-    folder.fetch(*files)
-    if not shards and not folder.has(whole):
-        return None
-    tensors: dict[str, Tensor] = {}
-    for name in files:
-        if not folder.has(name):
-            raise LoadError(f"{folder.name} lacks the shard {name}: download or copy it again")
-        tensors |= _read_file(folder.path / name)
-    return tensors
+    files = files_of(folder, f"{stem}.safetensors")
+    return (
+        {name: one for path in files for name, one in _read_file(path).items()} if files else None
+    )

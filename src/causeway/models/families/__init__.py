@@ -4,29 +4,56 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from causeway.base.errors import UnsupportedError, brief
-from causeway.models.families import gemma, gpt2, llama, mistral, qwen, smollm3
+from causeway.checkpoint.formats.quantized import check_readable
+from causeway.models.families import gemma, gpt2, granite, llama, mistral, olmo, phi, qwen, smollm3
 from causeway.models.program import Program
 from causeway.models.settings import Settings
 
 FAMILIES: dict[str, Callable[[Settings], Program]] = {
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
+    "phi3": phi.phi3,
+    "granite": granite.granite,
+    "olmo2": olmo.olmo2,
+    "olmoe": olmo.olmoe,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "smollm3": smollm3.smollm3,
     "gpt2": gpt2.gpt2,
 }
 
+# Multimodal models that pass text straight to a text model, and that model's usual type.
+_WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    **dict.fromkeys(["idefics3", "smolvlm", "llava", "llava_next"], "llama"),
+}
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    usual = _WRAPPERS.get(str(config.get("model_type")))
+    if not usual or not config.get("text_config"):
+        return config
+    shared = {
+        key: config[key] for key in config.keys() & {"quantization_config", "tie_word_embeddings"}
+    }
+    return {"model_type": usual, **config["text_config"], **shared}
+
 
 def describe(config: Mapping[str, Any]) -> Program:
     """The program that computes a model, if the native runner can do so exactly."""
+    config = text_config(config)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         raise UnsupportedError(f"its architecture is {brief(config.get('model_type'))}")
     settings = Settings(config)
     settings.require("is_causal", True)
+    if quantization := settings.get("quantization_config"):
+        check_readable(quantization)
     program = family(settings)
     settings.check_all_read()
     return program

@@ -18,8 +18,6 @@ from causeway.service.parameters import alternatives_count
 from causeway.service.results import Completion, Delta, Token
 from causeway.service.view import ModelView
 from causeway.text.prompts import Chat
-from causeway.text.reasoning import THINK_START, opens_thinking
-from causeway.text.tools import MARKERS, syntax_of
 from causeway.text.tools.offer import Tools
 from causeway.text.tools.splitter import Splitter
 
@@ -77,18 +75,14 @@ class ChatCall(Call):
         )
         (chat,) = request.prompts
         assert isinstance(chat, Chat)
-        chat = Chat(tools.for_template(chat.messages, template.knows_tools))
         variables = dict(request.parameters.chat_template_kwargs or {})
-        if tools.offered and template.knows_tools:
+        if tools.callable or (tools.offered and template.abilities(True).tools):
             variables["tools"] = tools.offered
-        self._syntax = syntax_of(template.source)
-        grammar = tools.grammar(self._syntax, request.parameters.constraint())
-        request = replace(request, prompts=(chat,), grammar=grammar, markers=MARKERS)
+        self._form = template.reply_format
+        markers = self._vocabulary.special_in(self._form.marks(calls=bool(tools.callable)))
+        grammar = tools.grammar(request.parameters.constraint())
+        request = replace(request, grammar=grammar, markers=markers)
         self.request = request.overriding(chat_template_kwargs=variables)
-        # How a template ends does not depend on what was said, so a short chat tells.
-        self._opens_thinking = THINK_START in template.source and opens_thinking(
-            template.render([{"role": "user", "content": "?"}], variables)
-        )
         self._history = ascii(chat.messages) if tools.callable else ""
         self._splitters: dict[int, Splitter] = {}
 
@@ -108,7 +102,7 @@ class ChatCall(Call):
     def _whole(self, index: int, completion: Completion) -> Json:
         message: Json = {
             "content": None,
-            **self._additions(index, completion.text, completion),
+            **self._additions(index, completion.text, completion, completion.prompt_text),
             "refusal": None,
         }
         if "tool_calls" not in message:
@@ -122,7 +116,11 @@ class ChatCall(Call):
         return found | self._ending(index, completion)
 
     def _piece(self, delta: Delta, first: bool, generation: Generation) -> Json:
-        message = {"content": "", **self._additions(delta.index, delta.text, delta.completion)}
+        prompt = generation.replies[delta.index].prompt.text
+        message = {
+            "content": "",
+            **self._additions(delta.index, delta.text, delta.completion, prompt),
+        }
         found = {
             "delta": {"role": "assistant", **message} if first else message,
             "logprobs": self._logprobs([delta.token] if delta.token else []),
@@ -135,12 +133,10 @@ class ChatCall(Call):
         )
         return {"finish_reason": "tool_calls"} if called else {}
 
-    def _additions(self, index: int, text: str, ending: Completion | None) -> Json:
+    def _additions(self, index: int, text: str, ending: Completion | None, prompt: str) -> Json:
         """What a piece of text adds to a choice's message."""
         if index not in self._splitters:
-            self._splitters[index] = Splitter(
-                self._syntax, self._tools.callable.keys(), self._opens_thinking
-            )
+            self._splitters[index] = Splitter(self._form, self._tools.callable, prompt)
         splitter = self._splitters[index]
         parts = splitter.parts
         sent_reasoning = len(parts.reasoning)

@@ -8,6 +8,7 @@ from causeway.models.program import (
     AddNorm,
     Attend,
     Embed,
+    Experts,
     Linear,
     Norm,
     Operation,
@@ -53,7 +54,7 @@ class Assembler:
             case Linear():
                 return self._linear(op)
             case Attend():
-                norms = (self._norm(norm, shape.head_size) for norm in (op.query_norm, op.key_norm))
+                norms = map(self._norm, (op.query_norm, op.key_norm), shape.norm_widths(op))
                 layer = kernels.AttentionLayer(
                     op.layer, shape.heads, op.scale, op.window, op.cap, self._rope(op.rope), *norms
                 )
@@ -61,6 +62,22 @@ class Assembler:
             case AddNorm():
                 norm = self._norm(op.norm, shape.width)
                 return kernels.AddNorm(Register.BRANCH, Register.HIDDEN, norm)
+            case Experts():
+                return self._experts(op)
+
+    def _experts(self, op: Experts) -> Any:
+        """The router stays in float32: it is small, and rounding it would choose other experts."""
+        count = len(op.experts)
+        width = self._shape.width
+        router = self._weights.take(f"{op.router}.weight", count, width).floats()
+        return self._kernels.Experts(
+            Register.HIDDEN,
+            self._norm(op.norm, width),
+            self._packer.fill(count, width, "F32", [router]),
+            [(self._linear(widen), self._linear(narrow)) for widen, narrow in op.experts],
+            op.chosen,
+            op.normalised,
+        )
 
     def _linear(self, op: Linear) -> Any:
         is_head = op is self._program.head
@@ -75,6 +92,7 @@ class Assembler:
             self._kernels.Activation[op.activation],
             op.gated,
             op.cap,
+            op.scale,
             op.target == Register.HIDDEN and not is_head,
             self._low_ranks(op),
         )
@@ -99,5 +117,7 @@ class Assembler:
 
     def _rope(self, rope: Rope | None) -> Any:
         if rope and rope not in self._ropes:
-            self._ropes[rope] = self._kernels.Rope(rope.frequencies, rope.scale)
+            self._ropes[rope] = self._kernels.Rope(
+                rope.frequencies, rope.long_frequencies, rope.scale
+            )
         return self._ropes[rope] if rope else None

@@ -50,7 +50,7 @@ def _weight_bytes(program: Program, options: Options, stored: str) -> int:
 
 def load(plan: Plan) -> CpuRunner:
     options = plan.options
-    model = Model.open(plan.checkpoint)
+    model = Model.open(plan.checkpoint, exact=options.dtype == "float32")
     # The tensors themselves know their type better than the config does.
     own_bytes = _weight_bytes(model.program, options, model.weights.main_dtype())
     weight_bytes = own_bytes + (plan.draft.needs.weight_bytes if plan.draft else 0)
@@ -105,7 +105,10 @@ def _runner(
     model: Model, packer: Packer, pool: object, cache: object, capacity: Capacity
 ) -> CpuRunner:
     assembled = Assembler(packer.kernels, model, packer).assemble(pool, cache)
-    capacity = replace(capacity, vocabulary=model.program.shape.vocabulary)
+    program = model.program
+    capacity = replace(
+        capacity, vocabulary=program.shape.vocabulary, short_rope_length=program.short_rope_length
+    )
     return CpuRunner(packer.kernels, pool, assembled, capacity)
 
 
@@ -113,6 +116,8 @@ def _should_draft_for_itself(plan: Plan, program: Program, blocks: int) -> bool:
     """By default, where that pays and where the copy fits beside a cache that is full."""
     options = plan.options
     if options.draft_model != "auto" or not options.speculate or options.quantize:
+        return False
+    if program.has_experts:  # each guess would read other experts' weights
         return False
     left = plan.spare() - blocks * plan.needs.block_bytes
     return program.count_weights() >= _SELF_DRAFT_WEIGHTS and program.weight_bytes("int4", 0) < left

@@ -7,11 +7,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from causeway.models.model import Model
-from causeway.models.program import AddNorm, Attend, Embed, Linear, Operation, Register, Rope
+from causeway.models.program import (
+    AddNorm,
+    Attend,
+    Embed,
+    Experts,
+    Linear,
+    Operation,
+    Register,
+    Rope,
+)
 from causeway.runners.gpu.operations import Operations
 from causeway.runners.gpu.quantization import Quantized
-from causeway.runners.gpu.tensors import AttentionLayer, LinearWeights, Loader
+from causeway.runners.gpu.tensors import (
+    AttentionLayer,
+    ExpertWeights,
+    LinearWeights,
+    Loader,
+    NormWeights,
+)
 from causeway.runners.torch.layout import Layout
+from causeway.runners.torch.slots import Slots
 
 
 class Network:
@@ -25,7 +41,13 @@ class Network:
         self._head = loader.linear(self.program.head)
         self.layers = [held for op, held in self._operations if isinstance(op, Attend)]
         ropes = {op.rope for op, _ in self._operations if isinstance(op, Attend) and op.rope}
-        self._frequencies = {r: torch.tensor(r.frequencies, device=self.device) for r in ropes}
+        self._frequencies = {
+            rope: [
+                torch.tensor(one, device=self.device)
+                for one in (rope.frequencies, rope.long_frequencies)
+            ]
+            for rope in ropes
+        }
 
     def _load(self, op: Operation, loader: Loader) -> Any:
         match op:
@@ -37,6 +59,8 @@ class Network:
                 return loader.attention(op)
             case AddNorm():
                 return loader.norm(op.norm, self.program.shape.width)
+            case Experts():
+                return loader.experts(op)
 
     def resize_cache(self, blocks: int) -> None:
         for layer in self.layers:
@@ -47,16 +71,16 @@ class Network:
             layer.keys = theirs.keys
             layer.values = theirs.values
 
-    def hidden_states(self, run: Operations, layout: Layout, adapters: Tensor) -> Tensor:
-        """Of the output rows, after the last norm: [outputs, width]. `adapters` is by slot.
+    def hidden_states(self, run: Operations, layout: Layout, slots: Slots) -> Tensor:
+        """Of the output rows, after the last norm: [outputs, width].
 
         Operations form a chain, so `x` is always the last one's result. What is due to the float32
         residual stream is added by the norm that next reads it.
         """
         shape = (len(layout.tokens), self.program.shape.width)
         residual = x = torch.zeros(shape, device=self.device)
-        rotations = {rope: self._rotation(rope, layout.positions) for rope in self._frequencies}
-        adapters = adapters[layout.slots]
+        rotations = {rope: self._rotation(rope, layout, slots) for rope in self._frequencies}
+        adapters = slots.adapters[layout.slots]
         for op, held in self._operations:
             match op:
                 case Embed():
@@ -65,10 +89,11 @@ class Network:
                     x = x.add(rows, alpha=op.scale)
                 case Linear():
                     if op.source == Register.HIDDEN:
-                        x = run.add_norm(x, residual, held.norm, self.dtype)
-                    x = _linear(run, x, held, adapters)
-                    if op.activation != "NONE":
-                        x = run.activate(x, op.activation, op.gated)
+                        x = self._read_stream(run, x, residual, held.norm)
+                    x = _project(run, x, op, held, adapters)
+                case Experts():
+                    x = run.add_norm(x, residual, held.norm, self.dtype)
+                    x = _mix(run, x, op, held, adapters)
                 case Attend():
                     x = _attend(run, x, op, held, rotations[op.rope] if op.rope else None, layout)
                     if held is self.layers[-1] and layout.outputs is not None:
@@ -79,17 +104,58 @@ class Network:
                     x = run.add_norm(x, None, held, torch.float32)
         return run.add_norm(x, residual, self._head.norm, self.dtype)
 
+    def _read_stream(
+        self, run: Operations, x: Tensor, residual: Tensor, norm: NormWeights | None
+    ) -> Tensor:
+        if norm:
+            return run.add_norm(x, residual, norm, self.dtype)
+        return residual.add_(x).to(self.dtype, copy=True)
+
     def logits(self, run: Operations, hidden: Tensor, adapters: Tensor) -> Tensor:
         """In float32. `adapters` is by row."""
-        logits = _linear(run, hidden, self._head, adapters).float()
+        logits = _project(run, hidden, self.program.head, self._head, adapters).float()
         cap = self.program.head.cap
         return (logits / cap).tanh_().mul_(cap) if cap else logits
 
-    def _rotation(self, rope: Rope, positions: Tensor) -> Tensor:
-        angles = positions[:, None] * self._frequencies[rope]
+    def _rotation(self, rope: Rope, layout: Layout, slots: Slots) -> Tensor:
+        frequencies, long = self._frequencies[rope]
+        if rope.long_frequencies:
+            frequencies = long.where(slots.long_rope[layout.slots, None], frequencies)
+        angles = layout.positions[:, None] * frequencies
         cos = angles.cos()
         sin = angles.sin()
-        return (torch.cat([cos, cos, -sin, sin], 1) * rope.scale).view(len(positions), 2, -1)
+        rotation = (torch.cat([cos, cos, -sin, sin], 1) * rope.scale).view(len(angles), 2, -1)
+        if still := self.program.shape.head_size - rotation.shape[2]:
+            rotation = functional.pad(rotation, (0, still))
+            rotation[:, 0, -still:] = 1
+        return rotation
+
+
+def _project(
+    run: Operations, x: Tensor, op: Linear, weights: LinearWeights, adapters: Tensor
+) -> Tensor:
+    x = _linear(run, x, weights, adapters)
+    if op.activation != "NONE":
+        x = run.activate(x, op.activation, op.gated)
+    return x if op.scale == 1 else x.mul_(op.scale)
+
+
+def _mix(run: Operations, x: Tensor, op: Experts, held: ExpertWeights, adapters: Tensor) -> Tensor:
+    """The host waits to learn each expert's number of rows, and runs those that have any."""
+    weights, chosen = functional.linear(x.float(), held.router).softmax(1).topk(op.chosen)
+    if op.normalised:
+        weights /= weights.sum(1, keepdim=True)
+    counts = chosen.flatten().bincount(minlength=len(op.experts)).tolist()
+    mixed = torch.zeros(x.shape, device=x.device)
+    routes = chosen.flatten().argsort(stable=True).split(counts)
+    for route, linears, matrices in zip(routes, op.experts, held.experts, strict=True):
+        if len(route):
+            rows = route // op.chosen
+            y = x[rows]
+            for linear, matrix in zip(linears, matrices, strict=True):
+                y = _project(run, y, linear, matrix, adapters)
+            mixed.index_add_(0, rows, y * weights.flatten()[route, None])
+    return mixed
 
 
 def _linear(run: Operations, x: Tensor, weights: LinearWeights, adapters: Tensor) -> Tensor:
@@ -113,6 +179,11 @@ def _attend(
     rotation: Tensor | None,
     layout: Layout,
 ) -> Tensor:
+    first = 0
+    for norm in layer.wide_norms:
+        part = qkv[:, first : first + len(norm.weight)]
+        part.copy_(run.add_norm(part.contiguous(), None, norm, qkv.dtype))
+        first += len(norm.weight)
     query = run.rope_and_store(qkv, layer, rotation, layout.places)
     attended = run.attention(query, layer.keys, layer.values, layout, op.scale, op.window, op.cap)
     return attended.flatten(1)

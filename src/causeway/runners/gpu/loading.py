@@ -42,10 +42,13 @@ class _Loaded:
 
     @classmethod
     def of(cls, plan: Plan, dtype: torch.dtype) -> "_Loaded":
-        model = Model.open(plan.checkpoint)
+        model = Model.open(plan.checkpoint, exact=dtype == torch.float32)
         device = torch.device(plan.device)
         bits = _BITS[plan.options.quantize]
-        rung = climb(Trial(model.program, plan.device, _name(dtype), bits, highest_rung(device)))
+        highest = highest_rung(device)
+        if model.program.has_experts:  # the host reads which experts are chosen
+            highest = min(highest, Rung.TRITON)
+        rung = climb(Trial(model.program, plan.device, _name(dtype), bits, highest))
         if rung is None:
             raise UnsupportedError("the native runner fails its self-check on this GPU")
         loader = Loader(model, device, dtype, bits, plan.loaded)
@@ -60,7 +63,12 @@ class _Loaded:
         return triton_operations(has_fast_dot(self.network.device))
 
     def runner(self, capacity: Capacity) -> GpuRunner:
-        capacity = replace(capacity, vocabulary=self.network.program.shape.vocabulary)
+        program = self.network.program
+        capacity = replace(
+            capacity,
+            vocabulary=program.shape.vocabulary,
+            short_rope_length=program.short_rope_length,
+        )
         return GpuRunner(self.network, self.operations, capacity, self.rung is Rung.GRAPHS)
 
 

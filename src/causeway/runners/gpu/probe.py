@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.model import Model
-from causeway.models.program import Attend, Embed, Operation, Program
+from causeway.models.program import Attend, Embed, Experts, Operation, Program
 from causeway.models.weights import Weights
 from causeway.runners.base import BLOCK, Capacity, Chunk, Query, Rules, blocks_for
 from causeway.runners.gpu.forward import Network
@@ -55,7 +55,10 @@ def abridged(program: Program) -> Program:
         attend = next(op for op in layer if isinstance(op, Attend))
         kinds.setdefault((attend.window, attend.rope is None), layer)
     operations: list[Operation] = [replace(op, rows=_VOCABULARY) for op in embeds]
-    operations += [op for layer in kinds.values() for op in layer]
+    for op in (op for layer in kinds.values() for op in layer):
+        if isinstance(op, Experts):  # all that are kept are chosen, so rounding changes no choice
+            op = replace(op, experts=op.experts[:2], chosen=len(op.experts[:2]))
+        operations.append(op)
     shape = replace(program.shape, vocabulary=_VOCABULARY, layers=len(kinds))
     return Program(shape, operations, replace(program.head, parts={"head": _VOCABULARY}), False)
 

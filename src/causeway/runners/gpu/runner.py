@@ -72,4 +72,4 @@ class GpuRunner:
             return DeviceStep(self.device, tiles, results)
 
     def _forward(self, layout: Layout) -> Tensor:
-        return self.network.hidden_states(self._run, layout, self._slots.adapters)
+        return self.network.hidden_states(self._run, layout, self._slots)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from causeway.checkpoint import tensors as stored
 from causeway.models.model import Model
-from causeway.models.program import Attend, Embed, Linear, Norm
+from causeway.models.program import Attend, Embed, Experts, Linear, Norm
 from causeway.runners.base import BLOCK
 from causeway.runners.gpu.quantization import Quantized
 
@@ -45,6 +45,13 @@ class LinearWeights:
     low_rank: LowRank | None
 
 
+@dataclass(frozen=True)
+class ExpertWeights:
+    norm: NormWeights
+    router: Tensor  # float32
+    experts: list[tuple[LinearWeights, LinearWeights]]
+
+
 @dataclass
 class AttentionLayer:
     heads: int
@@ -52,6 +59,8 @@ class AttentionLayer:
     values: Tensor
     query_norm: NormWeights | None
     key_norm: NormWeights | None
+    rotary: int | None = None  # how many of a head's dimensions rotate, if not all
+    wide_norms: tuple[NormWeights, ...] = ()  # over all queries, and over all keys
 
     def resize(self, blocks: int) -> None:
         self.keys = self.keys.new_zeros(blocks * BLOCK, *self.keys.shape[1:])
@@ -96,11 +105,23 @@ class Loader:
         empty = torch.empty(
             0, shape.key_heads, shape.head_size, dtype=self.dtype, device=self.device
         )
-        norms = (
-            self.norm(norm, shape.head_size) if norm else None
-            for norm in (op.query_norm, op.key_norm)
+        pairs = zip((op.query_norm, op.key_norm), shape.norm_widths(op), strict=True)
+        query_norm, key_norm = (self.norm(norm, width) if norm else None for norm, width in pairs)
+        rotary = 2 * len(op.rope.frequencies) if op.rope else None
+        if op.norms_span_heads and query_norm and key_norm:
+            return AttentionLayer(
+                shape.heads, empty, empty, None, None, rotary, (query_norm, key_norm)
+            )
+        return AttentionLayer(shape.heads, empty, empty, query_norm, key_norm, rotary)
+
+    def experts(self, op: Experts) -> ExpertWeights:
+        width = self._shape.width
+        router = self._take(f"{op.router}.weight", len(op.experts), width).floats()
+        return ExpertWeights(
+            self.norm(op.norm, width),
+            self._send(router, torch.float32),
+            [(self.linear(widen), self.linear(narrow)) for widen, narrow in op.experts],
         )
-        return AttentionLayer(shape.heads, empty, empty, *norms)
 
     def norm(self, norm: Norm, width: int) -> NormWeights:
         weight, bias = self._model.weights.of_norm(norm, width)

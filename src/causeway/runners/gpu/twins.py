@@ -33,7 +33,11 @@ def rope_and_store(
     def prepared(x: Tensor, norm: NormWeights | None) -> Tensor:
         x = add_norm(x, None, norm, torch.float32) if norm else x
         if rotation is not None:
-            x = x * rotation[:, :1] + x.roll(size // 2, 2) * rotation[:, 1:]
+            rotary = layer.rotary or size
+            partners = x[..., :rotary].roll(rotary // 2, 2)
+            if rotary < size:
+                partners = functional.pad(partners, (0, size - rotary))
+            x = x * rotation[:, :1] + partners * rotation[:, 1:]
         return x.to(qkv.dtype)
 
     layer.keys[places] = prepared(key, layer.key_norm)

@@ -22,6 +22,7 @@ class Slots(dict[int, Slot]):
         self.device = device
         self.block_table = torch.zeros(count, blocks_for(context), dtype=torch.int32, device=device)
         self.adapters = torch.zeros(count, dtype=torch.int32, device=device)
+        self.long_rope = torch.zeros(count, dtype=torch.bool, device=device)
         # [slots, positions]: each sequence's tokens. It widens with the longest.
         self.history = torch.zeros(count, BLOCK, dtype=torch.int32, device=device)
 
@@ -34,6 +35,7 @@ class Slots(dict[int, Slot]):
             )
         self[slot] = Slot(rules, biases)
         self.adapters[slot].fill_(rules.adapter)
+        self.long_rope[slot].fill_(rules.long_rope)
         if tokens:
             self.reserve(len(tokens))
             self.history[slot, : len(tokens)] = self._send(tokens, torch.int32)

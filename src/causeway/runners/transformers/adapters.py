@@ -9,6 +9,7 @@ import torch
 from causeway.base.errors import LoadError, install_hint
 from causeway.checkpoint.adapter import Adapter, base_name
 from causeway.runners.transformers.loading import explained
+from causeway.runners.transformers.renaming import under_own_names
 
 try:
     import peft
@@ -72,16 +73,15 @@ class Adapters:
                 output[..., rows, :] += change * layer.scaling[name]
 
     def _load(self, model: Any, adapter: Adapter, name: str, alone: bool) -> None:
-        path = str(adapter.folder.path)
-        saved = peft.load_peft_weights(path, device="cpu")
-        if alone:
-            _resize_embeddings(model, saved)
-        else:
-            _check_leaves_base_alone(model, adapter, saved)
-        if self._peft is None:
-            self._peft = peft.PeftModel.from_pretrained(model, path, name)
-        else:
-            self._peft.load_adapter(path, name)
+        with under_own_names(model, adapter) as (path, saved):
+            if alone:
+                _resize_embeddings(model, saved, adapter.least_vocabulary)
+            else:
+                _check_leaves_base_alone(model, adapter, saved)
+            if self._peft is None:
+                self._peft = peft.PeftModel.from_pretrained(model, path, name)
+            else:
+                self._peft.load_adapter(path, name)
         # PEFT passes over tensors that it has no place for.
         known = peft.get_peft_model_state_dict(
             self._peft, adapter_name=name, save_embedding_layers=False
@@ -101,12 +101,14 @@ def _is_plain(name: str, layer: Any) -> bool:
     )
 
 
-def _resize_embeddings(model: Any, saved: Mapping[str, torch.Tensor]) -> None:
+def _resize_embeddings(model: Any, saved: Mapping[str, torch.Tensor], least: int) -> None:
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     names = {f"{name}.weight" for name, module in model.named_modules() if module in tables}
     for key, tensor in saved.items():
         if base_name(key) in names and len(tensor) != len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
+    if least > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(least)
 
 
 def _check_leaves_base_alone(
@@ -118,6 +120,7 @@ def _check_leaves_base_alone(
     }
     own = adapter.config.get("modules_to_save") or []
     rewrites = str(adapter.config.get("init_lora_weights")).startswith(("pissa", "olora", "corda"))
+    rewrites |= adapter.least_vocabulary > len(model.get_input_embeddings().weight)
     for key, tensor in saved.items():
         shared = base.get(base_name(key))
         copied = shared is not None and any(f"{module}." in key for module in own)

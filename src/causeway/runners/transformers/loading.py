@@ -1,19 +1,20 @@
 """Loading a checkpoint through transformers."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import accelerate
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError, brief, first_line
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
-from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
+from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
 from causeway.runners.base import BLOCK
 from causeway.runners.plan import Needs
@@ -66,6 +67,13 @@ def load_config(checkpoint: Checkpoint, options: Options) -> Any:
     return config
 
 
+def _model_class(config: Any) -> Any:
+    """Some multimodal wrappers, such as Mistral 3's, are not listed as causal language models."""
+    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_wrapper and not is_listed else AutoModelForCausalLM
+
+
 def _arguments(
     checkpoint: Checkpoint, config: Any, options: Options, device: str
 ) -> dict[str, Any]:
@@ -84,7 +92,7 @@ def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Nee
     config = load_config(checkpoint, options)
     with explained(checkpoint.folder.name), accelerate.init_empty_weights():
         arguments = _arguments(checkpoint, config, options, device)
-        model = AutoModelForCausalLM.from_config(config, **arguments)
+        model = _model_class(config).from_config(config, **arguments)
         model.tie_weights()
     text = config.get_text_config()
     size = model.dtype.itemsize
@@ -104,18 +112,17 @@ def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Nee
     )
 
 
-def _fetch_weights(folder: Folder) -> None:
+def _renaming(folder: Folder) -> dict[str, Any]:
+    """It fetches the weights too, and explains a damaged file better than transformers would."""
     try:
-        read_tensors(folder)  # which explains a damaged file better than transformers would
+        names = read_tensors(folder)
     except UnsupportedError:
-        folder.fetch("pytorch_model*.bin")
-        files = list(folder.path.glob("pytorch_model*.bin"))
-        if not files:
-            raise LoadError(
-                f"{folder.name} has no model.safetensors or pytorch_model.bin: put its weights in"
-            ) from None
-        for path in files:
-            refuse_lfs_pointer(path)
+        raise LoadError(
+            f"{folder.name} has no model.safetensors or pytorch_model.bin: put its weights in"
+        ) from None
+    found = (re.match(r"((module|_orig_mod)\.)+", name) for name in names)
+    prefixes = {f"^{re.escape(prefix[0])}": "" for prefix in found if prefix}
+    return {"key_mapping": prefixes} if prefixes else {}
 
 
 def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict[str, Any]:
@@ -133,14 +140,15 @@ def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict
 def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
     name = checkpoint.folder.name
     config = load_config(checkpoint, options)
-    _fetch_weights(checkpoint.base)
+    renaming = _renaming(checkpoint.base)
     with explained(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _model_class(config).from_pretrained(
             checkpoint.base.path,
             config=config,
             device_map="auto" if device == "cuda" else {"": device},
             weights_only=True,
             output_loading_info=True,
+            **renaming,
             **_bitsandbytes(checkpoint, options, device),
             **_arguments(checkpoint, config, options, device),
         )

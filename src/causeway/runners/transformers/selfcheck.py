@@ -42,7 +42,8 @@ class SelfCheck:
         self._forward = forward
         self._device = device
         self._texts = [[(7 * n + 13 * at * at) % vocabulary for at in range(n)] for n in (11, 6)]
-        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+        is_exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+        self._tolerance = 1e-3 if is_exact else 0.1
         self._expected = [
             model(input_ids=torch.tensor([text], device=device), use_cache=False, return_dict=True)
             .logits[0, -2:]

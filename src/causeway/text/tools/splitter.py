@@ -1,16 +1,39 @@
-"""Splitting a reply into reasoning, content and tool calls, as it streams.
+"""Splitting a reply into reasoning, content and tool calls, as it streams."""
 
-It reads a character at a time, so the result cannot depend on where the pieces were cut.
-"""
-
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from causeway.text.reasoning import THINK_END, THINK_START
-from causeway.text.stops import Cutter, partial_match
-from causeway.text.tools import SYNTAXES
-from causeway.text.tools.syntax import Output, Parser, Syntax, ToolCall
+from causeway.text import reasoning
+from causeway.text.reasoning import Thinking
+from causeway.text.stops import Cutter
+from causeway.text.tools import channels, samples
+from causeway.text.tools.arguments import Calls, ToolCall
+from causeway.text.tools.reader import Reader, Reading
+from causeway.text.tools.syntax import Syntax, learn
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """How a template's model writes its thoughts and its calls."""
+
+    thinking: Thinking | None = None
+    sample: str | None = None  # the calls of `samples.py`
+
+    @property
+    def thoughts(self) -> list[Thinking]:
+        return [*filter(None, [self.thinking]), reasoning.USUAL]
+
+    @property
+    def syntaxes(self) -> list[Syntax]:
+        own = [self.sample] if self.sample and self.thinking != reasoning.CHANNELS else []
+        return list(filter(None, map(learn, [*own, *samples.USUAL])))
+
+    def marks(self, calls: bool) -> str:
+        """A text with every token that must stay in a reply to be parsed, though it is special."""
+        marks = [mark for thinking in self.thoughts for mark in (thinking.start, thinking.end)]
+        marks += [channels.MARKS] * (self.thinking == reasoning.CHANNELS)
+        return "".join(marks + [syntax.sample for syntax in (self.syntaxes if calls else ())])
 
 
 @dataclass
@@ -23,74 +46,74 @@ class Parts:
 class Splitter:
     """`parts` only ever grows. What looks like a call but names none of `tools` stays content."""
 
-    def __init__(self, syntax: Syntax, tools: Collection[str], thinking: bool) -> None:
-        """`syntax` is the template's. A fine-tune may have learnt another, so all are read."""
+    def __init__(self, form: ReplyFormat, tools: Mapping[str, Any], prompt_end: str = "") -> None:
+        """`tools` has each one's schema. A thought may have been opened by the prompt's end."""
         self.parts = Parts()
-        self._syntax = syntax
-        self._output = Output(tools, self.parts.calls, self._say)
-        self._by_opener = {one.opener: one for one in (*SYNTAXES, syntax) if tools}
-        self._state: Callable[[str], None] = self._thinking if thinking else self._starting
-        self._may_think = not thinking
-        self._reasoning = Cutter([THINK_END], "both")
+        self._form = form
+        self._syntaxes = form.syntaxes if tools else []
+        self._calls = Calls(tools, self.parts.calls)
+        self._reasoning = Cutter((), "both")
         self._content = Cutter((), "both" if tools else "none")
-        self._parser: Parser | None = None
-        self._held = ""
+        self._reader = Reader()
+        self._reading = self._read(prompt_end)
 
     def add(self, text: str) -> None:
-        for char in text:
-            if self._parser is None:
-                self._state(char)
-            elif (rest := self._parser.add(char)) is not None:
-                self._parser = None
-                self._switch(self._speaking, rest)
+        self._reader.text += text
+        next(self._reading, None)
 
     def finish(self) -> None:
-        if self._parser:
-            self._parser.finish()
-        self._say(self._held)
-        self._parser = None
-        self._held = ""
+        self._reader.ended = True
+        next(self._reading, None)
         self.parts.reasoning += self._reasoning.flush()
         self.parts.content += self._content.flush()
+
+    def _think(self, text: str) -> None:
+        self.parts.reasoning += self._reasoning.add(text)
 
     def _say(self, text: str) -> None:
         self.parts.content += self._content.add(text)
 
-    def _switch(self, state: Callable[[str], None], replay: str = "") -> None:
-        self._state = state
-        self._held = ""
-        self.add(replay)
+    def _read(self, prompt_end: str) -> Reading[None]:
+        reader = self._reader
+        if self._form.thinking == reasoning.CHANNELS:
+            yield from channels.read_channels(reader, self._calls, self._think, self._answer)
+        elif thinking := (yield from self._thought_begun(prompt_end)):
+            yield from reader.up_to([thinking.end], self._think)
+            yield from reader.take_text(thinking.end)
+            yield from reader.skip()
+        yield from self._answer([])
 
-    def _starting(self, char: str) -> None:
-        self._held += char
-        begun = self._held.lstrip()
-        has_tools = bool(self._by_opener)
-        if self._may_think and begun == THINK_START:
-            self._switch(self._thinking)
-        elif (
-            not begun
-            or (self._may_think and THINK_START.startswith(begun))
-            or (has_tools and begun == "[")
-        ):
-            return
-        elif has_tools and re.match(r"\{|\[[\s{]", begun):
-            self._parser = self._syntax.parser(self._output, opened="")
-            self._switch(self._speaking, begun)
-        else:
-            self._switch(self._speaking, self._held if self._may_think else begun)
+    def _thought_begun(self, prompt_end: str) -> Reading[Thinking | None]:
+        for thinking in self._form.thoughts:
+            if thinking.is_open(prompt_end):
+                return thinking
+        yield from self._reader.skip()
+        for thinking in self._form.thoughts:
+            if (yield from self._reader.take_text(thinking.start)):
+                return thinking
+        self._reader.at = 0
+        return None
 
-    def _thinking(self, char: str) -> None:
-        self.parts.reasoning += self._reasoning.add(char)
-        if self._reasoning.stop:
-            self._may_think = False
-            self._switch(self._starting)
+    def _answer(self, ends: list[str]) -> Reading[None]:
+        """Content and calls, up to one of `ends`."""
+        reader = self._reader
+        yield from self._try([syntax for syntax in self._syntaxes if not syntax.opener], 0)
+        openers = [syntax.opener for syntax in self._syntaxes if syntax.opener]
+        while (yield from reader.up_to([*openers, *ends], self._say)):
+            if reader.text.startswith(tuple(ends), reader.at):
+                return
+            char = reader.text[reader.at]
+            yield from self._try([one for one in self._syntaxes if one.opener[:1] == char], 1)
 
-    def _speaking(self, char: str) -> None:
-        self._held += char
-        # With a character added to each opener, a whole one counts as a partial match too.
-        ready = partial_match(self._held, [f"{opener}?" for opener in self._by_opener])
-        self._say(self._held[:ready])
-        self._held = self._held[ready:]
-        if syntax := self._by_opener.get(self._held):
-            self._parser = syntax.parser(self._output, opened=self._held)
-            self._held = ""
+    def _try(self, syntaxes: Sequence[Syntax], least: int) -> Reading[None]:
+        """What none of them reads as calls is content: at `least` so many characters."""
+        reader = self._reader
+        start = reader.at
+        furthest = start + least
+        for syntax in syntaxes:
+            reader.at = start
+            if (yield from syntax.read(reader, self._calls)):
+                return
+            furthest = max(furthest, reader.at)
+        self._say(reader.text[start:furthest])
+        reader.at = furthest

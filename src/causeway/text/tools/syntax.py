@@ -1,49 +1,112 @@
-"""What one model family's way of writing tool calls must provide."""
+"""One way of writing tool calls, learnt from how it writes the sample calls."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+import functools
+import re
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from causeway.text.grammars import Grammar
+from causeway.text.tools.arguments import AsJson, AsKeywords, Calls, InTags, WithQuoteMark
+from causeway.text.tools.json_calls import NAME_KEYS, AsObjects
+from causeway.text.tools.reader import ANY, NAME, Pattern, Reader, Reading
+from causeway.text.tools.samples import ARGUMENTS, CALL_IDS, NAMES, UNIT, shared_units
+
+(_KEY, _STRING), (_OTHER_KEY, _NUMBER) = ((key, str(value)) for key, value in ARGUMENTS.items())
+_JSON = rf'\{{\s*"{_KEY}":\s*"{_STRING}",\s*"{_OTHER_KEY}":\s*{_NUMBER}\s*\}}'
+_NAMED = rf'"(?:{"|".join(NAME_KEYS)})":\s*"{NAME}"'
+_OBJECTS = rf"(?:\[\s*)?(?:\{{[^{{}}]*{_NAMED}[^{{}}]*{_JSON}[^{{}}]*\}}[\s,;\]]*)+"
+_KEYWORDS = rf"\({_KEY}=.{_STRING}.,\s*{_OTHER_KEY}={_NUMBER}\)"
+_QUOTED = rf"\{{{_KEY}:(<[^<>]+>){_STRING}<[^<>]+>,{_OTHER_KEY}:{_NUMBER}\}}"
+_TAGGED = rf"{_KEY}(.+?){_STRING}(.+?){_OTHER_KEY}(.+?){_NUMBER}(.*)"
 
 
-@dataclass
-class ToolCall:
-    name: str
-    arguments: str = ""  # JSON, which grows as it streams
+class Arguments(Protocol):
+    def read(self, reader: Reader, calls: Calls, name: str) -> Reading[None]:
+        """Adds a call to `calls`, if one stands here."""
 
 
 @dataclass(frozen=True)
-class Output:
-    """Where a parser puts what it finds."""
+class Syntax:
+    """Calls are written as: head, arguments, then between and arguments for each more, tail."""
 
-    tools: Collection[str]  # a call of any other name is content
-    calls: list[ToolCall]
-    say: Callable[[str], None]  # takes content
+    sample: str
+    opener: str  # how the head starts; empty if calls can stand only at the start of a reply
+    head: Pattern
+    arguments: Arguments
+    between: Pattern
+    tail: list[Pattern]  # a model may stop after any of these
+
+    def read(self, reader: Reader, calls: Calls) -> Reading[bool]:
+        """Whether calls stand here. If not, the reader is left past what only looked like one."""
+        if not (yield from self._call(self.head, reader, calls)):
+            return False
+        end = reader.at
+        while (yield from self._call(self.between, reader, calls)):
+            end = reader.at
+        reader.at = end
+        for unit in self.tail:
+            if not (yield from reader.take(unit)):
+                break
+        return True
+
+    def _call(self, before: Pattern, reader: Reader, calls: Calls) -> Reading[bool]:
+        count = len(calls.made)
+        if found := (yield from reader.take(before)):
+            name = found.groupdict().get("name")
+            if name in calls.tools or isinstance(self.arguments, AsObjects):
+                yield from self.arguments.read(reader, calls, name or "")
+        return len(calls.made) > count
 
 
-class Parser(Protocol):
-    """Reads the calls that follow an opener, a character at a time."""
+@functools.lru_cache(maxsize=64)
+def learn(sample: str) -> Syntax | None:
+    text = re.sub("|".join(NAMES), NAME, sample)
+    text = re.sub(rf"{'|'.join(CALL_IDS)}|(?<![\w])\d(?![\w])", ANY, text)
+    found = _arguments(text)
+    if found is None:
+        return None
+    arguments, spelling = found
+    head, *middle, tail = re.split(spelling, text)
+    if NAME not in head and not isinstance(arguments, AsObjects):
+        return None
+    opener = re.match(rf"\s*([^\s{NAME}{ANY}]*)", head)[1]  # type: ignore[index]
+    return Syntax(
+        sample,
+        opener if len(opener) > 1 else "",
+        Pattern(head),
+        arguments,
+        Pattern(middle[0] if middle else tail + head),
+        [Pattern(unit) for unit in UNIT.findall(tail) if unit.strip()],
+    )
 
-    def add(self, char: str) -> str | None:
-        """None while it reads on. After the calls, the text that it read past them."""
 
-    def finish(self) -> None:
-        """Called if the reply ends while it is still reading."""
+def _arguments(text: str) -> tuple[Arguments, str] | None:
+    """How they are read, and a regular expression without groups for the sample's."""
+    if re.search(_OBJECTS, text):
+        return AsObjects(), _OBJECTS
+    if re.search(_JSON, text):
+        return AsJson(), _JSON
+    if re.search(_KEYWORDS, text):
+        return AsKeywords(), _KEYWORDS
+    if found := re.search(_QUOTED, text):
+        return WithQuoteMark(found[1]), re.escape(found[0])
+    found = re.search(_TAGGED, text, re.S)
+    return _in_tags(found) if found else None
 
 
-class Syntax(ABC):
-    opener: str
-    markers: tuple[str, ...]  # every tag that it has, the opener among them
-
-    def recognises(self, template: str) -> bool:
-        return self.opener in template
-
-    @abstractmethod
-    def parser(self, output: Output, opened: str) -> Parser:
-        """`opened` is the opener, or nothing for a reply that starts with a call."""
-
-    @abstractmethod
-    def grammar(self, tools: Mapping[str, Any], several: bool) -> Grammar:
-        """Forces a call of one of `tools`, which have their parameters' schemas by name."""
+def _in_tags(found: re.Match[str]) -> tuple[Arguments, str] | None:
+    after_key, joint, after_other_key, rest = (
+        re.sub(f"{_KEY}|{_OTHER_KEY}", NAME, part) for part in found.groups()
+    )
+    closing = shared_units(joint, rest).rstrip()
+    before_key = joint[len(closing) :].strip()
+    # A word that differs between the two arguments names the value's type.
+    units = [re.findall(r"\w+|\S", part) for part in (after_key, after_other_key)]
+    if not closing or len(units[0]) != len(units[1]):
+        return None
+    opening = "".join(a if a == b else ANY for a, b in zip(*units, strict=True))
+    padding = after_key[len(after_key.rstrip()) :]
+    whole = found.string[found.start() : found.start(4)] + closing.replace(NAME, _OTHER_KEY)
+    spelling = rf"{re.escape(before_key)}\s*{re.escape(whole)}"
+    if not re.search(spelling, found.string):
+        return None
+    return InTags(Pattern(before_key + NAME + opening), padding, closing), spelling

@@ -19,11 +19,12 @@ def _prepare_heads(
     epsilon: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
     PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     dims = tl.arange(0, PADDED)[None, :]
-    partners = (dims + SIZE // 2) % SIZE  # the dimension that each one rotates with
+    partners = (dims + ROTARY // 2) % ROTARY  # the dimension that each one rotates with
     for first in range(0, HEADS, AT_ONCE):
         heads = first + tl.arange(0, AT_ONCE)[:, None]
         inside = (heads < HEADS) & (dims < SIZE)
@@ -53,6 +54,7 @@ def _rope_and_store(
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
     PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
@@ -60,17 +62,26 @@ def _rope_and_store(
     source = qkv_ptr + row * (HEADS + 2 * KEY_HEADS) * SIZE
     target = query_ptr + row * HEADS * SIZE
     _prepare_heads(
-        source, target, query_norm_ptr, rotation_ptr, epsilon, HEADS, SIZE, PADDED, AT_ONCE
+        source, target, query_norm_ptr, rotation_ptr, epsilon, HEADS, SIZE, ROTARY, PADDED, AT_ONCE
     )
     place = tl.load(places_ptr + row) * KEY_HEADS * SIZE
     source += HEADS * SIZE
     target = keys_ptr + place
     _prepare_heads(
-        source, target, key_norm_ptr, rotation_ptr, epsilon, KEY_HEADS, SIZE, PADDED, AT_ONCE
+        source,
+        target,
+        key_norm_ptr,
+        rotation_ptr,
+        epsilon,
+        KEY_HEADS,
+        SIZE,
+        ROTARY,
+        PADDED,
+        AT_ONCE,
     )
     source += KEY_HEADS * SIZE
     target = values_ptr + place
-    _prepare_heads(source, target, None, None, epsilon, KEY_HEADS, SIZE, PADDED, AT_ONCE)
+    _prepare_heads(source, target, None, None, epsilon, KEY_HEADS, SIZE, ROTARY, PADDED, AT_ONCE)
 
 
 def rope_and_store(
@@ -88,6 +99,7 @@ def rope_and_store(
         HEADS=layer.heads,
         KEY_HEADS=key_heads,
         SIZE=size,
+        ROTARY=layer.rotary or size,
         PADDED=padded,
         AT_ONCE=_HEADS_AT_ONCE,
         num_warps=8 if padded > 128 else 4,

@@ -1,0 +1,68 @@
+"""PyTorch's .bin files, read by torch, which is let run none of their code."""
+
+import importlib.util
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from causeway.base.errors import LoadError, first_line
+from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
+from causeway.checkpoint.formats.shards import files_of
+from causeway.checkpoint.tensors import RAW, Tensor
+
+_DTYPES = {
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "uint8": "U8",
+    "int8": "I8",
+    "float8_e4m3fn": "F8_E4M3",
+}
+
+
+@dataclass(frozen=True)
+class _Mapped(Tensor):
+    place: tuple[Path, str]
+    values: Any = field(compare=False)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        import torch
+
+        rows = self.values.detach().reshape(-1, *self.shape[1:])[start : self.clipped(stop)]
+        return np.array(rows.contiguous().view(torch.uint8).numpy()).view(RAW[self.dtype])
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    import torch
+
+    refuse_lfs_pointer(path)
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {
+            name: _Mapped(
+                _DTYPES.get(kind := str(one.dtype).removeprefix("torch."), kind),
+                tuple(one.shape),
+                (path, name),
+                one,
+            )
+            for name, one in saved.items()
+            if isinstance(one, torch.Tensor)
+        }
+    except Exception as error:  # pickle's, zipfile's and torch's own
+        raise LoadError(
+            f"cannot load {path} as tensors alone ({first_line(error)}): "
+            "copy it again, or save the model as safetensors"
+        ) from None
+
+
+def read(folder: Folder, stem: str) -> dict[str, Tensor] | None:
+    if not importlib.util.find_spec("torch"):
+        return None
+    files = files_of(folder, "pytorch_model.bin" if stem == "model" else f"{stem}.bin")
+    return (
+        {name: one for path in files for name, one in _read_file(path).items()} if files else None
+    )
