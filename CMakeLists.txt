@@ -1,5 +1,5 @@
-# Builds csrc/ once for each instruction set, as separate modules. Code compiled for one set is then
-# never linked with code for another, and Python imports only what the CPU can run.
+# Builds a module for each instruction set. It holds no code for any that its own does not include,
+# and Python imports only what the CPU can run.
 cmake_minimum_required(VERSION 3.18...3.30)
 project(causeway LANGUAGES NONE)
 
@@ -38,21 +38,60 @@ else()
   set(builds portable)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
-set_source_files_properties(csrc/bindings.cpp csrc/checks.cpp PROPERTIES COMPILE_OPTIONS -O1)
-foreach(build IN LISTS builds)
-  set(module _${build})
-  nanobind_add_module(${module} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN causeway${module} ${sources})
-  target_compile_features(${module} PRIVATE cxx_std_20)
-  target_compile_definitions(${module} PRIVATE CAUSEWAY_MODULE=${module})
+# What an instruction set adds changes few of the sources. The rest are its predecessor's.
+set(sources_any bindings checks pool)
+set(sources_float matmul_float model sampler)
+set(sources_integer matmul_quantized matrix quantized)
+set(sources_bf16 attention matmul)
+foreach(part float bf16)
+  set(${part}_of_neon_dot neon)
+  set(${part}_of_avx512_vnni avx512)
+endforeach()
+set(float_of_avx512_bf16 avx512)
+set(integer_of_avx512_bf16 avx512_vnni)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(CAUSEWAY_SANITIZE)
+  set(sanitize -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+endif()
+
+# Compiles a part's sources as one file, since reading the headers takes much of the time.
+function(add_part part build)
+  set(target ${part}_${build})
+  if(TARGET ${target})
+    return()
+  endif()
+  list(TRANSFORM sources_${part} REPLACE ".+" "csrc/\\0.cpp" OUTPUT_VARIABLE sources)
+  add_library(${target} OBJECT ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
   # Left to fuse multiplies and adds as it likes, a compiler could round a row differently in
   # different tiles, and results would depend on the batch.
-  target_compile_options(${module} PRIVATE ${flags_${build}} -ffp-contract=off -fno-math-errno -Wall -Wextra
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)  # GCC 12 faults its own intrinsics
-  target_link_libraries(${module} PRIVATE Threads::Threads)
-  if(CAUSEWAY_SANITIZE)
-    target_compile_options(${module} PRIVATE -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-    target_link_options(${module} PRIVATE -fsanitize=address,undefined)
+  target_compile_options(${target} PRIVATE ${flags_${build}} -ffp-contract=off -fno-math-errno -Wall -Wextra
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized -Wno-subobject-linkage>  # GCC 12 faults its own intrinsics
+    $<$<STREQUAL:${build},portable>:-O2> $<$<STREQUAL:${part},any>:-O1> ${sanitize})
+  if(part STREQUAL any)
+    target_link_libraries(${target} PRIVATE nanobind-static)
   endif()
+endfunction()
+
+foreach(build IN LISTS builds)
+  set(module _${build})
+  nanobind_add_module(${module} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN causeway${module} csrc/module.cpp)
+  target_compile_definitions(${module} PRIVATE CAUSEWAY_MODULE=${module})
+  set(any_of_${build} portable)
+  foreach(part float integer bf16 any)
+    if(NOT ${part}_of_${build})
+      set(${part}_of_${build} ${build})
+    endif()
+    add_part(${part} ${${part}_of_${build}})
+    target_sources(${module} PRIVATE $<TARGET_OBJECTS:${part}_${${part}_of_${build}}>)
+  endforeach()
+  target_link_libraries(${module} PRIVATE Threads::Threads)
+  target_link_options(${module} PRIVATE ${sanitize})
   install(TARGETS ${module} LIBRARY DESTINATION causeway/runners/cpu)
 endforeach()
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(nanobind-static PRIVATE -O1)

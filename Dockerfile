@@ -1,5 +1,6 @@
 # docker build -t causeway .                      for CPUs
 # docker build -t causeway:cuda --target cuda .   for NVIDIA GPUs
+# docker build -t causeway:sagemaker --target sagemaker .
 ARG PYTHON=3.12
 
 FROM python:${PYTHON}-bookworm AS build
@@ -40,6 +41,11 @@ ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=build-cuda /opt/causeway /opt/causeway
+
+# SageMaker calls port 8080, and mounts the model for root alone.
+FROM cuda AS sagemaker
+USER root
+ENV PORT=8080
 
 FROM runtime AS cpu
 COPY --from=build /opt/causeway /opt/causeway

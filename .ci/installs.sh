@@ -16,10 +16,13 @@ run -c 'import importlib.util as u; assert not any(map(u.find_spec, ["torch", "t
 run -m pytest -q -n 2 tests/handlers tests/text tests/math tests/checkpoint tests/test_llm.py \
   --ignore tests/text/test_grammars.py  # its judge, jsonschema, is not in this install
 
+echo "== Under both generations of the hosting runtime"
+bash .ci/runtimes.sh "$work/venv/bin/python"
+
 echo "== Beside the hosting runtime's pins"
-install --group hosted --group oracle "$work"/*.whl
+install --group hosted --group oracle
 run -m pip check
 run -m pytest -q -n 2 tests/handlers tests/checkpoint tests/compat tests/runners/transformers \
   tests/runners/gpu/test_{kernels,runner}.py tests/runners/test_adapters.py \
-  tests/runners/cpu/test_accuracy.py \
+  tests/runners/cpu/test_accuracy.py tests/server/test_text_generation.py tests/deploy/test_runtime.py \
   -k 'not real_checkpoint and not gpu-'

@@ -1,5 +1,5 @@
-// The Python module. The library is compiled whole for each instruction set, as a module of its
-// own.
+// What a Python module holds. This is compiled once for all instruction sets, so it may use no
+// inline code or layout that depends on one.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -209,12 +209,8 @@ void bind_operations(nb::module_& m) {
 }
 
 }  // namespace
-}  // namespace causeway
 
-#define CAUSEWAY_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
-
-CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
-  using namespace causeway;
+void bind(nb::module_& m) {
   nb::set_leak_warnings(false);  // a model may rightly live until the interpreter exits
   m.attr("PANEL") = kPanel;
   m.attr("BLOCK") = kBlock;
@@ -242,3 +238,5 @@ CAUSEWAY_DEFINE_MODULE(CAUSEWAY_MODULE, m) {
       .def("hidden", [](const Model& model, int output) { return to_bytes(model.hidden(output)); })
       .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);
 }
+
+}  // namespace causeway

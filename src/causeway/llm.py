@@ -7,6 +7,7 @@ from typing import Any, overload
 from causeway.base.errors import RequestError
 from causeway.base.validation import validate
 from causeway.classification import Classification, check_labels, classify
+from causeway.embedding import Embedding, Floats, embed
 from causeway.scoring import Score, Scoring, score
 from causeway.service.inputs import is_list_of, parse_inputs, parse_texts
 from causeway.service.parameters import parse_parameters
@@ -101,6 +102,13 @@ class LLM:
             classify(self._service, prompts, check_labels(labels), asked)
         )
         return found if several else found[0]
+
+    def embed(self, text: Text | list[str] | list[list[int]], **parameters: Any) -> Floats:
+        """A text's last hidden state, pooled: [width]. A list of texts gives [texts, width]."""
+        texts, several = parse_texts(text, "text")
+        asked = validate(Embedding, parameters, "parameter")
+        vectors, _ = self._service.complete(embed(self._service, texts, asked))
+        return vectors if several else vectors[0]
 
     def close(self) -> None:
         """Cancel what is running, and refuse further calls."""

@@ -34,7 +34,7 @@ def test_each_handler_is_one_line_and_is_tried(folder, name):
 def test_the_requirements_install_this_very_causeway_from_anywhere(folder, tmp_path):
     assert command("init", folder, "--handler", "chat").returncode == 0
     target, requirements = tmp_path / "packages", folder / "requirements.txt"
-    ours = requirements.read_text().partition("starlette")[0]  # which would need an index
+    ours = requirements.read_text().partition("fastapi")[0]  # which would need an index
     requirements.write_text(ours)
     pip = [shutil.which("pip", path=sysconfig.get_path("scripts")), "install", "--no-index"]
     pip += ["--no-deps", "--target", target, "--requirement", requirements]
@@ -72,7 +72,7 @@ def test_a_git_url_is_pinned_if_an_endpoint_can_reach_it(monkeypatch, url, as_wh
     files = requirement_files(b"", ["math"], [], as_wheel)
     *ours, guard = files["requirements.txt"].decode().splitlines()
     assert (ours == [f"causeway-lm[math] @ git+{url}@abc"]) == by_git
-    assert guard.startswith("starlette<1 ")
+    assert guard.startswith("fastapi==")
     assert len(files) == (1 if by_git else 2)
 
 

@@ -105,7 +105,7 @@ def test_each_parameter_reaches_the_engine(standard, rules_of):
         {"inputs": "", "messages": HI},
         {"inputs": HI},
         {"inputs": HI, "messages": []},
-        {"messages": [{"role": "user", "content": [{"type": "text", "text": t} for t in "Hi"]}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
     ],
 )
 def test_ways_to_send_a_chat(standard, rules_of, payload):
@@ -113,8 +113,8 @@ def test_ways_to_send_a_chat(standard, rules_of, payload):
 
 
 def test_template_variables_reach_the_template(tiny_folder, rules_of):
-    handler = ChatHandler(tiny_folder, chat_template="{{ mood }}")
-    assert rules_of(handler, {"inputs": HI, "chat_template_kwargs": {"mood": "calm"}})[0] == "calm"
+    handler = ChatHandler(tiny_folder, chat_template="{{ mood }}{{ messages[0].content }}")
+    assert rules_of(handler, {"inputs": HI, "chat_template_kwargs": {"mood": "calm"}})[0] == "calmHi"
 
 
 def test_neutral_settings_are_accepted(standard):
@@ -156,7 +156,7 @@ def test_neutral_settings_are_accepted(standard):
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "surrogate"),
         ({"messages": "Hi"}, "messages must be a non-empty list"),
         ({"messages": [{"content": "Hi"}]}, r"messages\[0\].role must be"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "must be a text part"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "serves text only"),
     ],
 )
 def test_a_bad_request_is_explained(standard, payload, message):

@@ -1,8 +1,10 @@
 import importlib.util
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from causeway.math import verifying
 from causeway.math.equality import equal
 from causeway.math.voting import Vote
 
@@ -25,6 +27,18 @@ symbolic = pytest.mark.skipif(not importlib.util.find_spec("math_verify"), reaso
         (r"\left( 1, x \right)", "(1,x)", True),
         (r"3 \times 3 = 6 + 3 = 9", "9", True),
         ("6 + 3 = 9", "6", False),
+        ("3 squared", "3", False),
+        ("2 thirds", "2", False),
+        (r"5 \text{ dozen}", "5", False),
+        (r"3 \text{ pm}", r"3 \text{ am}", False),
+        ("1 1/2", "11/2", False),
+        (r"3+2\mathrm{i}", "5", False),
+        (r"2\text{e}", "2", False),
+        (r"3\sqrt(5)", r"3\sqrt{5}", True),
+        ("2π", r"2\pi", True),
+        pytest.param(r"\mathrm{e}^{2}+3", "3+e^2", True, marks=symbolic),
+        pytest.param("pi/3", r"\frac{\pi}{3}", True, marks=symbolic),
+        pytest.param("2**10", "1024", True, marks=symbolic),
         ("1/0", "2", False),
         ("1/2^{99}", "1/2^{98}", False),
         (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}", False),
@@ -50,6 +64,16 @@ def test_a_tower_of_powers_times_out_on_a_worker_thread():
         vote = threads.submit(vote_of, "9^{9^{9^9}}", "1").result()
     assert (len(vote.groups), vote.timeouts) == (2, 1)
     assert equal("2x", "x+x")
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [("print('ImportError')", "cannot start (ImportError)"), ("input(); print(True)", "died")],
+)
+def test_a_verifier_that_fails_says_so(script, said, monkeypatch, caplog):
+    monkeypatch.setattr(verifying, "_COMMAND", [sys.executable, "-c", script])
+    assert verifying.Verifier().equal("x", "y") is None
+    assert said in caplog.text
 
 
 def test_the_largest_group_wins_and_the_earliest_of_equals():

@@ -1,19 +1,22 @@
 """SageMaker, Vertex AI, and the command under each platform's conventions."""
 
+import importlib
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
+from huggingface_hub import snapshot_download
 
-from causeway import LoadError
+from benchmarks.engines import free_port
+from causeway import LLM, LoadError
 from causeway.server import settings
-from tests.support import command
+from tests.support import SMOLLM2, command, eventually, python
 from tests.support.server import events
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -103,3 +106,82 @@ def test_a_port_in_use_is_one_line(tiny_folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = command("serve", tiny_folder, "--port", taken.getsockname()[1])
     assert re.fullmatch(r"error: cannot listen .* another --host or --port\n", result.stderr)
+
+
+SLOW_HANDLER = """
+import os, time
+
+class EndpointHandler:
+    def __init__(self, path):
+        while not os.path.exists(os.path.join(path, "go")):
+            time.sleep(0.01)
+
+    def __call__(self, data):
+        return [data["inputs"], data.get("parameters")]
+"""
+
+
+def test_your_own_handler_is_503_as_it_loads_and_then_on_every_platforms_route(tmp_path):
+    (tmp_path / "handler.py").write_text(SLOW_HANDLER)
+    command = [sys.executable, "-m", "causeway", "serve", tmp_path, "--handler", "handler.py"]
+    variables = {"CAUSEWAY_PORT": "tcp://10.0.0.1:80", "PORT": str(port := free_port())}
+
+    def status():
+        with suppress(httpx.ConnectError):
+            return http.get("/ping").status_code
+
+    with (
+        subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
+    ):
+        try:
+            eventually(lambda: status() == 503)
+            assert "still loading" in http.post("/", content=b" " * 10**6).json()["error"]
+            (tmp_path / "go").touch()
+            eventually(lambda: status() == 200)
+            assert http.post("/invocations", json={"inputs": "a"}).json() == ["a", None]
+            reply = http.post(
+                "/vertex", json={"instances": [{"inputs": "a"}], "parameters": {"n": 1}}
+            )
+            assert reply.json() == {"predictions": [["a", {"n": 1}]]}
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("variable", ["HF_MODEL_REVISION", "REVISION"])
+def test_sagemaker_with_no_mount(monkeypatch, variable):
+    for name, value in {"SAGEMAKER_REGION": "r", "HF_MODEL_ID": "a/b", variable: "v2"}.items():
+        monkeypatch.setenv(name, value)
+    assert settings.platform_model() == ("a/b", "v2")
+    assert settings.chosen_port(settings.Settings()) == 8080
+
+
+def test_it_imports_without_what_windows_lacks():
+    code = """
+import asyncio, os, random, signal, sys, psutil, concurrent.futures.thread
+del os.register_at_fork, os.sysconf, os.sched_getaffinity, signal.alarm
+sys.modules.update(fcntl=None, resource=None)
+import causeway.cli.main, causeway.server.app
+print(causeway.base.machine.free_memory(causeway.base.machine.Path("nowhere")) > 0)
+"""
+    result = python("-c", code)
+    assert result.stdout == "True\n", result.stderr
+
+
+def test_kernels_that_cannot_be_imported_fall_back_to_torch(tiny_folder, monkeypatch):
+    def refuse(name, package=None, usual=importlib.import_module):
+        if name.startswith("causeway.runners.cpu._"):
+            raise ImportError("version `GLIBCXX_3.4.32' not found")
+        return usual(name, package)
+
+    monkeypatch.setattr(importlib, "import_module", refuse)
+    assert LLM(tiny_folder)._service.runner.description.startswith("torch")
+    with pytest.raises(LoadError, match="GLIBCXX"):
+        LLM(tiny_folder, runner="native")
+
+
+def test_a_download_that_left_files_out_works_offline(tmp_path):
+    wanted = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+    snapshot_download(SMOLLM2, allow_patterns=wanted, cache_dir=tmp_path)
+    shown = command("inspect", SMOLLM2, "--prompt", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "<|im_start|>user" in shown.stdout, shown.stderr

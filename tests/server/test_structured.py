@@ -28,12 +28,6 @@ TOOLS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def real(smollm2):
-    with serving(EndpointHandler(smollm2)) as server:
-        yield server
-
-
 def both_ways(server, **request):
     """The choice as it comes whole, which must be what the client assembles from a stream."""
     api, request = strict(server).chat.completions, {"model": "", "seed": 1, **request}
@@ -93,8 +87,9 @@ def test_a_round_trip_with_a_template_that_knows_no_tools(real, choice):
 
 
 def test_the_checkpoints_own_template_and_parallel_calls(scripted):
-    template = "{{ tools | map(attribute='function.name') | list }}"
-    template += "{{ messages[1].tool_calls[0].function.arguments.city }}"
+    template = "{{ tools | map(attribute='function.name') | list }}{% for m in messages %}"
+    template += "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+    template += "{% endfor %}"
     pieces = [
         "On it.<tool_c",
         'all>{"name": "Weather", "arguments": {"city": "Ro',
@@ -129,7 +124,9 @@ def test_the_checkpoints_own_template_and_parallel_calls(scripted):
         usage = (
             strict(server).chat.completions.create(model="", messages=messages, tools=TOOLS).usage
         )
-        assert usage.prompt_tokens == len(server.handler.llm.score("['Weather', 'wait']#").tokens)
+        call = '{"name": "Weather", "arguments": {"city": "#"}}'
+        prompt = f"['Weather', 'wait']{ASK[0]['content']}{call}?"
+        assert usage.prompt_tokens == len(server.handler.llm.score(prompt).tokens)
         with pytest.raises(openai.BadRequestError, match="tool_choice must be"):
             both_ways(
                 server, messages=messages, tools=TOOLS, tool_choice={"function": {"name": "x"}}

@@ -1,6 +1,7 @@
 """How much CPU and memory this process may really use, in a container or out of one."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,12 +49,18 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(1, cores)
 
 
+def _installed_memory() -> int:
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    import psutil  # on Windows, where the torch extra is needed and brings it
+
+    return int(psutil.virtual_memory().total)
+
+
 def free_memory(root: Path = _ROOT) -> int:
     """Bytes that can still be taken, counting file cache as free."""
     available = _fields(root / "proc/meminfo").get("MemAvailable")
-    free = (
-        available * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-    )
+    free = available * 1024 if available else _installed_memory()
     for group in _cgroups("memory", root):
         limit = (_read(group / "memory.max") or _read(group / "memory.limit_in_bytes")).strip()
         if limit.isdigit():
@@ -65,6 +72,18 @@ def free_memory(root: Path = _ROOT) -> int:
             if line.startswith(name) and (soft := line.removeprefix(name).split()[0]).isdigit():
                 free = min(free, int(soft) - status.get(field, 0) * 1024)
     return max(0, free)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def format_bytes(count: float) -> str:

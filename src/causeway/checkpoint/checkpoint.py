@@ -73,7 +73,7 @@ class Checkpoint:
 
     def generation_config(self) -> dict[str, Any]:
         name = "generation_config.json"
-        return self.folder.read_json(name) or self.base.read_json(name)
+        return dict(self.folder.read_json(name) or self.base.read_json(name))
 
     @property
     def has_own_code(self) -> bool:

@@ -120,16 +120,17 @@ class Folder:
         except (OSError, UnicodeError) as error:
             raise LoadError(f"cannot read {name} of {self.name}: {error}") from None
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        """The file's object, or an empty one if there is no such file."""
+    def read_json(self, name: str, kind: type = dict) -> Any:
+        """The file's object or list, or an empty one if there is no such file."""
         if not self.has(name):
-            return {}
+            return kind()
         try:
             value = json.loads(self.read_text(name))
         except ValueError as error:
             raise LoadError(f"{name} of {self.name} is not JSON ({error}): restore it") from None
-        if not isinstance(value, dict):
-            raise LoadError(f"{name} of {self.name} is not a JSON object: restore it")
+        if not isinstance(value, kind):
+            wanted = "list" if kind is list else "object"
+            raise LoadError(f"{name} of {self.name} is not a JSON {wanted}: restore it")
         return value
 
 
@@ -170,6 +171,9 @@ def _download(
         )
         return Path(found)
     except Exception as error:
+        if cached := getattr(error, "snapshot_path", None):
+            # Offline, after a download that left files out. Whatever needs one of them says so.
+            return Path(cached)
         causes = (error, error.__cause__)  # a refusal may come wrapped in "not in the cache"
         if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
             problem = (

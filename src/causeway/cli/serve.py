@@ -28,8 +28,8 @@ def serve(
     settings: Given,
     options: Given,
 ) -> None:
-    """Serve a model to clients of Inference Endpoints, TGI, OpenAI, SageMaker and Vertex AI."""
-    from causeway.server import app, listening  # FastAPI is slow to import
+    """Serve a model to clients of Inference Endpoints, TGI, OpenAI, Anthropic and the clouds."""
+    from causeway.server import app, listening, starting  # FastAPI is slow to import
 
     checked = read_settings(Settings, settings)
     load = handler_loader(handler)
@@ -37,5 +37,6 @@ def serve(
         model, revision = platform_model()
         options.setdefault("revision", revision)
     with listening.bind(checked) as listener:
-        application = app.create_app(load(model, on_every_gpu(options)), checked)
+        with starting.not_ready(listener):
+            application = app.create_app(load(model, on_every_gpu(options)), checked)
         listening.serve(application, listener, checked.shutdown_seconds)

@@ -64,7 +64,8 @@ class Comparison:
             replies = [(text[: (at := shared_length(a, b))], text[at:]) for text in (a, b)]
             rows.append((self.lines[index], _shown(self.payloads[index]), verdict, replies))
         source = Path(__file__).with_name("report.html").read_text("utf-8")
-        return jinja2.Template(source, autoescape=True).render(whole=self, rows=rows, mark=MARK)
+        template: jinja2.Template = jinja2.Template(source, autoescape=True)
+        return template.render(whole=self, rows=rows, mark=MARK)
 
 
 def _figures(side: Side) -> dict[str, str | None]:

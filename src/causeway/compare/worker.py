@@ -3,7 +3,6 @@
 import contextlib
 import math
 import pickle
-import resource
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError, LoadError
+from causeway.base.machine import peak_memory
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
@@ -27,7 +27,7 @@ def run_side(name: str, assignment: Assignment) -> Side:
         mailbox = Path(folder) / "side"
         mailbox.write_bytes(pickle.dumps((assignment, time.time())))
         # What a handler prints is no part of the report.
-        command = [sys.executable, "-B", "-m", __name__, mailbox]
+        command = [sys.executable, "-B", "-m", __name__, str(mailbox)]
         status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2).returncode
         result = pickle.loads(mailbox.read_bytes())
     if isinstance(result, Side):
@@ -48,9 +48,7 @@ def _work(assignment: Assignment, started: float) -> Side:
         answers.append(answer := _answer(handler, payload))
         traced += (new := tracer.take())
         answer.traces = [one.trace for one in new]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    peak = peak_memory()
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     gpus = range(cuda.device_count()) if cuda and cuda.is_initialized() else ()
     gpu_peak = sum(cuda.max_memory_reserved(index) for index in gpus) if cuda else 0

@@ -39,6 +39,7 @@ class Model(AdapterMethods, torch.nn.Module):
 
     main_input_name = "input_ids"
     training = False
+    hf_device_map: dict[str, int | str]  # set if it was loaded with a device_map
     _return_dict = True
 
     def __init__(self, backing: Backing, config: Any, generation_config: Any) -> None:
@@ -84,7 +85,7 @@ class Model(AdapterMethods, torch.nn.Module):
                 device = torch.device(place(target))
                 if device.type != self.device.type or device.index not in (None, self.device.index):
                     changes["device"] = str(device)
-        options = type(state.options)(**dict(state.options) | changes)
+        options = state.options.model_validate(dict(state.options) | changes)
         self._backing.apply(replace(state, options=options) if changes else state)
         return self
 

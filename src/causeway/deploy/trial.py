@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from causeway.base import jsonio
+from causeway.deploy import runtime
 from causeway.handlers.loading import call, handler_loader
 from causeway.handlers.math import MathHandler
 from causeway.service.service import Service
@@ -46,6 +47,9 @@ def try_handler(folder: Path, model: str, payload: Any) -> Trial:
         )
     if variables := sorted({v for v in os.environ if v.startswith("CAUSEWAY_")} - _LOCAL_VARIABLES):
         warnings.append(f"the trial had {', '.join(variables)} set: set the same on the endpoint")
+    for service in services if used["torch"] else ():
+        uses_tokenizer = "causeway.compat.model" in sys.modules
+        warnings += runtime.obstacles(service.checkpoint, uses_tokenizer)
     packages = ["bitsandbytes"] * any(service.options.quantize for service in on_torch)
     return Trial(reply, [extra for extra in used if used[extra]], packages, warnings)
 

@@ -80,6 +80,7 @@ class Sequence:
         self.rules = rules
         self.listener = listener
         self.guide = guide
+        self.prediction: list[int] = []  # what the caller expects the reply to be
         self._guide_error: str | None = None
         self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules the sampler
         self._bans: list[BadWords | RepeatedNgrams] = [bad_words] if bad_words else []

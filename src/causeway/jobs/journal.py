@@ -5,10 +5,10 @@ many rows and bytes are safely on disk. A later run cuts off the rest and goes o
 docs/batch.md describes the journal's format.
 """
 
-import fcntl
 import hashlib
 import json
 import os
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -111,8 +111,17 @@ class Output:
 
     def _lock(self) -> None:
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            if sys.platform == "win32":
+                import msvcrt
+
+                self._file.seek(2**31 - 2)  # its locks bar reading, so one byte far out is locked
+                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
+                self._file.seek(0)
+            else:
+                import fcntl
+
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
             raise CausewayError(
                 f"another job is writing {self._path}: wait for it to end"
             ) from None

@@ -1,34 +1,48 @@
 """Whether two answers are the same: as numbers, as text, and then by Math-Verify if it is there."""
 
-import functools
 import importlib.util
-import json
-import os
 import re
-import selectors
-import subprocess
-import sys
-import threading
 from fractions import Fraction
-from pathlib import Path
 
-_TIME_LIMIT = 3.0  # seconds for one comparison
-_START_LIMIT = 120.0
+from causeway.math.verifying import Verifier
+
+_verifier = Verifier()
 _LONGEST = 500  # characters. A longer answer is compared only as text.
 
 _FORMATTING = re.compile(r"\\left|\\right|\\[,;! ]|\\?\$|\*\*|\\[()\[\]]|\^\s*\{?\\circ\}?|°|\\?%")
 _WORDS = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+# An upright e or i is a constant, which Math-Verify would drop as a unit.
+_UPRIGHT = re.compile(
+    r"\\(?:mathrm|text|operatorname|mathit|rm)\s*\{\s*([ei])\s*\}|\{\\rm ([ei])\}"
+)
+_BARE_NAME = re.compile(r"(?<![\\A-Za-z])(pi|sqrt|sin|cos|tan|ln|log|infty)(?![A-Za-z])")
+_ROOT = re.compile(r"\\sqrt\s*(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+))")
+_SYMBOLS = str.maketrans({"π": r"\pi ", "√": r"\sqrt", "−": "-", "∞": r"\infty "})
+# Words that change a number's value, and so are no unit.
+_VALUED = re.compile(
+    r"\b(?:pi|thousand|[a-z]+illion|hundred|dozen|or|and|squared|cubed|factorial|times|plus|minus|over"
+    r"|hal(?:f|ves)|thirds?|quarters?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths?"
+    r"|[ap]\.?m)s?\b",
+    re.I,
+)
 _WORKING = re.compile(r"^(?:(?:[\d\s.,+\-*/()×÷]|\\times|\\div|\\cdot)+=)+")  # as in "6 + 3 = 9"
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d*)\.?\d*"
 _NUMBER = re.compile(
     rf"(?P<sign>[+-]?)\s*(?:(?P<plain>{_DECIMAL})"
     r"|(?:(?P<whole>\d+) )?(?P<above>\d+) ?/ ?(?P<below>\d+))"
-    r"(?: (?!pi\b|thousand|[a-z]+illion|hundred|or\b|and\b)[a-z]{3,}(?: [a-z]+){0,3})?"  # a unit
+    r"(?P<unit> [a-z]{3,}(?: [a-z]+){0,3})?"
 )
 
 
+def _as_latex(answer: str) -> str:
+    """What a model writes in place of LaTeX, such as pi/3 and sqrt(5)."""
+    text = _UPRIGHT.sub(lambda found: f" {found[1] or found[2]}", answer.translate(_SYMBOLS))
+    text = _BARE_NAME.sub(r"\\\1", text.replace("**", "^" if re.search(r"\w\*\*\w", text) else ""))
+    return _ROOT.sub(lambda found: f"\\sqrt{{{found[1] or found[2] or ''}}}", text)
+
+
 def normalise(answer: str) -> str:
-    text = _WORDS.sub(r" \1 ", _FORMATTING.sub("", answer)).replace("{,}", ",")
+    text = _WORDS.sub(r" \1 ", _FORMATTING.sub("", _as_latex(answer))).replace("{,}", ",")
     text = _WORKING.sub("", text)
     return " ".join(re.sub(r"\\[dt]frac", r"\\frac", text).split()).removesuffix(".")
 
@@ -37,7 +51,7 @@ def as_number(text: str) -> Fraction | None:
     fraction = re.sub(r"\s*\\frac\{(\d+)\}\{(\d+)\}", r" \1/\2", text).strip()
     found = _NUMBER.fullmatch(fraction) if len(text) <= _LONGEST else None
     try:
-        if found is None:
+        if found is None or _VALUED.search(found["unit"] or ""):
             return None
         if found["plain"] is not None:
             value = Fraction(found["plain"].replace(",", ""))
@@ -48,64 +62,29 @@ def as_number(text: str) -> Fraction | None:
     return -value if found["sign"] == "-" else value
 
 
-class _Verifier:
-    """Math-Verify, in a process that can be killed. Its own time limit needs the main thread."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def equal(self, a: str, b: str) -> bool | None:
-        with self._lock:
-            if self._process is None:
-                command = [sys.executable, str(Path(__file__).with_name("verifier.py"))]
-                pipe = subprocess.PIPE
-                self._process = subprocess.Popen(
-                    command, bufsize=0, stdin=pipe, stdout=pipe, start_new_session=True
-                )
-                if self._ask(["1", "1"], _START_LIMIT) is None:
-                    return None
-            return self._ask([a, b], _TIME_LIMIT)
-
-    def _ask(self, pair: list[str], seconds: float) -> bool | None:
-        process = self._process
-        line = b""
-        assert process is not None and process.stdin and process.stdout  # noqa: PT018
-        try:
-            process.stdin.write(json.dumps(pair).encode() + b"\n")
-            with selectors.DefaultSelector() as selector:
-                selector.register(process.stdout, selectors.EVENT_READ)
-                if selector.select(seconds):
-                    line = process.stdout.readline()
-        except BrokenPipeError:
-            pass
-        finally:
-            if not line:
-                self._process = None
-                process.kill()
-                process.communicate()
-        return line.strip() == b"True" if line else None
+def _valued_words(text: str) -> list[str]:
+    found = _VALUED.findall(re.sub(r"\\[A-Za-z]+", " ", text))
+    return [word.lower().replace(".", "") for word in found if word.lower() not in ("or", "and")]
 
 
-_verifier = _Verifier()
-
-
-@functools.lru_cache(maxsize=4096)
 def equal(a: str, b: str) -> bool | None:
-    """None if the comparison ran out of time."""
+    """None if the comparison gave no verdict: it ran out of time, or Math-Verify failed."""
     first = normalise(a)
     second = normalise(b)
     numbers = as_number(first), as_number(second)
     if None not in numbers:
         return numbers[0] == numbers[1]
-    if first.replace(" ", "") == second.replace(" ", ""):
+    if _squeezed(first) == _squeezed(second):
         return True
     if all(re.fullmatch(r"[A-Za-z ]{3,}", text) for text in (first, second)):
         return first.casefold() == second.casefold()  # as products, anagrams would be equal
+    if _valued_words(first) != _valued_words(second):  # Math-Verify would drop them
+        return False
     if max(len(a), len(b)) > _LONGEST or not importlib.util.find_spec("math_verify"):
         return False
-    return _verifier.equal(*(answer.replace("**", "") for answer in (a, b)))
+    return _verifier.equal(_as_latex(a), _as_latex(b))
+
+
+def _squeezed(text: str) -> str:
+    """Without its spaces, except those between digits: 1 1/2 is not 11/2."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)

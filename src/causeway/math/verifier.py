@@ -1,8 +1,8 @@
 """A script that reads pairs of answers, a line each, and prints Math-Verify's verdicts."""
 
+import faulthandler
 import json
 import logging
-import signal
 import sys
 
 _LAST_RESORT = 150  # seconds, after which it ends itself: its parent may be gone
@@ -29,13 +29,18 @@ def _equal(a: str, b: str) -> bool:
 
 def _main() -> None:
     logging.disable()
+    try:
+        import math_verify  # noqa: F401
+    except Exception as error:
+        print(ascii(error))
+        return
     for line in sys.stdin:
-        signal.alarm(_LAST_RESORT)
+        faulthandler.dump_traceback_later(_LAST_RESORT, exit=True)
         try:
             verdict = _equal(*json.loads(line))
         except Exception:
             verdict = False
-        signal.alarm(0)
+        faulthandler.cancel_dump_traceback_later()
         print(verdict, flush=True)
 
 

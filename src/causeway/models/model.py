@@ -1,5 +1,6 @@
 """A checkpoint as the native runners see it: a program, its tensors and its adapters."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,11 +8,14 @@ from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.formats import read_tensors
 from causeway.checkpoint.formats.quantized import dequantized
+from causeway.checkpoint.pooling import MODULES
 from causeway.checkpoint.tensors import Patched, Resized, Tensor
 from causeway.models.families import describe, text_config
 from causeway.models.lora import Lora, check_plain
 from causeway.models.program import Program
 from causeway.models.weights import Weights
+
+logger = logging.getLogger("causeway")
 
 _TRAINED_ROWS = ".trainable_tokens_delta"
 
@@ -39,7 +43,12 @@ class Model:
         weights = Weights(_tensors(checkpoint, exact))
         tables = (f"{program.embedding.name}.weight", "lm_head.weight")
         is_wrapped = "text_config" in checkpoint.config  # two configs may disagree on the tie
-        if program.tied or (is_wrapped and tables[1] not in weights.tensors):
+        is_headless = tables[1] not in weights.tensors
+        if is_headless and not program.tied and checkpoint.base.has(MODULES):
+            logger.warning(
+                "%s has no head, so only its embeddings mean anything", checkpoint.base.name
+            )
+        if program.tied or (is_headless and (is_wrapped or checkpoint.base.has(MODULES))):
             weights.tie(*tables)
         if rows := checkpoint.edits.vocabulary:
             weights.replace({name: Resized.of(weights.tensors[name], rows) for name in tables})

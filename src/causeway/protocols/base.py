@@ -33,6 +33,7 @@ class Incoming:
     body: Json
     query: Mapping[str, str] = field(default_factory=dict)
     path: Mapping[str, str] = field(default_factory=dict)  # the variables in the route's path
+    agent: str = ""  # the User-Agent header
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Stream:
     events: Callable[[Delta, Generation], Iterable[Json]]
     wording: Wording  # of an error after the stream has begun
     closing: bytes = b""  # follows a stream that ended well
+    named: bool = False  # each event has an `event:` line, with its type
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Route:
     body: Any = None  # with none, the method is GET
     reply: Any = Any
     event: Any = None
+    example: Json | None = None  # a body that any model answers
 
 
 @dataclass(frozen=True)

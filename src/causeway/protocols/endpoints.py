@@ -5,10 +5,11 @@ from typing import Any
 
 from causeway.base.errors import CausewayError
 from causeway.base.validation import Value, switch, validate
+from causeway.handlers.text import StandardDialect
 from causeway.protocols import tgi
-from causeway.protocols.base import Answer, Context, Incoming, Json, Protocol, Route, whole
+from causeway.protocols.base import Answer, Context, Forward, Incoming, Json, Protocol, Route, whole
 from causeway.protocols.refusals import status_of
-from causeway.protocols.shapes import Message, Prompts, Shape, WrittenParameters
+from causeway.protocols.shapes import TEXT, Message, Prompts, Shape, WrittenParameters
 
 PATHS = ("/", "/predict")
 _TEXTS = ("stop", "stop_sequences", "stop_strings", "adapter_id")
@@ -58,13 +59,43 @@ def _wants_stream(payload: Json) -> bool:
     return validate(_Delivery, {"stream": stream}, "parameter").stream
 
 
+def _is_for_tgi(incoming: Incoming) -> bool:
+    """Whether it comes from huggingface_hub's client, or has a parameter that only TGI has."""
+    body = incoming.body
+    inner = body.get("parameters") or {}
+    if (
+        not isinstance(inner, dict)
+        or not isinstance(body.get("inputs"), str)
+        or body.get("messages")
+    ):
+        return False
+    is_one = not (body.keys() | inner.keys()) & {"n", "num_return_sequences"}
+    return is_one and ("hf_hub/" in incoming.agent or bool(inner.keys() & {"watermark", "best_of"}))
+
+
+def _wording_for_tgi(error: CausewayError) -> tuple[int, Json]:
+    return wording(error)[0], tgi.wording(error)[1]
+
+
+def _as_tgi(context: Context, incoming: Incoming) -> Answer:
+    """With the handler's own system prompt and defaults, and its `finish_reason`."""
+    payload = payload_of(incoming)
+    streams = _wants_stream(payload)
+    best_of = (payload.get("parameters") or {}).pop("best_of", None)
+    extras = validate(tgi.Extras, {"best_of": best_of, "stream": streams}, "parameter")
+    request = tgi.as_tgi_would(context.dialect.stream_request(payload))
+    return tgi.answer(request, extras, in_list=True, with_reason=True)
+
+
 def predict(context: Context, incoming: Incoming) -> Answer:
     """The reply of the handler that `--handler` names."""
+    if isinstance(context.dialect, StandardDialect) and _is_for_tgi(incoming):
+        return Forward(_as_tgi, _wording_for_tgi)
     payload = payload_of(incoming)
     if _wants_stream(payload):
         return tgi.stream(context.dialect.stream_request(payload))
     return whole(context.dialect.exchange(payload))
 
 
-_ROUTES = [Route(path, predict, _Body, Any, tgi.Event) for path in PATHS]
+_ROUTES = [Route(path, predict, _Body, Any, tgi.Event, TEXT) for path in PATHS]
 PROTOCOL = Protocol("Inference Endpoints", _ROUTES, wording, Error)

@@ -1,6 +1,16 @@
 """The protocols that a server speaks."""
 
-from causeway.protocols import endpoints, openai, sagemaker, score, solve, tgi, vertex
+from causeway.protocols import (
+    anthropic,
+    endpoints,
+    openai,
+    sagemaker,
+    score,
+    solve,
+    tgi,
+    tokens,
+    vertex,
+)
 from causeway.protocols.base import Protocol
 
 
@@ -11,6 +21,8 @@ def all_protocols() -> list[Protocol]:
         score.PROTOCOL,
         solve.PROTOCOL,
         tgi.PROTOCOL,
+        tokens.PROTOCOL,
+        anthropic.PROTOCOL,  # before OpenAI's, which claims all of /v1/
         openai.PROTOCOL,
         sagemaker.PROTOCOL,
     ]

@@ -5,6 +5,7 @@ from typing import Any
 from causeway.protocols import openai, tgi
 from causeway.protocols.base import Answer, Context, Forward, Incoming, Protocol, Route
 from causeway.protocols.openai import calls, chat, completions
+from causeway.protocols.shapes import TEXT
 
 
 def invoke(context: Context, incoming: Incoming) -> Answer:
@@ -16,5 +17,5 @@ def invoke(context: Context, incoming: Incoming) -> Answer:
     return tgi.respond(incoming.body, in_list=True)
 
 
-_ROUTES = [Route("/invocations", invoke, tgi.Body | chat.Body | completions.Body, Any, Any)]
+_ROUTES = [Route("/invocations", invoke, tgi.Body | chat.Body | completions.Body, Any, Any, TEXT)]
 PROTOCOL = Protocol("SageMaker", _ROUTES, tgi.wording, tgi.Error | calls.Error)

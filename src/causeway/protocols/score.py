@@ -33,5 +33,5 @@ def score(context: Context, incoming: Incoming) -> Answer:
     return whole(ScoreDialect(context.model).exchange(incoming.body))
 
 
-_ROUTES = [Route("/score", score, _Body, _Reply | list[_Reply])]
+_ROUTES = [Route("/score", score, _Body, _Reply | list[_Reply], example={"inputs": "Hello there"})]
 PROTOCOL = Protocol("Scoring", _ROUTES, endpoints.wording, endpoints.Error)

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from causeway.base.errors import must_be
 from causeway.base.sampling import Sampling
 from causeway.service.parameters import ALIASES, Parameters
 
@@ -22,6 +23,15 @@ class Message(Shape):
 
 
 Prompts = str | list[str] | list[int] | list[list[int]]
+
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+TEXT = {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 16}}
+
+
+def objects_of(value: object, name: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise must_be(name, "a list of objects", value)
+    return value
 
 
 def _as_written(schema: dict[str, Any]) -> None:

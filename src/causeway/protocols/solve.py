@@ -21,5 +21,6 @@ def solve(context: Context, incoming: Incoming) -> Answer:
     return whole(context.math.exchange(incoming.body))
 
 
-_ROUTES = [Route("/solve", solve, _Body, _Reply | list[_Reply])]
+_EXAMPLE = {"inputs": "What is 6 plus 3?", "parameters": {"max_new_tokens": 32}}
+_ROUTES = [Route("/solve", solve, _Body, _Reply | list[_Reply], example=_EXAMPLE)]
 PROTOCOL = Protocol("Math", _ROUTES, endpoints.wording, endpoints.Error)

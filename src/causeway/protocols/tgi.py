@@ -13,7 +13,7 @@ from causeway.handlers.details import details, finish_reason, token_json
 from causeway.handlers.payload import Payload
 from causeway.protocols.base import Answer, Context, Incoming, Json, Protocol, Route, Stream, Whole
 from causeway.protocols.refusals import status_of
-from causeway.protocols.shapes import Message, Shape, WrittenParameters
+from causeway.protocols.shapes import CHAT, TEXT, Message, Shape, WrittenParameters
 from causeway.service.exchange import Exchange
 from causeway.service.generation import Generation
 from causeway.service.parameters import MOST_ALTERNATIVES, Parameters
@@ -23,6 +23,7 @@ from causeway.text.detokenizer import spans
 from causeway.text.prompts import Chat, Prompt, Prompter
 
 _DEFAULTS = Parameters(do_sample=False, top_k=0)
+_FILTERS_OFF = {"temperature": 1, "top_k": -1, "top_p": 1, "typical_p": 1}
 _NO_TOKEN = Token(0, "", 0.0, special=True)  # every event has one, even that of an empty reply
 
 
@@ -117,7 +118,15 @@ def parse(body: object) -> tuple[Request, Extras]:
     assert isinstance(extras, Extras)
     if (parameters.num_return_sequences or 1) > 1:
         raise RequestError("this route gives one reply: use best_of, or POST / for n of them", "n")
-    return Request((payload.inputs,), parameters, _DEFAULTS, keep_stop=True), extras
+    return as_tgi_would(Request((payload.inputs,), parameters)), extras
+
+
+def as_tgi_would(request: Request) -> Request:
+    """A filter that is not neutral samples, even beside `do_sample: false`."""
+    given = request.parameters.given()
+    if any(given.get(name, off) not in (off, 0) for name, off in _FILTERS_OFF.items()):
+        request = request.overriding(do_sample=True)
+    return replace(request, defaults=_DEFAULTS, keep_stop=True)
 
 
 def best_first(request: Request, best_of: int) -> Exchange[list[Completion]]:
@@ -127,9 +136,11 @@ def best_first(request: Request, best_of: int) -> Exchange[list[Completion]]:
     return sorted(replies, key=lambda r: -fmean([t.logprob or 0 for t in r.tokens] or [0]))
 
 
-def _whole(request: Request, best_of: int, in_list: bool) -> Exchange[Whole]:
+def _whole(request: Request, best_of: int, in_list: bool, with_reason: bool) -> Exchange[Whole]:
     best, *others = yield from best_first(request, best_of)
     reply: Json = {"generated_text": best.text}
+    if with_reason:
+        reply["finish_reason"] = best.finish_reason
     if request.parameters.wants_details:
         reply["details"] = details(best)
         if others:
@@ -147,8 +158,12 @@ def _whole(request: Request, best_of: int, in_list: bool) -> Exchange[Whole]:
 
 def respond(body: object, streams: bool = False, in_list: bool = False) -> Answer:
     request, extras = parse(body)
-    if not (streams or extras.stream):
-        return _whole(request, extras.best_of, in_list)
+    return answer(request, extras.model_copy(update={"stream": streams or extras.stream}), in_list)
+
+
+def answer(request: Request, extras: Extras, in_list: bool, with_reason: bool = False) -> Answer:
+    if not extras.stream:
+        return _whole(request, extras.best_of, in_list, with_reason)
     if extras.best_of > 1:
         raise RequestError("best_of cannot be streamed: leave out one of the two", "best_of")
     return stream(request)
@@ -233,10 +248,10 @@ def info(context: Context, incoming: Incoming) -> Whole:
 
 
 _ROUTES = [
-    Route("/generate", generate, Body, _Reply, Event),
-    Route("/generate_stream", generate_stream, Body, Any, Event),
-    Route("/tokenize", tokenize, Body, list[_Span]),
-    Route("/chat_tokenize", chat_tokenize, ChatBody, _Templated),
+    Route("/generate", generate, Body, _Reply, Event, TEXT),
+    Route("/generate_stream", generate_stream, Body, Any, Event, TEXT),
+    Route("/tokenize", tokenize, Body, list[_Span], example=TEXT),
+    Route("/chat_tokenize", chat_tokenize, ChatBody, _Templated, example=CHAT),
     Route("/info", info, reply=_Info),
 ]
 PROTOCOL = Protocol("TGI", _ROUTES, wording, Error)

@@ -5,8 +5,9 @@ import os
 from causeway.base.errors import RequestError, must_be
 from causeway.protocols import tgi
 from causeway.protocols.base import Context, Incoming, Json, Parallel, Protocol, Route, Whole
+from causeway.protocols.limits import Limits
 from causeway.protocols.openai.chat import ChatCall
-from causeway.protocols.shapes import Shape, WrittenParameters
+from causeway.protocols.shapes import TEXT, Shape, WrittenParameters
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import is_list_of
 
@@ -36,15 +37,21 @@ def _predict_one(context: Context, instance: Json) -> Exchange[str]:
     return (yield from tgi.best_first(request, extras.best_of))[0].text
 
 
-def predict(context: Context, incoming: Incoming) -> Parallel:
-    """The body's own `parameters` apply to every instance that does not set them."""
-    instances = incoming.body.get("instances")
-    shared = incoming.body.get("parameters") or {}
+def read_instances(body: Json, limits: Limits) -> tuple[list[Json], Json]:
+    """Those, and the parameters that they share."""
+    instances = body.get("instances")
+    shared = body.get("parameters") or {}
     if not isinstance(instances, list) or not is_list_of(instances, dict):
         raise must_be("instances", "a non-empty list of objects", instances)
     if not isinstance(shared, dict):
         raise must_be("parameters", "an object", shared)
-    context.limits.check("the number of instances", len(instances), "max_prompts")
+    limits.check("the number of instances", len(instances), "max_prompts")
+    return instances, shared
+
+
+def predict(context: Context, incoming: Incoming) -> Parallel:
+    """The body's own `parameters` apply to every instance that does not set them."""
+    instances, shared = read_instances(incoming.body, context.limits)
     parts = [_predict_one(context, shared | instance) for instance in instances]
     return Parallel(parts, lambda texts: Whole({"predictions": texts}))
 
@@ -54,5 +61,6 @@ def health_paths() -> list[str]:
 
 
 def protocol() -> Protocol:
-    route = Route(os.environ.get("AIP_PREDICT_ROUTE") or "/vertex", predict, _Body, _Reply)
+    path = os.environ.get("AIP_PREDICT_ROUTE") or "/vertex"
+    route = Route(path, predict, _Body, _Reply, example={"instances": [TEXT]})
     return Protocol("Vertex AI", [route], tgi.wording, tgi.Error)

@@ -65,7 +65,7 @@ def _backend(
 ) -> tuple[Backend, list[APIRouter]]:
     if (deployment := deployment_of(handler)) is None:
         host = hosted.Host(handler, settings)
-        return host, [router(hosted.PROTOCOL, settings, host.respond)]
+        return host, [router(hosted.protocol(), settings, host.respond)]
     service, dialect = deployment
     math = dialect if isinstance(dialect, MathDialect) else MathDialect(service)
     gateway = Gateway(service, settings)

@@ -1,6 +1,9 @@
-"""A user's own handler, behind the Inference Endpoints routes and no others."""
+"""A user's own handler, behind the routes that take any payload."""
 
+import copy
+import inspect
 import logging
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +13,8 @@ from fastapi import Response
 
 from causeway.base.errors import RequestError
 from causeway.handlers.loading import Called
-from causeway.protocols import endpoints
-from causeway.protocols.base import Incoming, Route
+from causeway.protocols import endpoints, vertex
+from causeway.protocols.base import Incoming, Json, Protocol, Route
 from causeway.protocols.refusals import queue_full
 from causeway.protocols.shapes import Shape
 from causeway.server.metrics import Metrics
@@ -25,10 +28,21 @@ class _Body(Shape):
     inputs: Any = None
 
 
-PROTOCOL = replace(
-    endpoints.PROTOCOL,
-    routes=[replace(route, body=_Body, event=None) for route in endpoints.PROTOCOL.routes],
-)
+def protocol() -> Protocol:
+    """The runtime's routes, SageMaker's and Vertex AI's."""
+    first = replace(endpoints.PROTOCOL.routes[0], body=_Body, event=None)
+    paths = dict.fromkeys([*endpoints.PATHS, "/invocations"])
+    (predict,) = vertex.protocol().routes
+    routes = [replace(first, path=path) for path in paths if path != predict.path]
+    return replace(endpoints.PROTOCOL, routes=[*routes, replace(predict, reply=Any)])
+
+
+def _reads_instances(handler: Called) -> bool:
+    """The runtime gives Vertex's whole body to a handler, so some are written for that."""
+    try:
+        return bool(re.search("[\"']instances[\"']", inspect.getsource(type(handler))))
+    except (OSError, TypeError):
+        return False
 
 
 class Host:
@@ -36,6 +50,7 @@ class Host:
 
     def __init__(self, handler: Called, settings: Settings) -> None:
         self._handler = handler
+        self._reads_instances = _reads_instances(handler)
         self.settings = settings
         self._threads = anyio.CapacityLimiter(settings.handler_threads)
         self.metrics = Metrics(self._queued, lambda: self._threads.borrowed_tokens)
@@ -47,14 +62,21 @@ class Host:
         if self._queued() >= self.settings.max_queue:
             raise queue_full(self.settings.max_queue)
         payload = endpoints.payload_of(incoming)
-        return await anyio.to_thread.run_sync(self._call, payload, limiter=self._threads)
+        has_instances = route.answer is vertex.predict and "instances" in payload
+        work = self._each if has_instances and not self._reads_instances else self._handler
+        return await anyio.to_thread.run_sync(self._call, work, payload, limiter=self._threads)
+
+    def _each(self, body: Json) -> Json:
+        instances, shared = vertex.read_instances(body, self.settings)
+        common = {"parameters": shared} if shared else {}
+        return {"predictions": [self._handler(copy.deepcopy(common) | one) for one in instances]}
 
     def _queued(self) -> int:
         return self._threads.statistics().tasks_waiting
 
-    def _call(self, body: dict[str, Any]) -> Response:
+    def _call(self, work: Called, body: Json) -> Response:
         try:
-            return json_response(self._handler(body))
+            return json_response(work(body))
         except Exception as error:  # the runtime answers any with 400 and its message
             logger.debug("the handler raised", exc_info=True)
             raise RequestError(str(error).encode(errors="replace").decode()) from None

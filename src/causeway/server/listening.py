@@ -12,6 +12,7 @@ from causeway.server.settings import Settings, chosen_port
 
 logger = logging.getLogger("causeway")
 
+_BACKLOG = 2048
 _KEEP_ALIVE = 75  # seconds: longer than load balancers', so that they are the ones to hang up
 
 
@@ -25,6 +26,7 @@ def bind(settings: Settings) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
+        listener.listen(_BACKLOG)
     except OSError as error:
         listener.close()
         raise CausewayError(
@@ -46,7 +48,6 @@ def serve(app: FastAPI, listener: socket.socket, shutdown_seconds: int) -> None:
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has finished. By then it is no failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    listener.listen(config.backlog)
     host, port, *_ = listener.getsockname()
     logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     server.run([listener])

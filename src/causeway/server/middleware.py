@@ -76,12 +76,17 @@ class Envelope:
         key = self._backend.settings.api_key
         if key is None or self._is_open(scope):
             return
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+        if not any(offered):
+            raise Refusal(401, "the API key is missing: send it as 'Authorization: Bearer KEY'")
         # Compared as digests, so that not even the key's length shows in the time taken.
-        digests = (hashlib.sha256(x).digest() for x in (given.encode("latin-1"), key.encode()))
-        if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
+        wanted = hashlib.sha256(key.encode()).digest()
+        digests = (hashlib.sha256(given.encode("latin-1")).digest() for given in offered)
+        if not any(hmac.compare_digest(digest, wanted) for digest in digests):
             raise Refusal(
-                401, "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'"
+                401, "the API key is wrong: send the one that the server was started with"
             )
 
     def _record(self, scope: Scope, seconds: float) -> None:

@@ -45,6 +45,8 @@ def describe(route: Route, error: Any) -> dict[str, Any]:
     operation: dict[str, Any] = {"responses": replies | {"4XX": problem, "5XX": problem}}
     if route.body is not None:
         operation["requestBody"] = {"required": True, "content": _content(route.body)}
+        if route.example:
+            operation["requestBody"]["content"]["application/json"]["example"] = route.example
     if variables := re.findall(r"\{(\w+)", route.path):
         in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
         operation["parameters"] = [{"name": name, **in_path} for name in variables]

@@ -33,7 +33,10 @@ def router(protocol: Protocol, settings: Settings, respond: Respond) -> APIRoute
     def add(route: Route) -> None:
         async def endpoint(http: fastapi.Request) -> Response:
             body = {} if route.body is None else await read_object(http, settings)
-            return await respond(route, Incoming(body, http.query_params, http.path_params), http)
+            agent = http.headers.get("user-agent", "")
+            return await respond(
+                route, Incoming(body, http.query_params, http.path_params, agent), http
+            )
 
         routes.add_api_route(
             route.path,
@@ -79,7 +82,7 @@ class Responder:
     async def _stream(self, stream: Stream, http: fastapi.Request) -> Response:
         run = await self._gateway.start(stream.request, http, streaming=True)
         events = (e async for delta in run.deltas() for e in stream.events(delta, run.generation))
-        return EventStream(events, stream.wording, stream.closing)
+        return EventStream(events, stream.wording, stream.closing, stream.named)
 
     async def _gather(self, parallel: Parallel, http: fastapi.Request) -> Whole:
         tasks = [asyncio.create_task(self._gateway.exchange(p, http)) for p in parallel.parts]

@@ -12,6 +12,8 @@ from causeway.protocols.limits import Limits, limit
 
 # Where a platform mounts the model, and the port that it then calls.
 MOUNTS = {"/repository": 5000, "/opt/ml/model": 8080}
+_REVISION_VARIABLES = ("HF_REVISION", "HF_MODEL_REVISION", "REVISION")
+_SAGEMAKER = "/opt/ml"
 _PORT_VARIABLES = ("AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT", "PORT")
 
 
@@ -19,14 +21,19 @@ def _split(value: object) -> object:
     return value.split(",") if isinstance(value, str) else value
 
 
+def _unless_link(value: object) -> object:
+    """Kubernetes sets CAUSEWAY_PORT to tcp://ADDRESS:PORT beside a service named causeway."""
+    return None if str(value).startswith("tcp://") else value
+
+
 class Settings(Limits):
     host: str = Field(
         default="127.0.0.1", title="an address", description="Where to listen. Default: 127.0.0.1."
     )
-    port: Integer | None = Field(
+    port: Annotated[
+        Annotated[Integer, Field(ge=0, le=65_535)] | None, BeforeValidator(_unless_link)
+    ] = Field(
         default=None,
-        ge=0,
-        le=65_535,
         title="from 0 to 65535",
         description="0 takes a free one. Default: the platform's, else 8000.",
     )
@@ -71,7 +78,8 @@ def platform_model() -> tuple[str, str | None]:
     if mount := _mount():
         return mount, None
     if name := os.environ.get("HF_MODEL_ID") or os.environ.get("MODEL_ID") or folder:
-        return name, None if os.path.isdir(name) else os.environ.get("HF_REVISION")
+        revision = next(filter(None, map(os.environ.get, _REVISION_VARIABLES)), None)
+        return name, None if os.path.isdir(name) else revision
     raise LoadError(
         f"no model is named: give MODEL, set HF_MODEL_ID or HF_MODEL_DIR, or mount one at "
         f"{' or '.join(MOUNTS)}"
@@ -87,4 +95,5 @@ def chosen_port(settings: Settings) -> int:
             if not value.isdecimal() or int(value) > 65_535:
                 raise LoadError(f"{variable} must be a port from 0 to 65535, got {value!r}")
             return int(value)
-    return MOUNTS.get(_mount() or "", 8000)
+    on_sagemaker = os.path.isdir(_SAGEMAKER) or any(v.startswith("SAGEMAKER_") for v in os.environ)
+    return MOUNTS.get(_mount() or "", 8080 if on_sagemaker else 8000)

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError, RequestError, must_be
+from causeway.protocols.base import Json
 from causeway.protocols.refusals import ClientGone, Refusal, Wording, over_limit
 from causeway.server.settings import Settings
 
@@ -83,7 +84,7 @@ class EventStream(Response):
     """An error after the first event arrives as an event too. `closing` follows a whole stream."""
 
     def __init__(
-        self, events: AsyncIterator[object], wording: Wording, closing: bytes = b""
+        self, events: AsyncIterator[Json], wording: Wording, closing: bytes, named: bool
     ) -> None:
         super().__init__(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         del self.headers["content-length"]
@@ -91,23 +92,31 @@ class EventStream(Response):
         self._events = events
         self._wording = wording
         self._closing = closing
+        self._named = named
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async for event in self._events:
-                await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
+                await send(
+                    {
+                        "type": "http.response.body",
+                        "body": _frame(event, self._named),
+                        "more_body": True,
+                    }
+                )
             last = self._closing
         except (CausewayError, asyncio.CancelledError) as error:
             refusal = error if isinstance(error, CausewayError) else shutdown_refusal(error)
             scope["state"]["status"], body = self._wording(refusal)
-            last = _frame(body)
+            last = _frame(body, self._named)
         await send({"type": "http.response.body", "body": last})
 
 
-def _frame(event: object) -> bytes:
+def _frame(event: Json, named: bool) -> bytes:
     data = jsonio.dumps(event)
     if not data.isascii():  # some clients break lines at these too
         for char in "\x85\u2028\u2029":
             data = data.replace(char.encode(), b"\\u%04x" % ord(char))
-    return b"data: " + data + b"\n\n"
+    name = f"event: {event['type']}\n" if named else ""
+    return name.encode() + b"data: " + data + b"\n\n"

@@ -25,6 +25,7 @@ AS_JSON = Prices(scored_token=1400, alternative=800, logit=48)
 BYTES_PER_CHARACTER = 200  # of a text, while the tokenizer works on it
 _REPLY = 8192
 _GUIDE = 2**19  # a reply's own copy of its grammar
+_HIDDEN_STATE = 4 * 8192  # of the widest models
 _BIAS = 24
 _PROMPT_TOKEN = 64
 _NEW_TOKEN = 160
@@ -49,6 +50,7 @@ class Cost:
         logits: int,
         biases: int,
         has_grammar: bool,
+        keeps_hidden: bool = False,
     ) -> None:
         """`alternatives` is None if no token is scored, and `logits` 0 if none are kept."""
         self._budget = budget
@@ -56,6 +58,7 @@ class Cost:
         self._samples = samples
         self._alternatives = alternatives
         self._logits = logits
+        self._per_scored = prices.scored_token + keeps_hidden * _HIDDEN_STATE
         self._fixed = _REPLY + biases * _BIAS + has_grammar * _GUIDE
         # Each by the factor that a caller could lower.
         self._memory: Counter[str] = Counter()
@@ -73,7 +76,7 @@ class Cost:
         detailed = scored + (0 if self._alternatives is None else new_tokens)
         memory = {
             "the number of prompts": self._fixed,
-            size: length * _PROMPT_TOKEN + scored * prices.scored_token,
+            size: length * _PROMPT_TOKEN + scored * self._per_scored,
             "max_new_tokens": new_tokens * _NEW_TOKEN + (detailed - scored) * prices.scored_token,
             "top_n_tokens (logprobs)": detailed * (self._alternatives or 0) * prices.alternative,
             "the text's length, or set return_logits to false": (

@@ -72,7 +72,9 @@ class Resolved:
 
         self._seed = secrets.randbits(53) if p.seed in (None, -1) else p.seed or 0
         ends = model.end_tokens if p.eos_token_id is None else p.eos_token_id
-        self._end_tokens = frozenset(token for token in ends if 0 <= token < self._table_size)
+        prompter.check_tokens("stop_token_ids", p.stop_token_ids or ())
+        wanted = [*(() if p.ignore_eos else ends), *(p.stop_token_ids or ())]
+        self._end_tokens = frozenset(token for token in wanted if 0 <= token < self._table_size)
         self._alternatives = p.top_n_tokens or 0 if p.wants_details else None
         self.sampling = self._sampling()
 
@@ -114,6 +116,7 @@ class Resolved:
             logits=self._table_size * self._request.keep_logits,
             biases=len(self.sampling.biases()),
             has_grammar=has_grammar,
+            keeps_hidden=self._request.keep_hidden,
         )
 
     def charge(self, cost: Cost, index: int, length: int) -> None:

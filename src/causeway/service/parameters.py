@@ -9,6 +9,7 @@ from causeway.base.errors import RequestError, brief, unknown
 from causeway.base.sampling import Sampling
 from causeway.base.validation import Integer, Number, switch, validate, whole_number
 from causeway.text.grammars import Grammar, read_grammar
+from causeway.text.messages import read_content
 
 MOST_ALTERNATIVES = 100
 NEW_TOKENS = 256  # where nothing names a length
@@ -39,6 +40,17 @@ class Parameters(Sampling):
         default=None,
         title="a token id or a list of them",
         description="End tokens, in place of the model's.",
+    )
+    stop_token_ids: list[Integer] | None = Field(
+        default=None, title="a list of token ids", description="End tokens, beside the model's."
+    )
+    ignore_eos: bool | None = switch("The model's end tokens do not end the reply.")
+    include_stop_str_in_output: bool | None = switch(
+        "The reply keeps the stop string that ends it."
+    )
+    skip_special_tokens: bool | None = switch("False leaves special tokens in the text.")
+    prediction: Any = Field(
+        default=None, description="A text that the reply is likely to repeat, to guess tokens from."
     )
     stop_sequences: (
         Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] | None
@@ -86,6 +98,13 @@ class Parameters(Sampling):
             )
         return found[0] if found else None
 
+    def predicted_text(self) -> str:
+        """`prediction` is a text, or OpenAI's {"type": "content", "content": ...}."""
+        given = self.prediction or ""
+        return read_content(
+            given.get("content") if isinstance(given, Mapping) else given, "prediction"
+        )
+
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
 
@@ -93,6 +112,7 @@ class Parameters(Sampling):
 ALIASES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
     "n": "num_return_sequences",
     "stop": "stop_sequences",
     "stop_strings": "stop_sequences",

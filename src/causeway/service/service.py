@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping, Sized
 from dataclasses import replace
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from causeway.base.errors import LoadError, must_be
 from causeway.base.machine import free_memory
 from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.checkpoint.pooling import MODULES, Pooling
 from causeway.checkpoint.tokenizer import Codec, read_tokenizer
 from causeway.engine.bans import BadWords
 from causeway.engine.replicas import Replicas
@@ -38,6 +39,7 @@ from causeway.text.vocabulary import Vocabulary
 logger = logging.getLogger("causeway")
 
 _LEAST_REQUEST_MEMORY = 64 * 2**20
+_PREDICTED_CHARACTERS = 2**17  # that guesses are taken from
 
 
 class Service:
@@ -98,7 +100,13 @@ class Service:
         adapter = self._adapter_number(request.parameters.adapter_id)
         bad_words = BadWords(resolved.sampling)
         grammar = request.grammar or request.parameters.constraint()
-        markers = request.markers or (self._thought_marks if grammar else ())
+        markers: Collection[str] = request.markers or (self._thought_marks if grammar else ())
+        if parameters.skip_special_tokens is False:
+            markers = self.vocabulary.special_texts
+        keeps_stop = parameters.include_stop_str_in_output
+        keeps_stop = request.keep_stop if keeps_stop is None else keeps_stop
+        predicted = parameters.predicted_text()[:_PREDICTED_CHARACTERS]
+        prediction = self.vocabulary.encode(predicted, framed=False) if predicted else []
         generation = Generation(self.engines, self._admission)
         cost = resolved.cost(self._budget, prices, bool(grammar)) if prices else None
         prompts = self._encode(request, resolved, cost)
@@ -113,12 +121,13 @@ class Service:
                     encoded,
                     rules,
                     bool(parameters.return_full_text),
-                    Cutter(parameters.stop_sequences or (), request.strip, request.keep_stop),
+                    Cutter(parameters.stop_sequences or (), request.strip, keeps_stop),
                     self._tokens,
                     Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
                 )
                 guide = self._guide(grammar, is_chat, encoded.text) if grammar else None
                 sequence = Sequence(encoded.tokens, rules, reply, guide, bad_words, group)
+                sequence.prediction = prediction[: rules.max_new_tokens]
                 generation.replies.append(reply)
                 generation.sequences.append(sequence)
         return generation
@@ -158,6 +167,11 @@ class Service:
         folders += filter(None, [checkpoint.tokenizer])
         described = json.dumps([shaping, [folder.fingerprint() for folder in folders]])
         return hashlib.sha256(described.encode()).hexdigest()
+
+    @functools.cached_property
+    def pooling(self) -> Pooling:
+        folder = self.checkpoint.folder
+        return Pooling.read(folder if folder.has(MODULES) else self.checkpoint.base)
 
     @functools.cached_property
     def _compiler(self) -> Compiler:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
+from causeway.checkpoint.pooling import Pooling
 from causeway.service.defaults import ModelDefaults
 from causeway.text.prompts import Prompter
 
@@ -17,3 +18,6 @@ class ModelView(Protocol):
 
     @property
     def fingerprint(self) -> str: ...
+
+    @property
+    def pooling(self) -> Pooling: ...

@@ -1,7 +1,7 @@
 """Token ids to text, one token at a time. Streamed and whole replies both come from here."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 class Detokenizer:
     def __init__(
-        self, vocabulary: Vocabulary, continues: bool, markers: Sequence[str] = ()
+        self, vocabulary: Vocabulary, continues: bool, markers: Collection[str] = ()
     ) -> None:
         """`continues` means that text precedes these tokens, so a leading space is kept.
 
@@ -42,8 +42,8 @@ class Detokenizer:
         return self._decoder.decode(b"", final=True)
 
 
-def decode(vocabulary: Vocabulary, tokens: Sequence[int]) -> str:
-    detokenizer = Detokenizer(vocabulary, continues=False)
+def decode(vocabulary: Vocabulary, tokens: Sequence[int], markers: Collection[str] = ()) -> str:
+    detokenizer = Detokenizer(vocabulary, False, markers)
     return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
 
 

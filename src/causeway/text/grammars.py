@@ -8,9 +8,11 @@ from typing import Any
 
 from causeway.base.errors import RequestError, must_be
 from causeway.text.reasoning import Thinking
+from causeway.text.schemas import narrowed
 
 LARGEST = 100_000  # characters
 _KINDS = "text, json_object, json_schema, json, regex, choice or lark"
+_VALUE_KEYS = ("value", "json_schema", "schema")
 # With unbounded white space, a model could emit it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_FORCING = '\n%llguidance {"no_forcing": true}'
@@ -51,8 +53,9 @@ class Grammar:
 def json_lark(schema: Any, field: str) -> str:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        return f"start: %json {json.dumps({**schema, 'x-guidance': _LAYOUT}, allow_nan=False)}"
-    except (ValueError, TypeError, RecursionError):
+        laid_out = narrowed({**schema}) | {"x-guidance": _LAYOUT}
+        return f"start: %json {json.dumps(laid_out, allow_nan=False)}"
+    except (ValueError, TypeError, AttributeError, RecursionError):
         raise must_be(field, "a JSON schema", schema) from None
 
 
@@ -61,7 +64,7 @@ def read_grammar(given: Any, field: str) -> Grammar | None:
     if hasattr(given, "model_json_schema"):
         given = {"type": "json", "value": given.model_json_schema()}
     kind = given.get("type") if isinstance(given, Mapping) else None
-    value = given.get("value", given.get("json_schema")) if kind else None
+    value = next((given[key] for key in _VALUE_KEYS if key in given), None) if kind else None
     if kind == "text":
         return None
     if kind in ("json", "json_schema", "json_object"):

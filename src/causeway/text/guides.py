@@ -1,6 +1,7 @@
 """Compiling grammars for a vocabulary, and following one as a reply is made."""
 
 import functools
+import re
 import threading
 from collections.abc import Collection
 from typing import Any
@@ -111,4 +112,9 @@ class Compiler:
 
 
 def _reason(matcher: Any) -> str:
-    return str(matcher.get_error()).strip().partition("\n")[0][:300]
+    reason = str(matcher.get_error()).strip()
+    if "oneOf constraints" in reason:
+        return "a value could fit two branches of a oneOf: use anyOf, or give each branch a tag"
+    if "regex parse error" in reason and (cause := re.search(r"^error: (.+)", reason, re.M)):
+        return f"in a pattern, {cause[1]}"
+    return reason.partition("\n")[0][:300]

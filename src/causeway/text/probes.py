@@ -67,7 +67,8 @@ class Prober:
         calls = _calling(CALL_IDS[: 1 + able.several_calls])
         texts = [self._text([_ASK, *turn], _ENDED) for turn in ([calls], [_ANSWER])]
         texts.append(self._text([_ASK], _WITH_TOOLS))
-        return cut_out(*(text.rpartition(_ASK["content"])[2] for text in texts), _ANSWER["content"])
+        with_calls, answer, prompt = (text.rpartition(_ASK["content"])[2] for text in texts)
+        return cut_out(with_calls, answer, prompt, _ANSWER["content"])
 
     def _note(self, **found: Any) -> None:
         self._able = replace(self._able, **found)

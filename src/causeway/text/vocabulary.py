@@ -1,6 +1,7 @@
 """Text to token ids, and each token's bytes."""
 
 import contextlib
+import functools
 import re
 import sys
 import threading
@@ -78,11 +79,14 @@ class Vocabulary:
             found = self._bytes[token] = self._spell(token)
         return found
 
+    @functools.cached_property
+    def special_texts(self) -> frozenset[str]:
+        return frozenset(filter(None, map(self.text_of, self.special)))
+
     def special_in(self, text: str) -> tuple[str, ...]:
         """The special tokens that a text holds."""
         if text not in self._special_in:
-            spelt = map(self.text_of, self.special)
-            self._special_in[text] = tuple(token for token in spelt if token and token in text)
+            self._special_in[text] = tuple(one for one in self.special_texts if one in text)
         return self._special_in[text]
 
     def text_of(self, token: int) -> str:

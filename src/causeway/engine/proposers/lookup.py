@@ -1,6 +1,7 @@
 """Prompt lookup: where a text repeats an earlier passage, propose how that passage went on."""
 
 from collections.abc import Iterator
+from collections.abc import Sequence as Tokens
 from itertools import count
 from weakref import WeakKeyDictionary
 
@@ -28,7 +29,9 @@ class PromptLookup:
 
     def index_of(self, sequence: Sequence) -> "NgramIndex":
         if sequence not in self._indexes:
-            self._indexes[sequence] = NgramIndex(sequence.tokens)
+            self._indexes[sequence] = NgramIndex(
+                sequence.tokens, sequence.prediction, sequence.rules.prompt_length
+            )
         return self._indexes[sequence]
 
 
@@ -39,8 +42,11 @@ class NgramIndex:
     without paying for a wrong draft, and a text that does not repeat costs almost nothing.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
-        self._tokens = tokens  # the sequence's own list, which grows
+    def __init__(self, text: list[int], prediction: Tokens[int] = (), start: int = 0) -> None:
+        """A `prediction` of the text from `start` on is indexed as if it stood there before it."""
+        self._text = text  # the sequence's own list, which grows
+        self._inserted = len(prediction)
+        self._tokens = tokens = [*text[:start], *prediction] if prediction else text
         self._length = len(tokens)  # how much of it has been indexed
         self._after: dict[tuple[int, ...], int] = {}  # the position after each latest occurrence
         for length in _KEY_LENGTHS:
@@ -51,9 +57,14 @@ class NgramIndex:
         self._source = 0  # where the earlier passage goes on
         self._matched = 0  # how many tokens of it match the text's end
         self._look_up()
+        if prediction:
+            self._source = start
+            self._matched = _LONGEST
 
     def propose(self, min_chance: float) -> Proposal:
         tokens = self._tokens
+        if self._inserted:
+            tokens += self._text[len(tokens) - self._inserted :]
         while self._length < len(tokens):
             self._observe(tokens[self._length])
         proposal = Proposal([], [])

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import logging
-import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -103,7 +102,7 @@ def _cell(sheet: Any, value: Any) -> Any:
     from openpyxl.cell import WriteOnlyCell
 
     is_number = (
-        isinstance(value, int | float | Decimal) and abs(value) < _EXACT and math.isfinite(value)
+        isinstance(value, int | float | Decimal) and value == value and -_EXACT < value < _EXACT
     )
     is_time = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
     if value is None or is_number or (is_time and not getattr(value, "tzinfo", None)):

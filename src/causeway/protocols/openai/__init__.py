@@ -1,9 +1,19 @@
-"""OpenAI's protocol: chat, completions and the list of models."""
+"""OpenAI's protocol: chat, completions, responses, embeddings and the list of models."""
+
+from typing import Any
 
 from causeway.protocols.base import Answer, Context, Incoming, Json, Protocol, Route, Whole
-from causeway.protocols.openai import calls, chat, completions
+from causeway.protocols.openai import (
+    calls,
+    chat,
+    completions,
+    embeddings,
+    older,
+    responses,
+    responses_body,
+)
 from causeway.protocols.refusals import Refusal
-from causeway.protocols.shapes import Shape
+from causeway.protocols.shapes import CHAT, Shape
 
 
 class _Model(Shape):
@@ -18,7 +28,7 @@ class _Models(Shape):
 
 
 def chat_completions(context: Context, incoming: Incoming) -> Answer:
-    return chat.ChatCall(incoming.body, context.model).answer()
+    return older.chat_call(incoming.body, context.model).answer()
 
 
 def text_completions(context: Context, incoming: Incoming) -> Answer:
@@ -43,9 +53,29 @@ def get_model(context: Context, incoming: Incoming) -> Whole:
 
 
 _ROUTES = [
-    Route("/v1/chat/completions", chat_completions, chat.Body, chat.Reply, chat.Chunk),
+    Route("/v1/chat/completions", chat_completions, chat.Body, chat.Reply, chat.Chunk, CHAT),
     Route(
-        "/v1/completions", text_completions, completions.Body, completions.Reply, completions.Reply
+        "/v1/completions",
+        text_completions,
+        completions.Body,
+        completions.Reply,
+        completions.Reply,
+        {"prompt": "Once upon a time"},
+    ),
+    Route(
+        "/v1/responses",
+        responses.responses,
+        responses_body.Body,
+        responses.Reply,
+        Any,
+        {"input": "Hello", "max_output_tokens": 16},
+    ),
+    Route(
+        "/v1/embeddings",
+        embeddings.embeddings,
+        embeddings.Body,
+        embeddings.Reply,
+        example={"input": "Hello"},
     ),
     Route("/v1/models", list_models, reply=_Models),
     Route("/v1/models/{model:path}", get_model, reply=_Model),

@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from causeway.base.errors import CausewayError, PromptTooLongError, RequestError, brief
+import causeway
+from causeway.base.errors import CausewayError, PromptTooLongError
 from causeway.base.validation import Value, validate
 from causeway.protocols.base import Answer, Json, Stream, whole
-from causeway.protocols.refusals import Refusal, status_of
+from causeway.protocols.openai.bodies import adapter_named, as_parameters, without_inert
+from causeway.protocols.refusals import status_of
 from causeway.protocols.shapes import Shape
 from causeway.service.exchange import Exchange
 from causeway.service.generation import Generation
@@ -21,12 +23,6 @@ from causeway.service.request import Request
 from causeway.service.results import Completion, Delta
 from causeway.service.view import ModelView
 
-_BOOKKEEPING = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "store": (False,),
-    "suffix": ("",),
-    "modalities": (["text"],),
-}
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
@@ -95,28 +91,15 @@ class Call(ABC):
     _new_tokens: ClassVar[int]
 
     def __init__(self, body: Mapping[str, Any], model: ModelView) -> None:
-        rest = {
-            key: value
-            for key, value in body.items()
-            if value is not None and key not in _BOOKKEEPING and value not in _NEUTRAL.get(key, ())
-        }
-        if unsupported := rest.keys() & _NEUTRAL.keys():
-            key = min(unsupported)
-            raise RequestError(f"{key} is not supported, got {brief(rest[key])}: leave it out", key)
+        rest = without_inert(body)
         own = {name: rest.pop(name, None) for name in self._kind.model_fields}
         self.fields: Any = validate(self._kind, own, "parameter")
         self.streams: bool = self.fields.stream
         prompts = self._prompts(rest.pop(self._prompt_key, None))
 
-        model_name = model.public_name
-        adapters = model.adapters
-        asked = self.fields.model
-        # Clients send any name to a server with one model. With several, a typo must show.
-        if adapters and asked not in (None, "", "tgi", model_name, *adapters):
-            known = ", ".join([model_name, *adapters])
-            raise Refusal(404, f"there is no model {brief(asked)}: use one of {known}", "model")
-        chosen = {"adapter_id": asked} if asked in adapters else {}
-        parameters = parse_parameters(rest, self._reports() | chosen)
+        chosen = {"adapter_id": adapter_named(self.fields.model, model)}
+        parameters = parse_parameters(as_parameters(rest), self._reports() | chosen)
+        self.name = parameters.adapter_id or model.public_name
         top_k = model.defaults.parameters.given().get("top_k", 0)
         defaults = Parameters(do_sample=True, top_k=top_k, max_new_tokens=self._new_tokens)
         self.request = Request(prompts, parameters, defaults)
@@ -126,7 +109,8 @@ class Call(ABC):
         self._head = {
             "id": identity,
             "created": int(time.time()),
-            "model": parameters.adapter_id or model_name,
+            "model": self.name,
+            "system_fingerprint": f"causeway-{causeway.__version__}",
         }
         self._begun: set[int] = set()
         self._ended: dict[int, Completion] = {}

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from causeway.base.errors import RequestError
-from causeway.base.validation import Integer
+from causeway.base.validation import Integer, switch
 from causeway.protocols.base import Json
 from causeway.protocols.openai.calls import Call, Choice, Envelope, Fields
 from causeway.protocols.shapes import Message, Shape, WrittenParameters
@@ -18,6 +18,7 @@ from causeway.service.parameters import alternatives_count
 from causeway.service.results import Completion, Delta, Token
 from causeway.service.view import ModelView
 from causeway.text.prompts import Chat
+from causeway.text.template import CONTINUE
 from causeway.text.tools.offer import Tools
 from causeway.text.tools.splitter import Splitter
 
@@ -32,6 +33,34 @@ class ChatFields(Fields):
         default="auto", description="none, auto, required, or a named function."
     )
     parallel_tool_calls: bool = Field(default=True, title="true or false")
+    tool_prompt: str | None = Field(
+        default=None,
+        title="a string",
+        description="With tools, it follows the last message's text.",
+    )
+    reasoning_effort: str | None = Field(
+        default=None, title="a string", description="For the template."
+    )
+    verbosity: str | None = Field(default=None, title="a string", description="For the template.")
+    documents: list[Any] | None = Field(
+        default=None, title="a list", description="For the template."
+    )
+    add_generation_prompt: bool | None = switch("False ends the prompt with the last message.")
+    continue_final_message: bool | None = switch("The reply carries on the last message.")
+    functions: list[Any] | None = Field(
+        default=None, title="a list", description="The older tools."
+    )
+
+    def variables(self) -> Json:
+        """What it sets for the chat template."""
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError(
+                "continue_final_message opens no new turn: leave out add_generation_prompt",
+                "add_generation_prompt",
+            )
+        names = {"reasoning_effort", "verbosity", "documents", "add_generation_prompt", CONTINUE}
+        given = self.model_dump(include=names, exclude_none=True)
+        return given | ({"enable_thinking": False} if self.reasoning_effort == "none" else {})
 
 
 class Body(WrittenParameters, ChatFields):
@@ -75,7 +104,11 @@ class ChatCall(Call):
         )
         (chat,) = request.prompts
         assert isinstance(chat, Chat)
-        variables = dict(request.parameters.chat_template_kwargs or {})
+        if fields.tool_prompt and tools.callable:
+            *earlier, last = chat.messages
+            prompted = {**last, "content": f"{last['content']}\n---\n{fields.tool_prompt}"}
+            request = replace(request, prompts=(Chat((*earlier, prompted)),))
+        variables = fields.variables() | (request.parameters.chat_template_kwargs or {})
         if tools.callable or (tools.offered and template.abilities(True).tools):
             variables["tools"] = tools.offered
         self._form = template.reply_format
@@ -102,7 +135,7 @@ class ChatCall(Call):
     def _whole(self, index: int, completion: Completion) -> Json:
         message: Json = {
             "content": None,
-            **self._additions(index, completion.text, completion, completion.prompt_text),
+            **self.additions(index, completion.text, completion, completion.prompt_text),
             "refusal": None,
         }
         if "tool_calls" not in message:
@@ -111,7 +144,7 @@ class ChatCall(Call):
             del call["index"]
         found = {
             "message": {"role": "assistant", **message},
-            "logprobs": self._logprobs(completion.tokens),
+            "logprobs": self.logprobs(completion.tokens),
         }
         return found | self._ending(index, completion)
 
@@ -119,11 +152,11 @@ class ChatCall(Call):
         prompt = generation.replies[delta.index].prompt.text
         message = {
             "content": "",
-            **self._additions(delta.index, delta.text, delta.completion, prompt),
+            **self.additions(delta.index, delta.text, delta.completion, prompt),
         }
         found = {
             "delta": {"role": "assistant", **message} if first else message,
-            "logprobs": self._logprobs([delta.token] if delta.token else []),
+            "logprobs": self.logprobs([delta.token] if delta.token else []),
         }
         return found | self._ending(delta.index, delta.completion)
 
@@ -133,7 +166,7 @@ class ChatCall(Call):
         )
         return {"finish_reason": "tool_calls"} if called else {}
 
-    def _additions(self, index: int, text: str, ending: Completion | None, prompt: str) -> Json:
+    def additions(self, index: int, text: str, ending: Completion | None, prompt: str) -> Json:
         """What a piece of text adds to a choice's message."""
         if index not in self._splitters:
             self._splitters[index] = Splitter(self._form, self._tools.callable, prompt)
@@ -162,7 +195,7 @@ class ChatCall(Call):
         }
         return {key: value for key, value in additions.items() if value}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
+    def logprobs(self, tokens: Sequence[Token]) -> Json | None:
         def entry(token: Token) -> Json:
             data = list(self._vocabulary.bytes_of(token.id))
             return {"token": token.text, "logprob": token.logprob, "bytes": data}

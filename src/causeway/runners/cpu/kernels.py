@@ -4,21 +4,25 @@ import importlib.util
 import os
 from types import ModuleType
 
-from causeway.base.errors import LoadError, UnsupportedError
+from causeway.base.errors import LoadError, UnsupportedError, first_line
 
 
 def _import(instruction_set: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}._{instruction_set}")
-
-
-def instruction_sets() -> list[str]:
-    """Those that were built and that this CPU can run, fastest first."""
     try:
-        runnable = _import("portable").instruction_sets()
+        return importlib.import_module(f"{__package__}._{instruction_set}")
     except ModuleNotFoundError:
         raise UnsupportedError(
             "Causeway was installed without its kernels (reinstall it with GCC or Clang present)"
         ) from None
+    except ImportError as error:  # built against a newer C++ library, for one
+        raise UnsupportedError(
+            f"its kernels cannot be imported ({first_line(error)}; reinstall Causeway from source)"
+        ) from None
+
+
+def instruction_sets() -> list[str]:
+    """Those that were built and that this CPU can run, fastest first."""
+    runnable = _import("portable").instruction_sets()
     return [name for name in runnable if importlib.util.find_spec(f"{__package__}._{name}")]
 
 

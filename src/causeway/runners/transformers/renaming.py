@@ -39,7 +39,10 @@ def under_own_names(model: Any, adapter: Adapter) -> Iterator[tuple[str, Saved]]
         yield str(adapter.folder.path), saved
         return
     targets = {key.removeprefix(_PEFT).partition(".lora_")[0] for key in renamed if ".lora_" in key}
-    config = adapter.config | {"target_modules": sorted(targets), "exclude_modules": None}
+    config: dict[str, Any] = adapter.config | {
+        "target_modules": sorted(targets),
+        "exclude_modules": None,
+    }
     config |= {"layers_to_transform": None, "layers_pattern": None}
     for key in ("rank_pattern", "alpha_pattern"):
         config[key] = {short_name(name): value for name, value in (config.get(key) or {}).items()}

@@ -15,7 +15,7 @@ class AsObjects:
 
     def read(self, reader: Reader, calls: Calls, name: str) -> Reading[None]:
         before = reader.at
-        yield from reader.skip("[ \t\r\n")
+        yield from reader.skip("[")
         if (yield from reader.peek()) != "{":
             reader.at = before
             return
@@ -27,7 +27,7 @@ class AsObjects:
             if len(calls.made) == count:
                 reader.at = reader.at if count == first else start
                 return
-            yield from reader.skip(",;] \t\r\n")
+            yield from reader.skip(",;]")
 
 
 def _read_object(reader: Reader, calls: Calls) -> Reading[None]:
@@ -45,7 +45,7 @@ def _read_object(reader: Reader, calls: Calls) -> Reading[None]:
         call = json.loads(reader.text[start : reader.at])
         name = next(call[key] for key in NAME_KEYS if key in call)
         given = (call[key] for key in _ARGUMENT_KEYS if key in call)
-        arguments = next(given, {} if len(call) == 1 else None)
+        arguments: object = next(given, {} if len(call) == 1 else None)
         if name in calls.tools and arguments is not None:
             calls.begin(name, arguments if isinstance(arguments, str) else json.dumps(arguments))
     except (ValueError, StopIteration, TypeError, RecursionError):

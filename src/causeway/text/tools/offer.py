@@ -21,8 +21,12 @@ class Tools:
 
     @classmethod
     def read(cls, tools: Sequence[Any], choice: Any, parallel: bool) -> "Tools":
-        functions = [function_of(tool, f"tools[{n}]") for n, tool in enumerate(tools)]
-        schemas = {function["name"]: function.get("parameters") for function in functions}
+        tools = [_with_parameters(tool, f"tools[{n}]") for n, tool in enumerate(tools)]
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+            choice, schemas = _allowed(choice.get("allowed_tools"), schemas)
+        elif isinstance(choice, str) and choice in schemas.keys() - {"none", "auto", "required"}:
+            choice = {"function": {"name": choice}}  # as TGI takes it
         if choice in ("none", "auto"):
             return cls(tools, schemas if choice == "auto" else {}, False, parallel)
         name = function_of(choice, "tool_choice")["name"] if isinstance(choice, Mapping) else None
@@ -53,3 +57,21 @@ class Tools:
                 schema = {"type": "object", **schema}
             parts.append((f"tool_{n}", json_lark(schema or _NO_ARGUMENTS, "tools")))
         return Grammar(f"{start}\ncall: {calls}", tuple(parts), "tools")
+
+
+def _with_parameters(tool: Any, field: str) -> Any:
+    """TGI's clients call a function's schema `arguments`."""
+    function = dict(function_of(tool, field))
+    if function.get("parameters") is None and function.get("arguments") is not None:
+        function["parameters"] = function.pop("arguments")
+    return {**tool, "function": function}
+
+
+def _allowed(allowed: Any, schemas: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    listed = allowed.get("tools") if isinstance(allowed, Mapping) else None
+    if not isinstance(listed, list):
+        raise must_be("tool_choice.allowed_tools", "an object with a mode and tools", allowed)
+    names = [function_of(tool, "tool_choice.allowed_tools")["name"] for tool in listed]
+    if not set(names) <= schemas.keys():
+        raise must_be("tool_choice.allowed_tools", "some of the tools", names)
+    return allowed.get("mode") or "auto", {name: schemas[name] for name in names}

@@ -50,8 +50,9 @@ class Reader:
             yield
         return self.text[self.at : self.at + 1]
 
-    def skip(self, characters: str = " \t\r\n") -> Reading[None]:
-        while (char := (yield from self.peek())) and char in characters:
+    def skip(self, characters: str = "") -> Reading[None]:
+        """Those, and white space."""
+        while (char := (yield from self.peek())) and (char in characters or char.isspace()):
             self.at += 1
 
     def take(self, pattern: Pattern) -> Reading[re.Match[str] | None]:

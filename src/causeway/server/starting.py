@@ -1,0 +1,60 @@
+"""Answering 503 while the model loads, as Vertex AI restarts a container whose port stays shut."""
+
+import contextlib
+import json
+import select
+import socket
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler
+
+_GRACE = 2.0  # seconds that early clients wait instead, in which a small model loads
+_POLL = 0.02
+_BODY = json.dumps({"error": "the model is still loading: try again soon"}).encode()
+
+
+class _NotReady(BaseHTTPRequestHandler):
+    timeout = 5
+
+    def do_GET(self) -> None:
+        self.send_response(503)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(_BODY)))
+        self.send_header("Retry-After", "5")
+        self.end_headers()
+        self.wfile.write(_BODY * (self.command != "HEAD"))
+        # To close with the body unread would reset the connection, and lose the reply.
+        self.connection.shutdown(socket.SHUT_WR)
+        while self.rfile.read1(2**16):
+            pass
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def _refuse(connection: socket.socket, address: object) -> None:
+    with connection, contextlib.suppress(OSError):
+        _NotReady(connection, address, None)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def not_ready(listener: socket.socket) -> Iterator[None]:
+    """The model loads on the main thread, where a user's handler may expect to be."""
+    loaded = threading.Event()
+
+    def accept() -> None:
+        loaded.wait(_GRACE)
+        while not loaded.is_set():
+            if select.select([listener], [], [], _POLL)[0]:
+                with contextlib.suppress(OSError):
+                    threading.Thread(target=_refuse, args=listener.accept(), daemon=True).start()
+
+    thread = threading.Thread(target=accept, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        loaded.set()
+        thread.join()
