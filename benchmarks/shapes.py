@@ -25,6 +25,8 @@ _KEYS = (
 SHAPES = {
     "qwen2.5-0.5b": dict(zip(_KEYS, (896, 24, 14, 2, 4864, 151_936, True, 32_768), strict=True)),
     "qwen2.5-7b": dict(zip(_KEYS, (3584, 28, 28, 4, 18_944, 152_064, False, 4096), strict=True)),
+    "olmoe-1b-7b": dict(zip(_KEYS, (2048, 16, 16, 16, 1024, 50_304, False, 4096), strict=True))
+    | {"model_type": "olmoe", "num_experts": 64, "num_experts_per_tok": 8},
 }
 
 
@@ -40,19 +42,31 @@ def checkpoint(model: str) -> Path:
     return folder
 
 
+def as_saved(name: str, size: tuple) -> dict[str, tuple]:
+    """transformers 5 holds a layer's experts in two tensors, and saves each expert's own."""
+    module, _, fused = name.rpartition(".")
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(fused)
+    if not parts:
+        return {name: size}
+    experts, rows, columns = size
+    each = (rows // len(parts), columns)
+    return {f"{module}.{n}.{part}.weight": each for n in range(experts) for part in parts}
+
+
 def write_shape(folder: Path, shape: dict) -> None:
     """A shard for each layer, so that the whole is never in memory."""
     import torch
     from safetensors.torch import save_file
-    from transformers import Qwen2Config, Qwen2ForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
+    shape = {"model_type": "qwen2"} | shape
     with torch.device("meta"):
-        model = Qwen2ForCausalLM(Qwen2Config(**shape))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     shards: dict[str, dict] = {}
     for name, parameter in model.named_parameters():
         part = name.split(".")[2] if ".layers." in name else name.split(".")[-2]
-        shards.setdefault(f"model-{part}.safetensors", {})[name] = parameter.shape
+        shards.setdefault(f"model-{part}.safetensors", {}).update(as_saved(name, parameter.shape))
 
     def weights(name: str, size: torch.Size) -> torch.Tensor:
         if "norm" in name:
@@ -73,8 +87,7 @@ def write_shape(folder: Path, shape: dict) -> None:
     except LoadError:
         tokenizers.save(tokenizers.byte_level(), folder)
     config = shape | {
-        "model_type": "qwen2",
-        "architectures": ["Qwen2ForCausalLM"],
+        "architectures": [type(model).__name__],
         "torch_dtype": "bfloat16",
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e6,

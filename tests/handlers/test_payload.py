@@ -114,7 +114,9 @@ def test_ways_to_send_a_chat(standard, rules_of, payload):
 
 def test_template_variables_reach_the_template(tiny_folder, rules_of):
     handler = ChatHandler(tiny_folder, chat_template="{{ mood }}{{ messages[0].content }}")
-    assert rules_of(handler, {"inputs": HI, "chat_template_kwargs": {"mood": "calm"}})[0] == "calmHi"
+    assert (
+        rules_of(handler, {"inputs": HI, "chat_template_kwargs": {"mood": "calm"}})[0] == "calmHi"
+    )
 
 
 def test_neutral_settings_are_accepted(standard):

@@ -65,6 +65,25 @@ def test_waves_stop_early_and_repeat_under_load(handler):
     assert all(count % 4 == 0 for count in drawn)
 
 
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}])
+def test_agreement_among_copies_is_no_confidence(handler, settings):
+    reply = handler({"inputs": "?", "samples": 8, "min_confidence": 0.5, **settings})
+    assert (reply["confidence"], reply["confidence_source"], reply["abstained"]) == (
+        None,
+        None,
+        True,
+    )
+
+
+def test_every_solution_can_be_returned(handler):
+    reply = handler({"inputs": "?", "samples": 8, "seed": 3, "return_solutions": True})
+    solutions = reply["solutions"]
+    for vote in reply["votes"]:
+        assert {solutions[n]["final_answer"] for n in vote["samples"]} == {vote["answer"]}
+    for one in solutions:  # of two tokens, of which the second is sure
+        assert one["least_sure"] == pytest.approx(one["answer_probability"] ** 0.5, abs=0.01)
+
+
 def test_force_answer_opens_a_box(scripted):
     folder = scripted("Hmm", "</s>", "{", "42", "}. More")
     plain = MathHandler(folder)({"inputs": "?", "min_confidence": 0.5})

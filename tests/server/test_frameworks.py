@@ -2,10 +2,14 @@
 
 import pytest
 
-from tests.server.test_structured import Weather
+from tests.server import test_structured
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 ASK = "What is the weather in Rome?"
+
+
+class Weather(test_structured.Weather, extra="forbid"):
+    """Closed, or so small a model would add keys without end."""
 
 
 @pytest.mark.parametrize("responses", [False, True])
@@ -32,7 +36,7 @@ def test_langchain_on_the_endpoint_route(random_server):
     assert said(1) == said(1) != said(2)  # it sends do_sample: false beside a temperature
 
 
-@pytest.mark.parametrize(("provider", "path"), [("hosted_vllm", "/v1"), ("anthropic", "")])
+@pytest.mark.parametrize(("provider", "path"), [("openai", "/v1"), ("anthropic", "")])
 def test_litellm(real, provider, path, monkeypatch):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     import litellm

@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
+import threading
 from contextlib import contextmanager
 
 import pytest
 
-from causeway import EndpointHandler
+from causeway import EndpointHandler, MathHandler
+from tests.math.test_confidence import guesser
 from tests.support import eventually, python
 from tests.support.server import Gate, gauges, serving
 
@@ -25,12 +27,19 @@ def browser():
 
 
 @contextmanager
-def opened(browser, server, **options):
+def opened(browser, server, path="/ui", **options):
     """The page, which must raise nothing, run nothing of a model's, and call no other host."""
     page, faults = browser.new_page(**options), []
     page.on("pageerror", faults.append)
-    page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request))
-    assert "default-src 'none'" in page.goto(f"{server.url}/ui").headers["content-security-policy"]
+    page.on(
+        "request",
+        lambda request: (
+            request.url.startswith((server.url, "data:", "blob:")) or faults.append(request)
+        ),
+    )
+    assert (
+        "default-src 'none'" in page.goto(f"{server.url}{path}").headers["content-security-policy"]
+    )
     yield page
     assert (faults, page.evaluate("window.hacked"), page.locator("main img").count()) == (
         [],
@@ -41,53 +50,220 @@ def opened(browser, server, **options):
     page.close()
 
 
+PHONE = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark", "has_touch": True}
+
+
 def say(page, text):
-    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message", exact=True).fill(text)
     page.keyboard.press("Enter")
 
 
-def test_chat_with_a_key_and_code_that_runs(browser, scripted):
+def press(place, name):
+    place.get_by_role("button", name=name, exact=True).last.click()
+
+
+def bodies(page, route="completions"):
+    sent = []
+    page.on("request", lambda r: r.url.endswith(route) and sent.append(r.post_data_json))
+    return sent
+
+
+def printed(page, **variables):
+    curl, code = page.locator("#code pre").all_text_contents()
+    assert not any(value in curl + code for value in variables.values())
+    by_curl = subprocess.check_output(["bash", "-c", curl], env=os.environ | variables, text=True)
+    assert python("-c", code, **variables).stdout == by_curl
+    return by_curl
+
+
+def test_a_key_that_is_missing_then_wrong_then_right(browser, scripted):
     handler = EndpointHandler(scripted(HOSTILE, " bye", "</s>"))
-    with serving(handler, api_key="sesame") as server, opened(browser, server) as page:
-        expect(page.get_by_role("alert")).to_contain_text("API key")
-        page.get_by_label("API key").fill("sesame")
+    with serving(handler, api_key="sesame") as server, opened(browser, server, **PHONE) as page:
         say(page, f"it's $(exit) {HOSTILE}\\")
-        expect(page.locator(".assistant")).to_have_text(f"{HOSTILE} bye")
-        expect(page.locator("#speed")).to_contain_text("3 tokens")
-        curl, code = (page.locator(name).text_content() for name in ("#curl", "#python"))
-        assert "sesame" not in curl + code
-        assert '" bye"' in python("-c", code, CAUSEWAY_API_KEY="sesame").stdout
-        keyed = os.environ | {"CAUSEWAY_API_KEY": "sesame"}
-        assert '" bye"' in subprocess.check_output(["bash", "-c", curl], env=keyed, text=True)
+        reply = page.locator(".assistant")
+        expect(reply.get_by_role("alert")).to_contain_text("needs an API key")
+        expect(reply.get_by_role("alert")).to_be_in_viewport()
+        for key, shown in (("wrong", "did not accept"), ("sesame", f"{HOSTILE} bye")):
+            press(reply, "Enter the key")
+            page.keyboard.press("Control+A")
+            page.keyboard.type(key)
+            press(reply, "Try again")
+            expect(reply).to_contain_text(shown)
+        expect(reply).to_contain_text("3 tokens")
+        assert printed(page, CAUSEWAY_API_KEY="sesame") == f"{HOSTILE} bye\n"
 
 
-def test_stop_cancels_the_reply_and_keeps_its_start(browser, scripted):
-    gate = Gate(handler := EndpointHandler(scripted("a1", "b2")))
+def test_markdown_reasoning_editing_and_a_reload(browser, scripted):
+    said = "**Bold** $\\frac12$\n```py\nx = 1\n```"
+    handler = EndpointHandler(scripted("<think>", "Hm.", "</think>", said, "</s>"))
+    clipboard = {"permissions": ["clipboard-read", "clipboard-write"]}
+    with serving(handler) as server, opened(browser, server, **clipboard) as page:
+        sent = bodies(page)
+        page.get_by_label("System prompt").fill("S")
+        page.get_by_label("Seed").fill(seed := str(2**63 + 1))
+        for count, text in enumerate(["one", "two"], 1):
+            say(page, text)
+            expect(page.get_by_role("button", name="Regenerate")).to_have_count(count)
+        assert [m["content"] for m in sent[-1]["messages"]] == ["S", "one", said, "two"]
+        assert sent[-1]["seed"] == seed
+
+        page.reload()
+        expect(page.get_by_label("Seed")).to_have_value(seed)
+        expect(page.locator(".assistant :is(strong, mfrac, pre)")).to_have_text(
+            ["Bold", "12", "x = 1"] * 2
+        )
+        expect(page.get_by_text("Hm.").first).to_be_hidden()
+        press(page.locator("figure"), "Copy")
+        assert page.evaluate("navigator.clipboard.readText()") == "x = 1"
+
+        page.get_by_role("button", name="Edit").first.click()
+        page.get_by_label("Edited message").fill("three")
+        page.keyboard.press("Enter")
+        expect(page.locator(".user")).to_have_text(["three"])
+        press(page, "Regenerate")
+        expect(page.locator(".assistant")).to_contain_text("5 tokens")
+        assert [[m["content"] for m in body["messages"]] for body in sent[2:]] == [
+            ["S", "three"]
+        ] * 2
+
+
+def test_settings_are_checked_under_their_labels_and_a_schema_binds(browser, tiny_llm):
+    with serving(EndpointHandler(tiny_llm)) as server, opened(browser, server) as page:
+        page.get_by_label("Top p").fill("2")
+        expect(page.locator("aside")).to_contain_text(
+            problem := "Top p must be above 0 and at most 1."
+        )
+        say(page, "Hi")
+        expect(page.get_by_role("alert")).to_contain_text(problem)
+        page.get_by_label("Top p").fill("1")
+        page.get_by_label("JSON schema").fill('{"const": null}')
+        press(page, "Try again")
+        expect(page.locator(".assistant pre")).to_have_text("null")
+        assert printed(page) == "null\n"
+
+
+def test_a_base_and_its_adapter_side_by_side(browser, tmp_path):
+    from tests.runners.test_adapters import oracle, train
+
+    base = oracle.build(tmp_path / "base", "llama", **oracle.AWKWARD)
+    train(base, tmp_path / "tuned", target_modules=["q_proj"])
+    handler = EndpointHandler(base, adapters={"tuned": tmp_path / "tuned"})
+    with serving(handler) as server, opened(browser, server) as page:
+        sent = bodies(page)
+        page.get_by_label("Beside").select_option("tuned")
+        page.get_by_label("Most tokens").fill("1")
+        say(page, "Hi")
+        expect(page.locator(".assistant > h2")).to_have_text(["base", "tuned"])
+        expect(page.get_by_text("Raise Most tokens")).to_have_count(2)
+        assert sorted(body["model"] for body in sent) == ["base", "tuned"]
+
+
+def test_scrolling_and_typing_during_a_reply_and_then_stop(browser, scripted):
+    folder = scripted("a1\n\n" * 60, "b2\n\n" * 60)
+    gate = Gate(handler := EndpointHandler(folder, speculate=False))
     with serving(handler) as server, opened(browser, server) as page:
         gate.passes.release()
         say(page, "Go")
-        expect(page.locator(".assistant")).to_have_text("a1")
-        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".prose p")).to_have_count(60)
+        assert page.evaluate("turns.scrollTop") > 0
+        page.evaluate("turns.scrollTop = 0")
+        say(page, "Typed while waiting")
+        gate.passes.release()
+        expect(page.locator(".prose p")).to_have_count(120)
+        assert page.evaluate("turns.scrollTop") == 0
+        press(page, "Stop")
         eventually(lambda: handler._service.engines.loops[0]._cancelled)
         gate.open()
         eventually(lambda: gauges(server)["causeway_kv_blocks_used"] == 0)
-        expect(page.get_by_role("button", name="Send")).to_be_enabled()
-        expect(page.get_by_role("alert")).to_be_hidden()
+        expect(page.locator(".assistant")).to_contain_text("Stopped before its end")
+        expect(page.get_by_label("Message")).to_have_value("Typed while waiting")
 
 
-def test_likelihood_and_math_by_keyboard_on_a_dark_phone(browser, scripted):
-    handler = EndpointHandler(scripted(HOSTILE, "\\boxed{<b>7}", "</s>"))
-    phone = {"viewport": {"width": 360, "height": 700}, "color_scheme": "dark"}
-    with serving(handler) as server, opened(browser, server, **phone) as page:
+def test_a_lost_server_and_a_broken_reply(browser, server):
+    half = 'data: {"choices": [{"delta": {"content": "Half"}}]}\n\n'
+    with opened(browser, server) as page:
+        page.route("**/completions", lambda route: route.abort())
+        say(page, "Hi")
+        expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+        page.route("**/completions", lambda route: route.fulfill(body=half))
+        press(page, "Try again")
+        expect(page.locator(".assistant")).to_contain_text("HalfThe connection broke")
+
+
+def test_alternatives_stand_by_their_token_and_are_pinned(browser, scripted):
+    handler = EndpointHandler(scripted(HOSTILE, "</s>"))
+    with serving(handler) as server, opened(browser, server, **PHONE) as page:
         page.get_by_role("link", name="Likelihood").press("Enter")
         page.get_by_label("Text to score").fill(f"a🦙 {HOSTILE}")
         page.keyboard.press("Enter")
         expect(page.locator("#tokens")).to_have_text(f"a🦙 {HOSTILE}")
-        page.get_by_role("button", name="Score").press("Tab")
-        expect(page.locator("#alternatives tr").first).to_contain_text("<script>")
+        llama, card = page.get_by_role("button", name="🦙"), page.get_by_role("tooltip")
+        llama.tap()
+        expect(card).to_contain_text("bytes F0")
+        expect(card).not_to_contain_text("\ufffd")
+        assert 0 < card.bounding_box()["y"] - llama.bounding_box()["y"] < 50
+        page.keyboard.press("Tab")
+        expect(card).to_contain_text("bytes F0")
+        page.keyboard.press("Enter")
+        expect(card).not_to_contain_text("bytes F0")
+        page.keyboard.press("Escape")
+        expect(card).to_be_hidden()
+        assert float(printed(page)) > 1
 
-        page.get_by_role("link", name="Math").press("Enter")
-        page.get_by_label("Problem").press("Enter")
-        expect(page.locator("#verdict")).to_have_text("<b>7, with 100% confidence (agreement)")
-        expect(page.locator("#votes tr")).to_have_text(["<b>78"])
-        expect(page.locator("#solution")).to_contain_text(HOSTILE)
+
+def test_math_shows_a_tie_its_solutions_and_copies(browser, tmp_path):
+    handler = MathHandler(guesser(tmp_path))
+    asked = {"inputs": "?", "samples": 2, "temperature": 0.7}
+    seed = next(n for n in range(99) if handler(asked | {"seed": n})["agreement"] == 0.5)
+    with serving(handler) as server, opened(browser, server, **PHONE) as page:
+        page.get_by_role("link", name="Math").click()
+        page.get_by_label("Samples").fill("2")
+        page.get_by_label("Seed").fill(str(seed))
+        press(page, "Solve")
+        expect(verdict := page.locator("#verdict")).to_contain_text("A tie among 2 answers")
+        expect(verdict).to_contain_text("50%: the share of solutions that agree")
+        expect(page.get_by_text("1 of 2")).to_have_count(2)
+        page.get_by_text("Solution 2").click()
+        expect(page.locator("#solved menclose")).to_be_visible()
+        assert printed(page) == verdict.locator("dd .prose").first.text_content() + "\n"
+        page.get_by_label("Temperature").fill("0")
+        press(page, "Solve")
+        expect(verdict).to_contain_text("The solutions are copies")
+
+
+def test_math_shows_progress_a_forced_answer_and_nothing_after_stop(browser, scripted):
+    gate = Gate(
+        handler := MathHandler(scripted("Hmm", "</s>", "{", "<b>7", "}. More"), speculate=False)
+    )
+    with serving(handler) as server, opened(browser, server) as page:
+        page.get_by_role("link", name="Math").click()
+        press(page, "Solve")
+        expect(solved := page.locator("#solved")).to_contain_text("Solving: 0 of 8 done")
+        gate.open()
+        expect(solved).to_contain_text("Solution 8: <b>7; the answer was forced")
+        gate.passes = threading.Semaphore(0)
+        press(page, "Solve")
+        press(page, "Stop")
+        expect(solved).to_have_text("Stopped.")
+        gate.open()
+
+
+def test_the_api_page_works_offline_with_a_key(browser, tiny_llm):
+    with (
+        serving(EndpointHandler(tiny_llm), api_key="k") as server,
+        opened(browser, server, "/docs") as page,
+    ):
+        press(page, "Authorize")
+        page.locator(".modal-ux input").fill("k")
+        page.locator(".modal-ux .authorize").click()
+        page.locator(".modal-ux .btn-done").click()
+        page.get_by_text("/v1/embeddings").click()
+        press(page, "Execute")
+        expect(page.locator(".live-responses-table")).to_contain_text('"embedding"')
+
+        for path, methods in server.get("/openapi.json").json()["paths"].items():
+            if "post" in methods:
+                body = methods["post"]["requestBody"]["content"]["application/json"]["example"]
+                assert (
+                    server.post(path, json=body, headers={"x-api-key": "k"}).status_code == 200
+                ), path

@@ -130,12 +130,14 @@ class MathDialect(GeneratingDialect):
             reply["comparison_timeouts"] = vote.timeouts
         if method.return_solutions:
             reply["solutions"] = list(map(_described, attempt.solutions))
-        reply["confidence"], reply["confidence_source"] = self._confidence(call, reply)
+        reply["confidence"], reply["confidence_source"] = self._confidence(call, attempt, reply)
         if method.min_confidence is not None:
             reply["abstained"] = (reply["confidence"] or 0.0) < method.min_confidence
         return reply
 
-    def _confidence(self, call: Call, reply: dict[str, Any]) -> tuple[float | None, str | None]:
+    def _confidence(
+        self, call: Call, attempt: Attempt, reply: dict[str, Any]
+    ) -> tuple[float | None, str | None]:
         if reply["final_answer"] is None:
             return None, None
         if fit := self.calibration:
@@ -147,10 +149,11 @@ class MathDialect(GeneratingDialect):
                 f"{k}={fit.settings.get(k)}" for k in keys if settings.get(k) != fit.settings.get(k)
             )
             warn_once(f"not using the calibration here: it was made with {', '.join(differing)}")
-        for source, key in (("agreement", "agreement"), ("stated", "stated_confidence")):
-            if reply.get(key) is not None:
-                return reply[key], source
-        return None, None
+        # Agreement among copies, as at temperature 0, is no evidence.
+        if len({solution.completion.text for solution in attempt.solutions}) > 1:
+            return reply["agreement"], "agreement"
+        stated = reply["stated_confidence"]
+        return stated, None if stated is None else "stated"
 
     def settings(self, call: Call) -> dict[str, Any]:
         """What a calibration holds for, as its file spells it."""

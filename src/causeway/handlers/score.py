@@ -10,24 +10,34 @@ from causeway.scoring import Score, Scoring, score, total_length
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
 from causeway.service.results import Token
+from causeway.text.vocabulary import Vocabulary
 
 
-def _token_json(token: Token) -> dict[str, Any]:
-    found = {key: getattr(token, key) for key in ("id", "text", "start", "end", "logprob", "rank")}
+def _spelt(token: Token, vocabulary: Vocabulary) -> dict[str, Any]:
+    """Part of a character has no text of its own, so its bytes are given too."""
+    found: dict[str, Any] = {"id": token.id, "text": token.text}
+    if (data := vocabulary.bytes_of(token.id)) != token.text.encode():
+        found["bytes"] = list(data)
+    return found
+
+
+def _token_json(token: Token, vocabulary: Vocabulary) -> dict[str, Any]:
+    found = _spelt(token, vocabulary)
+    found |= {key: getattr(token, key) for key in ("start", "end", "logprob", "rank")}
     if token.alternatives:
         found["top_tokens"] = [
-            {"id": t.id, "text": t.text, "logprob": t.logprob} for t in token.alternatives
+            _spelt(other, vocabulary) | {"logprob": other.logprob} for other in token.alternatives
         ]
     return found
 
 
-def _score_json(scored: Score) -> dict[str, Any]:
+def _score_json(scored: Score, vocabulary: Vocabulary) -> dict[str, Any]:
     return {
         "logprob": scored.logprob,
         "perplexity": scored.perplexity,
         "bits_per_byte": scored.bits_per_byte,
         "scored_tokens": len(scored.logprobs),
-        "tokens": list(map(_token_json, scored.tokens)),
+        "tokens": [_token_json(token, vocabulary) for token in scored.tokens],
     }
 
 
@@ -41,6 +51,8 @@ class ScoreDialect(Dialect):
         outer = {key: value for key, value in data.items() if key in Scoring.model_fields}
         options = validate(Scoring, {**outer, **inner}, "parameter")
         texts, several = parse_texts(data.get("inputs"), "inputs")
-        self._model.prompter.vocabulary.check_length(total_length(texts, options))
-        replies = list(map(_score_json, (yield from score(self._model, texts, options))))
+        vocabulary = self._model.prompter.vocabulary
+        vocabulary.check_length(total_length(texts, options))
+        scores = yield from score(self._model, texts, options)
+        replies = [_score_json(one, vocabulary) for one in scores]
         return replies if several else replies[0]

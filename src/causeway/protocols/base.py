@@ -15,6 +15,7 @@ from causeway.service.results import Delta
 from causeway.service.view import ModelView
 
 Json = dict[str, Any]
+DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,15 @@ class Parallel:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """An exchange, with an event as each of its sequences ends, and then {"reply": ...}."""
+
+    exchange: Exchange[Any]
+    event: Callable[[Request, int], Json]  # from the request under way, and how many have ended
+    wording: Wording
+
+
+@dataclass(frozen=True)
 class Forward:
     """Hands the call to a route of another protocol, with that protocol's errors."""
 
@@ -71,7 +81,7 @@ class Forward:
     wording: Wording
 
 
-Answer = Whole | Stream | Parallel | Forward | Exchange[Whole]
+Answer = Whole | Stream | Parallel | Progress | Forward | Exchange[Whole]
 Answerer = Callable[[Context, Incoming], Answer]
 
 

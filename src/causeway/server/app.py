@@ -18,9 +18,10 @@ from causeway.protocols import endpoints, vertex
 from causeway.protocols.base import Context, Protocol
 from causeway.protocols.refusals import Refusal, Wording
 from causeway.protocols.registry import all_protocols
-from causeway.server import hosted, playground
+from causeway.server import hosted, pages
 from causeway.server.gateway import Backend, Gateway
 from causeway.server.middleware import Envelope
+from causeway.server.openapi import ask_for_key
 from causeway.server.routes import Responder, router
 from causeway.server.settings import Settings
 from causeway.server.wire import LARGE_BODIES, error_response
@@ -70,23 +71,28 @@ def _backend(
     math = dialect if isinstance(dialect, MathDialect) else MathDialect(service)
     gateway = Gateway(service, settings)
     respond = Responder(gateway, Context(service, dialect, math, settings, int(time.time())))
-    return gateway, [*(router(one, settings, respond) for one in protocols), playground.router()]
+    return gateway, [
+        *(router(one, settings, respond) for one in protocols),
+        pages.playground(settings),
+    ]
 
 
 def create_app(handler: Called, settings: Settings) -> FastAPI:
     protocols = all_protocols()
     backend, routers = _backend(handler, settings, protocols)
     health_paths = list(dict.fromkeys(["/", "/health", "/ping", *vertex.health_paths()]))
-    app = FastAPI(title="Causeway", version=causeway.__version__, redoc_url=None)
+    app = FastAPI(title="Causeway", version=causeway.__version__, docs_url=None, redoc_url=None)
     app.state.backend = backend
     app.state.large_bodies = asyncio.Semaphore(LARGE_BODIES)
-    for routes in (_operations(backend, health_paths), *routers):
+    for routes in (_operations(backend, health_paths), pages.api_page(), *routers):
         app.include_router(routes)
+    if settings.api_key:
+        ask_for_key(app)
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(
         Envelope,
         backend=backend,
-        open_paths=[*health_paths, *playground.PATHS],
+        open_paths=[*health_paths, *pages.OPEN_PATHS],
         wording_for=functools.partial(_wording_for, protocols),
     )
     if settings.cors_origin:

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import TypeAdapter
 
 from causeway.protocols.base import Route
@@ -51,3 +52,18 @@ def describe(route: Route, error: Any) -> dict[str, Any]:
         in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
         operation["parameters"] = [{"name": name, **in_path} for name in variables]
     return operation
+
+
+def ask_for_key(app: FastAPI) -> None:
+    """So that the API page offers a field for it."""
+    usual = app.openapi
+
+    def with_key() -> dict[str, Any]:
+        schemes = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+        schema = usual()
+        return schema | {
+            "components": schema.get("components", {}) | schemes,
+            "security": [{"key": []}],
+        }
+
+    app.openapi = with_key  # type: ignore[method-assign]

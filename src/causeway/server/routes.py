@@ -2,18 +2,21 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import fastapi
 from fastapi import APIRouter, Response
 from starlette.concurrency import run_in_threadpool
 
 from causeway.protocols.base import (
+    DONE,
     Answerer,
     Context,
     Forward,
     Incoming,
+    Json,
     Parallel,
+    Progress,
     Protocol,
     Route,
     Stream,
@@ -23,6 +26,9 @@ from causeway.server.gateway import Gateway
 from causeway.server.openapi import describe
 from causeway.server.settings import Settings
 from causeway.server.wire import EventStream, json_response, read_object
+from causeway.service.exchange import Finished, advance
+from causeway.service.generation import in_order
+from causeway.service.results import Delta
 
 Respond = Callable[[Route, Incoming, fastapi.Request], Awaitable[Response]]
 
@@ -71,6 +77,8 @@ class Responder:
                 return await self._respond(answer.answer, incoming, http)
             case Stream():
                 return await self._stream(answer, http)
+            case Progress():
+                return EventStream(self._progress(answer, http), answer.wording, DONE, named=False)
             case Parallel():
                 reply = await self._gather(answer, http)
             case Whole():
@@ -83,6 +91,18 @@ class Responder:
         run = await self._gateway.start(stream.request, http, streaming=True)
         events = (e async for delta in run.deltas() for e in stream.events(delta, run.generation))
         return EventStream(events, stream.wording, stream.closing, stream.named)
+
+    async def _progress(self, progress: Progress, http: fastapi.Request) -> AsyncIterator[Json]:
+        step = await run_in_threadpool(advance, progress.exchange, None)
+        while not isinstance(step, Finished):
+            run = await self._gateway.start(step, http)
+            ended: list[Delta] = []
+            yield progress.event(step, 0)
+            async for delta in run.deltas():
+                ended.append(delta)
+                yield progress.event(step, len(ended))
+            step = await run_in_threadpool(advance, progress.exchange, in_order(ended))
+        yield {"reply": step.reply}
 
     async def _gather(self, parallel: Parallel, http: fastapi.Request) -> Whole:
         tasks = [asyncio.create_task(self._gateway.exchange(p, http)) for p in parallel.parts]

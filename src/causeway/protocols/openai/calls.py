@@ -11,7 +11,7 @@ from pydantic import Field
 import causeway
 from causeway.base.errors import CausewayError, PromptTooLongError
 from causeway.base.validation import Value, validate
-from causeway.protocols.base import Answer, Json, Stream, whole
+from causeway.protocols.base import DONE, Answer, Json, Stream, whole
 from causeway.protocols.openai.bodies import adapter_named, as_parameters, without_inert
 from causeway.protocols.refusals import status_of
 from causeway.protocols.shapes import Shape
@@ -117,7 +117,7 @@ class Call(ABC):
 
     def answer(self) -> Answer:
         if self.streams:
-            return Stream(self.request, self._chunks, wording, closing=b"data: [DONE]\n\n")
+            return Stream(self.request, self._chunks, wording, closing=DONE)
         return whole(self.exchange())
 
     def exchange(self) -> Exchange[Json]:

@@ -1,51 +1,66 @@
-// Calling the server, and spelling a call out as code.
+// Calling the server. Whatever goes wrong becomes a Failure, which says what to do.
 
-const address = (path) => new URL(path, location.href).href;
+import { $ } from "./dom.js";
+import { recall } from "./storage.js";
 
-export async function call(path, key, body, signal) {
-  const response = await fetch(address(path), {
-    method: body ? "POST" : "GET",
-    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
-    body: body && JSON.stringify(body),
-    signal,
+$("#key").value = recall("key", "", "sessionStorage");
+
+export const address = (path) => new URL(path, location.href).href;
+export const apiKey = () => $("#key").value.trim();
+
+export class Failure extends Error {
+  // `field` is the setting that needs changing, if there is one.
+  constructor(message, field) {
+    super(message);
+    this.field = field;
+  }
+}
+
+const sentence = (error) => String(error.message ?? error).replace(/^./, (c) => c.toUpperCase()).replace(/([^.?])$/, "$1.");
+
+async function refusal(response) {
+  if (response.status === 401) {
+    const advice = apiKey() ? "The server did not accept this API key. Correct it" : "This server needs an API key. Enter it";
+    return new Failure(`${advice}, and try again.`, "key");
+  }
+  const { error } = await response.json().catch(() => ({}));
+  if (!error) return new Failure(`The server answered with status ${response.status}. Check that it is running, and try again.`);
+  if (error.code === "context_length_exceeded") {
+    return new Failure("This is longer than the model's context. Shorten it, or start a new chat.");
+  }
+  return new Failure(sentence(error), error.param === "response_format" ? "schema" : undefined);
+}
+
+export async function call(path, body, signal) {
+  if (/[^ -~]/.test(apiKey())) throw new Failure("An API key has only plain letters, digits and signs. Correct it.", "key");
+  const headers = { "Content-Type": "application/json", ...(apiKey() && { Authorization: `Bearer ${apiKey()}` }) };
+  const options = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
+  const response = await fetch(address(path), options).catch(() => {
+    throw new Failure("The server cannot be reached. Check that it is running, and try again.");
   });
-  if (!response.ok) fail(await response.json());
+  if (!response.ok) throw await refusal(response);
   return response;
 }
 
-export function fail({ error }) {
-  if (error) throw new Error(error.message ?? error);
+const broken = () => new Failure("The connection broke before the reply was finished. Try again.");
+
+export async function json(path, body, signal) {
+  return (await call(path, body, signal)).json().catch(() => Promise.reject(broken()));
 }
 
-export async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const frames = (rest + read.value).split("\n\n");
+// The events up to the closing [DONE]. A stream that ends without one has failed.
+export async function* events(path, body, signal) {
+  const reader = (await call(path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { value } = await reader.read().catch(() => ({}));
+    if (value === undefined) throw broken();
+    const frames = (rest + value).split("\n\n");
     rest = frames.pop();
     for (const data of frames.map((frame) => frame.slice("data: ".length))) {
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      fail(event);
+      if (event.error) throw new Failure(sentence(event.error));
       yield event;
     }
   }
-}
-
-// The key is named, never shown, so that the code is safe to share.
-export function asCode(path, hasKey, body) {
-  const forShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const forPython = (value) =>
-    value === true ? "True"
-    : Array.isArray(value) ? `[${value.map(forPython).join(", ")}]`
-    : typeof value === "object"
-      ? `{${Object.entries(value).map(([k, v]) => `${forPython(k)}: ${forPython(v)}`).join(", ")}}`
-      : JSON.stringify(value);
-  const curl = [`curl -N ${forShell(address(path))}`, `-d ${forShell(JSON.stringify(body))}`];
-  const python = [`    ${forPython(address(path))},`, `    json=${forPython(body)},`, "    timeout=None,"];
-  if (hasKey) {
-    curl.push('-H "Authorization: Bearer $CAUSEWAY_API_KEY"');
-    python.push('    headers={"Authorization": "Bearer " + os.environ["CAUSEWAY_API_KEY"]},');
-  }
-  const opening = [...(hasKey ? ["import os"] : []), "import httpx", "", "reply = httpx.post("];
-  return { curl: curl.join(" \\\n  "), python: [...opening, ...python, ")", "print(reply.text)"].join("\n") };
 }
