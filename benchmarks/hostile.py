@@ -41,6 +41,14 @@ def hostile_requests(context: int, vocabulary: int) -> dict[str, tuple[str, byte
         "chained rules": (_COMPLETE, _constrained("lark", "\n".join([*rules, 'r3000: "a"']))),
         "2,001 choices": (_COMPLETE, _constrained("choice", names[:2001])),
         "520 properties": (_COMPLETE, _constrained("json", {"properties": optional})),
+        "50,000 calls": (
+            _CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}] * 50_000}]},
+        ),
+        "many branches": (
+            _COMPLETE,
+            _constrained("json", {"anyOf": [{"oneOf": [{"const": n} for n in range(200)]}] * 2000}),
+        ),
         "a rule with stop": (_COMPLETE, _constrained("lark", 'start: "A: " b\nb[stop="."]: /.*/')),
     }
     return {name: (path, json.dumps(body).encode()) for name, (path, body) in requests.items()}

@@ -29,6 +29,7 @@ class EndpointHandler:
 """
 
 
+@pytest.mark.slow
 def test_a_handler_before_and_after_its_import_changes(tmp_path):
     folder = oracle.build(tmp_path / "model", "llama", **oracle.AWKWARD)
     (folder / "old.py").write_text(HANDLER.format(library="transformers", suffix=""))

@@ -81,10 +81,13 @@ def test_inspect_needs_no_weights(tmp_path):
         assert fact in printed
 
     tiny.edit_json(
-        tmp_path / "config.json", model_type="olmo2", num_hidden_layers=400, intermediate_size=2**18
+        tmp_path / "config.json",
+        model_type="cohere",
+        num_hidden_layers=400,
+        intermediate_size=2**18,
     )
     printed = command("inspect", tmp_path).stdout
-    assert "torch, as its architecture is 'olmo2'" in printed
+    assert "torch, as its architecture is 'cohere'" in printed
     assert "none, as the model needs" in printed
 
 

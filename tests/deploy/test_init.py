@@ -114,6 +114,7 @@ def test_settings_are_written_as_text(folder, tiny_folder):
     assert names["EndpointHandler"](folder)({"inputs": "Hi"}) == HANDLERS["chat"](folder)(payload)
 
 
+@pytest.mark.slow
 def test_the_trial_names_its_extras_and_a_base_that_is_local(tmp_path):
     from tests.runners.test_adapters import KINDS, oracle, train
 

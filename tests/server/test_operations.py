@@ -31,7 +31,7 @@ def connect(server, body, path="/"):
     return client
 
 
-def test_the_key_guards_every_route_but_health(handler):
+def test_the_key_guards_every_route_but_health_and_pages(handler):
     with serving(handler, api_key="sésame") as server:
         key = {"Authorization": "Bearer sésame".encode()}
         paths = server.get("/openapi.json", headers=key).json()["paths"]
@@ -39,10 +39,17 @@ def test_the_key_guards_every_route_but_health(handler):
         for wrong in ({}, {"Authorization": "Bearer sesame"}):
             passed = {
                 (method, path)
-                for method, path in [*routes, ("GET", "/docs"), ("GET", "/openapi.json")]
+                for method, path in [
+                    *routes,
+                    ("POST", "/ui/markdown"),
+                    ("GET", "/docs"),
+                    ("GET", "/openapi.json"),
+                ]
                 if server.request(method, path, json=GO, headers=wrong).status_code != 401
             }
-            assert passed == {("GET", "/"), ("GET", "/health"), ("GET", "/ping")}
+            assert passed == {
+                ("GET", p) for p in ("/", "/health", "/ping", "/docs", "/openapi.json")
+            }
         assert server.post("/", json=GO, headers=key).status_code == 200
         assert server.get("/v1/models").json()["error"]["code"] == "invalid_api_key"
 

@@ -132,6 +132,7 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
     assert server.post("/", content=body).status_code == 400
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_failure_and_no_untruth(random_server, tmp_path):
     truths = ("status_code", "content_type", "response_schema")
     checks = ",".join(["not_a_server_error", *(f"{truth}_conformance" for truth in truths)])

@@ -76,13 +76,14 @@ def _with_reasoning(message: Message, key: str | None) -> Message:
     return {key: given, **message} if key and given else message
 
 
-def _prefixed(message: Message, text: str) -> Message:
-    return {**message, "content": "\n\n".join(filter(None, (text, message["content"])))}
+def _prefixed(message: Message, *texts: str) -> Message:
+    joined = "\n\n".join(filter(None, (*texts, message["content"])))
+    return {**message, "content": joined} if texts else message
 
 
 def _merged(messages: Sequence[Message], able: Abilities) -> list[Message]:
     """A system message that the template would lose opens the next user's turn, or is one."""
-    turns: list[Message] = []
+    turns: list[list[Message]] = []
     opens_turn = False
     for index, message in enumerate(messages):
         role = message["role"]
@@ -90,21 +91,16 @@ def _merged(messages: Sequence[Message], able: Abilities) -> list[Message]:
             role = "system"
         is_lost = able.content.get("system") == "no" or (index > 0 and not able.later_system)
         is_folded = role == "system" and is_lost
-        follows_system = len(turns) == 1 and turns[0]["role"] == "system"
-        role = "user" if is_folded and not follows_system else role
-        message = {**message, "role": role}
-        last = turns[-1] if turns else {}
+        last = turns[-1][-1] if turns else {}
+        if is_folded and not (len(turns) == 1 and last["role"] == "system"):
+            role = "user"
         is_plain = role != "tool" and "tool_calls" not in last and "tool_calls" not in message
-        if (
-            last.get("role") == role
-            and is_plain
-            and (opens_turn or is_folded or not able.repeated_roles)
-        ):
-            turns[-1] = _prefixed(message, last["content"])
-        else:
-            turns.append(message)
+        must_join = opens_turn or is_folded or not able.repeated_roles
+        if not (last.get("role") == role and is_plain and must_join):
+            turns.append([])
+        turns[-1].append({**message, "role": role})
         opens_turn = is_folded
-    return turns
+    return [_prefixed(last, *(one["content"] for one in earlier)) for *earlier, last in turns]
 
 
 def _described(tools: Any) -> str:

@@ -53,9 +53,10 @@ class Grammar:
 def json_lark(schema: Any, field: str) -> str:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        laid_out = narrowed({**schema}) | {"x-guidance": _LAYOUT}
+        is_too_large = len(json.dumps(schema)) > LARGEST  # and so refused, by `serialise`
+        laid_out = ({**schema} if is_too_large else narrowed({**schema})) | {"x-guidance": _LAYOUT}
         return f"start: %json {json.dumps(laid_out, allow_nan=False)}"
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         raise must_be(field, "a JSON schema", schema) from None
 
 

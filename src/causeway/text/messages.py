@@ -8,6 +8,7 @@ from causeway.base.errors import RequestError, must_be
 Message = Mapping[str, Any]
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_MOST_CALLS = 1024  # in a message: each result is looked for among them
 _MEDIA = ("image", "audio", "video", "file", "document")
 
 
@@ -35,8 +36,8 @@ def read_message(message: object, name: str) -> Message:
     if read["role"] == "function":
         read["role"] = "tool"
     if calls := read.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise must_be(f"{name}.tool_calls", "a list of calls", calls)
+        if not isinstance(calls, list | tuple) or len(calls) > _MOST_CALLS:
+            raise must_be(f"{name}.tool_calls", f"a list of at most {_MOST_CALLS} calls", calls)
         read["tool_calls"] = [_call(c, f"{name}.tool_calls[{n}]") for n, c in enumerate(calls)]
     may_be_empty = read["role"] == "assistant" or (read["role"] == "tool" and "content" in message)
     content = read.get("content", read.get("refusal", "") if may_be_empty else None)

@@ -5,9 +5,9 @@ to refuse by name.
 """
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 _FORMATS = (
@@ -34,44 +34,97 @@ _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = {"type", "title", "description", "format", "$ref"}
 _TYPES = {str: "string", bool: "boolean", dict: "object", list: "array", type(None): "null"}
-_MOST_BRANCHES = 200  # that are compared pair by pair
+_MOST_BRANCHES = 400  # of a schema, as they are compared pair by pair
 
 Schema = dict[str, Any]
 
 
-def narrowed(root: Schema) -> Schema:
-    def resolved(node: Any) -> Schema:
-        """With what a local reference points to."""
-        if not isinstance(node, dict):
-            return {}
-        target: Any = {}
-        if str(node.get("$ref")).startswith("#/"):
-            target = root
-            for key in node["$ref"].split("/")[1:]:
-                target = target.get(key, {}) if isinstance(target, dict) else {}
-        return (target if isinstance(target, dict) else {}) | node
+@dataclass(frozen=True)
+class _Branch:
+    """What may set one branch of a `oneOf` apart. None is unknown."""
 
-    def visit(node: Any) -> Any:
+    values: set[str] | None
+    types: set[str] | None
+    tags: dict[str, set[str]]  # the values of each property that lists them
+
+
+def narrowed(root: Schema) -> Schema:
+    return _Narrower(root).visit(root) or root
+
+
+class _Narrower:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._branches_left = _MOST_BRANCHES
+        self._listed: dict[int, set[str]] = {}  # by a list's id, as many may refer to a long one
+
+    def visit(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         if node.get("not") in ({}, True):  # as Zod writes "undefined"
             return False
         node = dict(node)
         if isinstance(branches := node.get("oneOf"), list) and "anyOf" not in node:
-            _one_of(node, [_with_tags(resolved(branch), resolved) for branch in branches])
+            self._branches_left -= len(branches)
+            if self._branches_left >= 0:
+                _one_of(node, [self._branch(self._resolved(branch)) for branch in branches])
         if isinstance(node.get("propertyNames"), dict):
-            _property_names(node, resolved(node["propertyNames"]))
+            _property_names(node, self._resolved(node["propertyNames"]))
         _simple_keywords(node)
         for key, value in node.items():
             if key in _LISTS and isinstance(value, list):
-                node[key] = list(map(visit, value))
+                node[key] = list(map(self.visit, value))
             elif key in _MAPS and isinstance(value, dict):
-                node[key] = {name: visit(schema) for name, schema in value.items()}
+                node[key] = {name: self.visit(schema) for name, schema in value.items()}
             elif key in _ONE:
-                node[key] = visit(value)
+                node[key] = self.visit(value)
         return node
 
-    return visit(root) or root
+    def _resolved(self, node: Any) -> Schema:
+        """With what a local reference points to."""
+        if not isinstance(node, dict):
+            return {}
+        target: Any = {}
+        if str(node.get("$ref")).startswith("#/"):
+            target = self._root
+            for key in node["$ref"].split("/")[1:]:
+                target = target.get(key, {}) if isinstance(target, dict) else {}
+        return (target if isinstance(target, dict) else {}) | node
+
+    def _values(self, schema: Schema) -> set[str] | None:
+        """All that it allows, if it lists them."""
+        if "const" in schema:
+            return _spelt([schema["const"]])
+        if not isinstance(listed := schema.get("enum"), list):
+            return None
+        if id(listed) not in self._listed:
+            self._listed[id(listed)] = _spelt(listed)
+        return self._listed[id(listed)]
+
+    def _branch(self, schema: Schema) -> _Branch:
+        values = self._values(schema)
+        named = schema.get("type") or []
+        names = [named] if isinstance(named, str) else named
+        types = {"number" if name == "integer" else name for name in names}
+        declared = (schema.get("properties") or {}).items()
+        tags = {key: self._values(self._resolved(one)) for key, one in declared}
+        return _Branch(
+            values,
+            types or (values and {value.partition(" ")[0] for value in values}) or None,
+            {key: listed for key, listed in tags.items() if listed},
+        )
+
+
+def _spelt(values: list[Any]) -> set[str]:
+    """Each after its type. Objects all count as one value, and so do arrays."""
+
+    def spell(value: Any) -> str:
+        kind = _TYPES.get(type(value), "number")
+        if kind in ("object", "array"):
+            return kind
+        return f"{kind} {value + 0.0 if kind == 'number' else value}"
+
+    return set(map(spell, values))
 
 
 def _simple_keywords(node: Schema) -> None:
@@ -96,40 +149,13 @@ def _simple_keywords(node: Schema) -> None:
             ]
 
 
-def _values(schema: Schema) -> set[str] | None:
-    """All that it allows, if it lists them."""
-    listed = [schema["const"]] if "const" in schema else schema.get("enum")
-    if not isinstance(listed, list):
-        return None
-    return {json.dumps(float(v) if type(v) is int else v, sort_keys=True) for v in listed}
-
-
-def _types(schema: Schema) -> set[str] | None:
-    if (values := _values(schema)) is not None:
-        return {_TYPES.get(type(json.loads(value)), "number") for value in values}
-    named = schema.get("type")
-    names = [named] if isinstance(named, str) else named
-    return {"number" if name == "integer" else name for name in names} if names else None
-
-
-def _with_tags(branch: Schema, resolved: Any) -> Schema:
-    """With the values of those of its properties that list theirs."""
-    declared = branch.get("properties") or {}
-    tags = {key: _values(resolved(schema)) for key, schema in declared.items()}
-    return branch | {"tags": {key: values for key, values in tags.items() if values is not None}}
-
-
-def _one_of(node: Schema, branches: list[Schema]) -> None:
+def _one_of(node: Schema, branches: list[_Branch]) -> None:
     """It is `anyOf` where no value fits two branches. A tag is made required to that end."""
-    if len(branches) > _MOST_BRANCHES:
-        return
     needed: list[dict[str, None]] = [{} for _ in branches]
     for (i, a), (j, b) in itertools.combinations(enumerate(branches), 2):
-        if any(_are_apart(of(a), of(b)) for of in (_values, _types)):
+        if _are_apart(a.values, b.values) or _are_apart(a.types, b.types):
             continue
-        tag = next(
-            (key for key in a["tags"] if _are_apart(a["tags"][key], b["tags"].get(key))), None
-        )
+        tag = next((key for key in a.tags if _are_apart(a.tags[key], b.tags.get(key))), None)
         if tag is None:
             return
         needed[i][tag] = needed[j][tag] = None
@@ -140,7 +166,7 @@ def _one_of(node: Schema, branches: list[Schema]) -> None:
 
 
 def _are_apart(a: set[str] | None, b: set[str] | None) -> bool:
-    return a is not None and b is not None and not a & b
+    return a is not None and b is not None and a.isdisjoint(b)
 
 
 def _property_names(node: Schema, names: Schema) -> None:

@@ -19,6 +19,11 @@ PATHS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def on_torch(monkeypatch):
+    monkeypatch.setenv("CAUSEWAY_RUNNER", "torch")
+
+
 @pytest.mark.parametrize("name", PATHS)
 def test_a_ragged_batch_matches(name, tmp_path):
     assert architectures.check(architectures.build(tmp_path, name), name, "torch") == PATHS[name]
@@ -39,7 +44,7 @@ def test_chunks_the_prefix_cache_and_preemption_change_nothing(tmp_path):
     assert llm._service.engines.loops[0].engine.scheduler.preemptions > 0
 
 
-@pytest.mark.parametrize("name", ["olmo2", "bloom"])
+@pytest.mark.parametrize("name", ["cohere", "bloom"])
 def test_a_repetition_penalty_counts_the_prompt_the_cache_and_the_reply(name, tmp_path):
     folder, prompt = architectures.build(tmp_path, name), oracle.random_tokens(70)
     asked = {"max_new_tokens": 30, "min_new_tokens": 30, "repetition_penalty": 1.5}
@@ -121,12 +126,12 @@ def test_a_model_that_fails_the_self_check_falls_back(tmp_path, monkeypatch, cap
     from causeway.runners.torch import attention
 
     monkeypatch.setattr(attention, "_attend", lambda q, *_: q)
-    assert architectures.check(architectures.build(tmp_path, "olmo2"), "olmo2", "auto") == ALONE
+    assert architectures.check(architectures.build(tmp_path, "cohere"), "cohere", "auto") == ALONE
     assert "self-check" in caplog.text
 
 
 def test_transformers_5s_spelling_reaches_any_version(tmp_path):
-    folder = oracle.build(tmp_path, "olmo2", **GROUPED, rope_theta=77.0)
+    folder = oracle.build(tmp_path, "cohere", **GROUPED, rope_theta=77.0)
     model, rope = oracle.load(folder), {"rope_type": "default", "rope_theta": 77.0}
     tiny.edit_json(folder / "config.json", rope_theta=..., rope_scaling=..., rope_parameters=rope)
     oracle.assert_matches(LLM(folder), model, PROMPTS)
@@ -150,7 +155,7 @@ def test_pickled_weights_load_but_pickled_code_does_not(tmp_path):
 
 
 def test_missing_tensors_are_not_filled_with_noise(tmp_path):
-    folder = architectures.build(tmp_path, "olmo2")
+    folder = architectures.build(tmp_path, "cohere")
     tiny.edit_json(folder / "config.json", num_hidden_layers=3)
     with pytest.raises(LoadError, match=r"has no tensor model\.layers\.2"):
         LLM(folder)

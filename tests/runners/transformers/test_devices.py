@@ -73,14 +73,14 @@ def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(name, tm
 
 
 def test_logits_are_computed_only_where_they_are_needed(tmp_path):
-    llm, rows = LLM(architectures.build(tmp_path, "olmo2")), []
+    llm, rows = LLM(architectures.build(tmp_path, "cohere")), []
     head = llm._service.runner.model.get_output_embeddings()
     head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
     llm.generate(PROMPTS, max_new_tokens=1)
     assert rows == [len(PROMPTS)]
 
 
-@pytest.mark.parametrize("name", ["olmo2", "bloom"])
+@pytest.mark.parametrize("name", ["cohere", "bloom"])
 def test_running_out_of_memory_defers_or_fails_requests_but_not_the_engine(name, tmp_path):
     folder = architectures.build(tmp_path, name)
     llm = LLM(folder)

@@ -1,9 +1,10 @@
 """Anthropic's Messages protocol."""
 
-import json
 import secrets
 from collections.abc import Iterator
 from typing import Any
+
+import orjson
 
 from causeway.base.errors import CausewayError
 from causeway.protocols.anthropic.body import Body, chat_body
@@ -62,8 +63,8 @@ def _content(block: Block) -> Json:
     if block.kind == "reasoning_content":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     try:
-        arguments = json.loads(block.text)
-    except (ValueError, RecursionError):  # a call that has only begun, or that ran out of tokens
+        arguments = orjson.loads(block.text)
+    except ValueError:  # a call that has only begun, or that ran out of tokens
         arguments = {}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 

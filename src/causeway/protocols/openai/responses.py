@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from causeway.base.errors import CausewayError
+from causeway.base import jsonio
+from causeway.base.errors import CausewayError, RequestError
 from causeway.protocols.base import Answer, Context, Incoming, Json, Stream, Whole
 from causeway.protocols.blocks import Block, Blocks
 from causeway.protocols.openai import calls
@@ -52,6 +53,10 @@ class _Response:
             "model": call.name,
             "error": None,
         }
+        try:
+            jsonio.dumps(self._head)
+        except TypeError as error:
+            raise RequestError(f"the body cannot be echoed as JSON ({error}): mend it") from None
 
     def whole(self) -> Exchange[Whole]:
         (done,) = yield self._call.request

@@ -37,7 +37,8 @@ class Calls:
 
 
 def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    return text.encode(errors="backslashreplace").decode()  # half a surrogate pair stays escaped
 
 
 def _literal(node: ast.expr) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from causeway.base.errors import RequestError, must_be
-from causeway.text.grammars import Grammar, json_lark
+from causeway.text.grammars import LARGEST, Grammar, json_lark
 from causeway.text.messages import function_of
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -52,10 +52,13 @@ class Tools:
         calls = " | ".join(f'{json.dumps(head)} @tool_{n} "}}"' for n, head in enumerate(heads))
         start = 'start: "[" call ' + ('(", " call)* ' if self.several else "") + '"]"'
         parts = []
+        size = 0
         for n, schema in enumerate(self.callable.values()):
             if isinstance(schema, dict) and schema:
                 schema = {"type": "object", **schema}
             parts.append((f"tool_{n}", json_lark(schema or _NO_ARGUMENTS, "tools")))
+            if (size := size + len(parts[-1][1])) > LARGEST:  # it will be refused
+                break
         return Grammar(f"{start}\ncall: {calls}", tuple(parts), "tools")
 
 
