@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import ROOT, python
 
 

@@ -10,7 +10,7 @@ _CLOSING_WORDS = re.compile(
 )
 _CLOSING_REACH = 300  # characters from the end; an earlier "the answer is" closes nothing
 
-_NUMBER = r"(?<![\d.])(?P<value>\d*\.?\d+)\s*"
+_NUMBER = r"(?<![\d.])(?P<value>\d*\.\d+|\d+)\s*"
 _PERCENT = r"(?:\\?%|per ?cent)"
 # "confidence", but not "with confidence" or a confidence interval, and then few words to its value.
 _NOUN = r"(?<!with )(?<!with high )confidence(?! interval)[^\d.]{0,70}?"
@@ -31,13 +31,16 @@ class Reading:
     confidence: float | None = None  # from 0 to 1
 
 
-def closing_brace(text: str, start: int) -> int | None:
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return brace.start()
-    return None
+def closing_braces(text: str) -> dict[int, int]:
+    """For the start of each pair of braces' content, its end."""
+    opened = []
+    ends = {}
+    for brace in _BRACE.finditer(text):
+        if brace[0] == "{":
+            opened.append(brace.end())
+        elif brace[0] == "}" and opened:
+            ends[opened.pop()] = brace.start()
+    return ends
 
 
 def _statements(text: str) -> list[tuple[int, float]]:
@@ -53,11 +56,11 @@ def _statements(text: str) -> list[tuple[int, float]]:
 
 
 def read_solution(solution: str) -> Reading:
+    ends = closing_braces(solution)
     boxes = [
         (box.start(), box.end(), end)
         for box in _BOX.finditer(solution)
-        if (end := closing_brace(solution, box.end())) is not None
-        and solution[box.end() : end].strip()
+        if (end := ends.get(box.end())) and solution[box.end() : end].strip()
     ]
     # The same text with its markup blanked out, so that a number reads alike in a box or not.
     bare = re.sub(r"\\(?:boxed|fbox|text\w*)|[{}]", lambda m: " " * len(m[0]), solution)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from causeway.base.validation import Integer, Number, Value
-from causeway.math.answers import Reading, closing_brace, read_solution
+from causeway.math.answers import Reading, closing_braces, read_solution
 from causeway.math.voting import Vote
 from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters
@@ -148,7 +148,8 @@ def _least_sure(completion: Completion) -> float:
 
 def _complete(model: ModelView, solution: Solution, ending: Completion) -> Solution:
     done = solution.completion
-    end = closing_brace(ending.text, 0)
+    box = closing_braces("{" + ending.text).get(1)
+    end = None if box is None else box - 1
     whole = replace(
         done,
         text=done.text + _OPENED_BOX + ending.text[: None if end is None else end + 1],
