@@ -15,7 +15,7 @@ DENSE = [name for name in FAMILIES if not describe({"model_type": name}).has_exp
 
 @pytest.mark.parametrize("family", DENSE)
 def test_a_layers_launches(family):
-    most = 20 if family == "olmo2" else 12  # its norms over all heads are not fused
+    most = 18 if family == "olmo2" else 12  # its norms over all heads are not fused
     for bits, pieces in ((None, [(500, 1)]), (4, [(500, 1), (0, 300)])):
         assert 8 <= launches_a_layer({"model_type": family}, bits, pieces) <= most
 
