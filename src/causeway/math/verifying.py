@@ -64,10 +64,9 @@ class Verifier:
         timer.start()
         line = ""
         try:
-            print(json.dumps(pair), file=process.stdin, flush=True)
+            with contextlib.suppress(OSError):  # if it has ended already, its last line says why
+                print(json.dumps(pair), file=process.stdin, flush=True)
             line = process.stdout.readline().strip()
-        except OSError:
-            pass
         finally:
             is_late = time.monotonic() >= deadline
             timer.cancel()
