@@ -1,6 +1,7 @@
 """Wrappers, training's leftovers and quantised files, against the libraries that wrote them."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -106,10 +107,21 @@ def test_an_adapter_on_fused_matrices(tmp_path):
 
 
 @pytest.mark.parametrize("runner", ["native", "torch"])
-@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod."])
-def test_prefixes_left_by_training(llama, prefix, runner):
+@pytest.mark.parametrize(
+    ("place", "leftover"),
+    [
+        ("^", "_orig_mod."),
+        ("^", "module."),
+        ("^", "module._orig_mod."),
+        ("(?=self_attn|mlp)", "_checkpoint_wrapped_module."),
+    ],
+)
+def test_names_left_by_training(llama, place, leftover, runner):
     expected = scores(oracle.load(llama))
-    rewrite(llama / "model.safetensors", lambda saved: {prefix + k: v for k, v in saved.items()})
+    rewrite(
+        llama / "model.safetensors",
+        lambda saved: {re.sub(place, leftover, k): v for k, v in saved.items()},
+    )
     assert_scores(llama, expected, runner)
 
 

@@ -27,12 +27,13 @@ DEMANDING = """
 {{- bos_token }}
 {% for m in messages %}
     {% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}
-    {% if loop.index > 3 %}{% break %}{% endif %}
     {% if m.role == 'assistant' %}
         {% generation %}{{ m.content | trim }}{{ eos_token }}{% endgeneration %}
     {% else %}
 {{ m | tojson }} {{ m | tojson(indent=2, sort_keys=true) }}
     {% endif %}
+    {% if loop.last %}{% break %}{% endif %}
+    and
 {% endfor %}
 {{ strftime_now('%Y') | length }} {{ mood }} {{ tools is none }} {{ add_generation_prompt }}
 """

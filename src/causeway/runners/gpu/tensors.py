@@ -14,6 +14,7 @@ from causeway.models.model import Model
 from causeway.models.program import Attend, Embed, Experts, Linear, Norm
 from causeway.runners.base import BLOCK
 from causeway.runners.gpu.quantization import Quantized
+from causeway.runners.torch.stored import from_stored
 
 _READ_WEIGHTS = 2**23  # at a time, so that the host never holds a whole matrix
 
@@ -173,9 +174,5 @@ class Loader:
     def _pieces(self, part: stored.Tensor, transposed: bool) -> Iterator[Tensor]:
         count = part.shape[0] if transposed else max(1, _READ_WEIGHTS // part.shape[1])
         for first in range(0, part.shape[0], count):
-            values = part.read(first, first + count)
-            if part.dtype == "BF16":
-                rows = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-            else:
-                rows = torch.from_numpy(values)
+            rows = from_stored(part.read(first, first + count), part.dtype)
             yield rows.to(self.device).T if transposed else rows.to(self.device)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -16,9 +17,12 @@ from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
+from causeway.checkpoint.names import LEFTOVERS
+from causeway.checkpoint.tensors import RAW
 from causeway.runners.base import BLOCK
 from causeway.runners.plan import Needs
 from causeway.runners.torch.devices import choose_dtype
+from causeway.runners.torch.stored import from_stored
 
 _IS_V4 = transformers.__version__.startswith("4.")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -87,13 +91,18 @@ def _arguments(
     return arguments
 
 
-def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Needs:
-    """The memory that a model needs, from a copy of it that has no weights."""
-    config = load_config(checkpoint, options)
+def _without_weights(checkpoint: Checkpoint, config: Any, options: Options, device: str) -> Any:
     with explained(checkpoint.folder.name), accelerate.init_empty_weights():
         arguments = _arguments(checkpoint, config, options, device)
         model = _model_class(config).from_config(config, **arguments)
         model.tie_weights()
+    return model
+
+
+def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Needs:
+    """The memory that a model needs, from a copy of it that has no weights."""
+    config = load_config(checkpoint, options)
+    model = _without_weights(checkpoint, config, options, device)
     text = config.get_text_config()
     size = model.dtype.itemsize
     quantization = checkpoint.config.get("quantization_config")
@@ -112,17 +121,23 @@ def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Nee
     )
 
 
-def _renaming(folder: Folder) -> dict[str, Any]:
-    """It fetches the weights too, and explains a damaged file better than transformers would."""
+def _weights(folder: Folder) -> tuple[Path | None, dict[str, Any]]:
+    """Their folder, or else the tensors. This explains a damaged file better than transformers."""
     try:
-        names = read_tensors(folder)
+        tensors = read_tensors(folder)
     except UnsupportedError:
         raise LoadError(
             f"{folder.name} has no model.safetensors or pytorch_model.bin: put its weights in"
         ) from None
-    found = (re.match(r"((module|_orig_mod)\.)+", name) for name in names)
-    prefixes = {f"^{re.escape(prefix[0])}": "" for prefix in found if prefix}
-    return {"key_mapping": prefixes} if prefixes else {}
+    if not any(re.search(LEFTOVERS, name) for name in tensors):
+        return folder.path, {}
+    # Not `key_mapping`: transformers 4 looks for its own prefix before it applies that.
+    renamed = {
+        re.sub(LEFTOVERS, "", name): from_stored(tensor.read(), tensor.dtype).reshape(tensor.shape)
+        for name, tensor in tensors.items()
+        if tensor.dtype in RAW
+    }
+    return None, {"state_dict": renamed}
 
 
 def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict[str, Any]:
@@ -140,15 +155,18 @@ def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict
 def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
     name = checkpoint.folder.name
     config = load_config(checkpoint, options)
-    renaming = _renaming(checkpoint.base)
+    path, weights = _weights(checkpoint.base)
+    kind = _model_class(config)
+    if path is None:  # which only the model's own class takes
+        kind = type(_without_weights(checkpoint, config, options, device))
     with explained(name):
-        loaded: Any = _model_class(config).from_pretrained(
-            checkpoint.base.path,
+        loaded: Any = kind.from_pretrained(
+            path,
             config=config,
             device_map="auto" if device == "cuda" else {"": device},
             weights_only=True,
             output_loading_info=True,
-            **renaming,
+            **weights,
             **_bitsandbytes(checkpoint, options, device),
             **_arguments(checkpoint, config, options, device),
         )
