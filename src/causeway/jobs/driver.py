@@ -55,6 +55,7 @@ class Driver:
         self._flights: dict[int, _RowInFlight] = {}
         self._done: dict[int, Record] = {}
         self._sequences = 0
+        self._most_sequences = 2 * self._service.capacity.sequences
 
     def outline(self) -> Outline:
         service = self._service
@@ -65,10 +66,9 @@ class Driver:
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
         pending = enumerate(rows, first)
-        most = 2 * self._service.capacity.sequences
         try:
             while True:
-                has_room = self._sequences < most and len(self._done) < _MOST_ROWS
+                has_room = self._sequences < self._most_sequences and len(self._done) < _MOST_ROWS
                 if has_room and (entry := next(pending, None)):
                     index, row = entry
                     self._advance(_RowInFlight(index, row, self._task.run(row, index)), None)
@@ -107,6 +107,10 @@ class Driver:
         except CausewayError as error:
             self._done[flight.index] = self._task.failure(flight.row, flight.index, str(error))
             return
+        if step.samples > 1:
+            # Queued rows would get shares of the slots. A row's samples would then run in turn,
+            # and the prefix cache would lose them before the row's next request.
+            self._most_sequences = self._service.capacity.sequences
         self._flights[flight.index] = flight
         self._sequences += len(flight.generation.sequences)
         flight.generation.start(lambda delta: self._inbox.put((flight, delta)), streaming=False)
