@@ -21,7 +21,7 @@ Signals = Mapping[str, Any]  # a reply's agreement, answer_probability and state
 Floats = NDArray[np.float64]
 
 
-def _features(replies: Sequence[Signals]) -> Floats:
+def features_of(replies: Sequence[Signals]) -> Floats:
     def row(reply: Signals) -> list[float]:
         chance = min(max(reply.get("answer_probability") or 0.0, 1e-3), 1 - 1e-3)
         stated = reply.get("stated_confidence")
@@ -35,8 +35,23 @@ def _features(replies: Sequence[Signals]) -> Floats:
     return np.array([row(reply) for reply in replies], np.float64)
 
 
-def _logistic(x: Floats) -> Floats:
+def logistic(x: Floats) -> Floats:
     return np.asarray((1 + np.tanh(x / 2)) / 2)
+
+
+def regress(features: Floats, right: Sequence[bool]) -> tuple[float, Floats]:
+    """The intercept and slopes of a ridge logistic regression, by Newton's method."""
+    centre = features.mean(0)
+    spread = np.where(features.std(0) > 1e-9, features.std(0), np.inf)
+    x = np.column_stack([np.ones(len(features)), (features - centre) / spread])
+    ridge = np.diag([1e-6, *[_RIDGE] * features.shape[1]])
+    weights = np.zeros(x.shape[1])
+    for _ in range(50):
+        chance = logistic(x @ weights)
+        curvature = x.T * (chance * (1 - chance)) @ x + ridge
+        weights -= np.linalg.solve(curvature, x.T @ (chance - np.array(right)) + ridge @ weights)
+    slopes = weights[1:] / spread
+    return float(weights[0] - slopes @ centre), slopes
 
 
 @dataclass(frozen=True)
@@ -50,30 +65,12 @@ class Calibration:
     def fit(
         cls, replies: Sequence[Signals], right: Sequence[bool], model: str, settings: dict[str, Any]
     ) -> "Calibration":
-        """Ridge logistic regression, by Newton's method."""
-        features = _features(replies)
-        centre = features.mean(0)
-        spread = np.where(features.std(0) > 1e-9, features.std(0), np.inf)
-        x = np.column_stack([np.ones(len(features)), (features - centre) / spread])
-        ridge = np.diag([1e-6, *[_RIDGE] * len(_FEATURES)])
-        weights = np.zeros(x.shape[1])
-        for _ in range(50):
-            chance = _logistic(x @ weights)
-            curvature = x.T * (chance * (1 - chance)) @ x + ridge
-            weights -= np.linalg.solve(
-                curvature, x.T @ (chance - np.array(right)) + ridge @ weights
-            )
-        slopes = weights[1:] / spread
-        return cls(
-            model,
-            settings,
-            float(weights[0] - slopes @ centre),
-            dict(zip(_FEATURES, slopes.tolist(), strict=True)),
-        )
+        intercept, slopes = regress(features_of(replies), right)
+        return cls(model, settings, intercept, dict(zip(_FEATURES, slopes.tolist(), strict=True)))
 
     def predict(self, replies: Sequence[Signals]) -> Floats:
         weights = np.array([self.weights[name] for name in _FEATURES])
-        return _logistic(_features(replies) @ weights + self.intercept)
+        return logistic(features_of(replies) @ weights + self.intercept)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)

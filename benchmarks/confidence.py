@@ -1,0 +1,126 @@
+"""Which signals make a better confidence, judged by cross-validation on solved problems."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from benchmarks.math import is_right
+from causeway.jobs.grading import known_answer
+from causeway.math.calibration import Floats, features_of, logistic, regress
+from causeway.math.report import METRICS, with_interval
+
+FOLDS = 10
+Weight = Callable[[dict], float]
+WEIGHTS: dict[str, Weight] = {
+    "count": lambda _: 1.0,
+    "least sure stretch": lambda solution: solution["least_sure"],
+    "answer probability": lambda solution: solution["answer_probability"] or 0.0,
+}
+
+
+def totals(reply: dict, weight: Weight) -> list[float]:
+    """Of each answer, in the order of the plain vote."""
+    weights = list(map(weight, reply["solutions"]))
+    return [sum(weights[n] for n in vote["samples"]) for vote in reply["votes"]] or [0.0]
+
+
+def margin(reply: dict) -> float:
+    first, second, *_ = [*totals(reply, WEIGHTS["count"]), 0.0]
+    return (first - second) / len(reply["solutions"])
+
+
+def least_sure(reply: dict) -> float:
+    winners = reply["votes"][0]["samples"] if reply["votes"] else [0]
+    return fmean(reply["solutions"][n]["least_sure"] for n in winners)
+
+
+def weighted_agreement(reply: dict) -> float:
+    weight = WEIGHTS["least sure stretch"]
+    return totals(reply, weight)[0] / sum(map(weight, reply["solutions"]))
+
+
+def cross_validated(features: Floats, right: Floats) -> Floats:
+    """Each problem's confidence, from a fit that did not see it."""
+    confidence = np.empty(len(right))
+    for fold in range(FOLDS):
+        held = np.arange(len(right)) % FOLDS == fold
+        intercept, slopes = regress(features[~held], right[~held].tolist())
+        confidence[held] = logistic(features[held] @ slopes + intercept)
+    return confidence
+
+
+def spelled(found: tuple[float, float, float]) -> str:
+    return "{:.3f} ({:.3f} to {:.3f})".format(*found)
+
+
+def mean(values: list[float]) -> str:
+    return spelled(with_interval(lambda a, _: a.mean(), np.array(values), np.array(values)))
+
+
+def accuracies(replies: list[dict], column: str) -> None:
+    known = [known_answer(reply[column]) for reply in replies]
+    alone = [
+        fmean(is_right(answer, solution["final_answer"]) for solution in reply["solutions"])
+        for answer, reply in zip(known, replies, strict=True)
+    ]
+    print(f"{len(replies)} problems. Accuracy of one sample: {mean(alone)}")
+    for name, weight in WEIGHTS.items():
+        right = [
+            bool(reply["votes"])
+            and is_right(answer, reply["votes"][np.argmax(totals(reply, weight))]["answer"])
+            for answer, reply in zip(known, replies, strict=True)
+        ]
+        print(f"Of the vote by {name}: {mean(right)}")
+
+
+def confidences(replies: list[dict]) -> dict[str, Floats]:
+    right = np.array([reply["correct"] for reply in replies], float)
+    features = features_of(replies)
+    more = {
+        signal.__name__.replace("_", " "): np.array(list(map(signal, replies)))
+        for signal in (margin, least_sure, weighted_agreement)
+    }
+    fitted = {
+        "base rate": features[:, :0],
+        "calibrated": features,
+        **{f"calibrated, with {k}": np.column_stack([features, v]) for k, v in more.items()},
+        "calibrated, with all three": np.column_stack([features, *more.values()]),
+    }
+    plain = {
+        key.replace("_", " "): np.array(
+            [right.mean() if r[key] is None else r[key] for r in replies]
+        )
+        for key in ("agreement", "answer_probability", "stated_confidence")
+    }
+    return plain | more | {name: cross_validated(x, right) for name, x in fitted.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("solutions", type=Path, help="JSONL from `calibrate --return-solutions`")
+    parser.add_argument("--answer-column", default="answer")
+    args = parser.parse_args()
+
+    replies = list(map(json.loads, args.solutions.read_text().splitlines()))
+    accuracies(replies, args.answer_column)
+    right = np.array([reply["correct"] for reply in replies], float)
+    found = confidences(replies)
+    errors = {name: (confidence - right) ** 2 for name, confidence in found.items()}
+    print("", "confidence", *METRICS, "Brier over agreement's", "over calibrated's", "", sep=" | ")
+    for name, confidence in found.items():
+        cells = [with_interval(metric, confidence, right) for metric in METRICS.values()]
+        cells += [
+            with_interval(
+                lambda ours, theirs: ours.sum() / theirs.sum(), errors[name], errors[other]
+            )
+            for other in ("agreement", "calibrated")
+        ]
+        print("", name, *map(spelled, cells), "", sep=" | ")
+
+
+if __name__ == "__main__":
+    main()
