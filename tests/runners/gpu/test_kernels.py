@@ -38,7 +38,7 @@ def assert_close(found, expected, dtype):
 @few
 @given(st.integers(1, 4), st.sampled_from([64, 90, 896]), st.booleans(), st.booleans(), dtypes)
 def test_add_norm(rows, width, centred, has_residual, dtype):
-    x = random(rows, width, dtype=dtype)
+    x = random(rows, 16 + width, dtype=dtype)[:, 16:]  # as a key is, among queries and values
     norm = NormWeights(random(width), random(width + 1)[1:].clone() if centred else None, 1e-2)
     ours, theirs = (x.float().flip(1) + 1 if has_residual else None for _ in range(2))
     assert_close(

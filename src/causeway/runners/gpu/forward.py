@@ -182,7 +182,7 @@ def _attend(
     first = 0
     for norm in layer.wide_norms:
         part = qkv[:, first : first + len(norm.weight)]
-        part.copy_(run.add_norm(part.contiguous(), None, norm, qkv.dtype))
+        part.copy_(run.add_norm(part, None, norm, qkv.dtype))
         first += len(norm.weight)
     query = run.rope_and_store(qkv, layer, rotation, layout.places)
     attended = run.attention(query, layer.keys, layer.values, layout, op.scale, op.window, op.cap)

@@ -17,13 +17,14 @@ def _add_norm(
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     epsilon: tl.tensor,
+    STRIDE: tl.constexpr,  # of x, which may be some columns of a wider tensor
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0) * WIDTH + columns
-    x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + tl.program_id(0) * STRIDE + columns, inside, 0.0).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + at, inside, 0.0)
         tl.store(residual_ptr + at, x, inside)
@@ -37,11 +38,10 @@ def _add_norm(
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: NormWeights, dtype: torch.dtype) -> Tensor:
     rows, width = x.shape
-    out = torch.empty_like(x, dtype=dtype)
+    out = x.new_empty(rows, width, dtype=dtype)
     padded = triton.next_power_of_2(width)
     pointers = (x, residual, norm.weight, norm.bias, out)
     warps = min(16, max(4, padded // 512))
-    launcher.launch(
-        _add_norm, (rows,), *pointers, norm.epsilon, WIDTH=width, PADDED=padded, num_warps=warps
-    )
+    sizes = {"STRIDE": x.stride(0), "WIDTH": width, "PADDED": padded}
+    launcher.launch(_add_norm, (rows,), *pointers, norm.epsilon, **sizes, num_warps=warps)
     return out
