@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -9,6 +10,9 @@ from causeway import LLM
 from causeway.base.errors import UnsupportedError
 from causeway.runners.cpu.kernels import instruction_sets
 from tests.support import SMOLLM2, tiny
+
+# A shell starts a background job with SIGINT ignored, and tests of Ctrl-C need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 os.environ["CAUSEWAY_DEVICE"] = "cpu"  # a test that wants a GPU asks for it
 
