@@ -27,9 +27,11 @@ class Roofline:
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
         return cls(*map(float, subprocess.check_output([program, str(threads)]).split()))
 
-    def limit(self, model: Path, row: Row) -> float:
+    def limit(self, model: Path, row: Row) -> float | None:
         checkpoint = Checkpoint.open(model, Options())
         program = describe(checkpoint.config)
+        if program.has_experts:
+            return None  # how many weights a step reads depends on the routing
         needs = plan(checkpoint, Options()).needs
         shape = program.shape
         weights = program.count_weights()
