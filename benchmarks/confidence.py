@@ -68,13 +68,15 @@ def accuracies(replies: list[dict], column: str) -> None:
         for answer, reply in zip(known, replies, strict=True)
     ]
     print(f"{len(replies)} problems. Accuracy of one sample: {mean(alone)}")
+    plain = [reply["correct"] for reply in replies]
     for name, weight in WEIGHTS.items():
         right = [
             bool(reply["votes"])
             and is_right(answer, reply["votes"][np.argmax(totals(reply, weight))]["answer"])
             for answer, reply in zip(known, replies, strict=True)
         ]
-        print(f"Of the vote by {name}: {mean(right)}")
+        gain = np.subtract(right, plain, dtype=float).tolist()
+        print(f"Of the vote by {name}: {mean(right)}, a gain of {mean(gain)}")
 
 
 def confidences(replies: list[dict]) -> dict[str, Floats]:
