@@ -19,6 +19,8 @@ WEIGHTS: dict[str, Weight] = {
     "count": lambda _: 1.0,
     "least sure stretch": lambda solution: solution["least_sure"],
     "answer probability": lambda solution: solution["answer_probability"] or 0.0,
+    # As `break_ties` does: all the probabilities together weigh less than one vote.
+    "count, with ties broken": lambda solution: 1 + (solution["answer_probability"] or 0.0) / 1000,
 }
 
 

@@ -53,6 +53,34 @@ def test_a_vote_counts_the_samples_that_n_would_give(handler):
     )
 
 
+def test_a_tie_goes_to_the_likeliest_answer_only_when_asked(handler):
+    def winner(seed, **more):
+        return handler({"inputs": "?", "samples": 3, "seed": seed, **more})["final_answer"]
+
+    kinds = set()
+    for seed in range(40):
+        drawn = [reply["final_answer"] for reply in handler({"inputs": "?", "n": 3, "seed": seed})]
+        plain = max(drawn, key=drawn.count)
+        tied = len(set(drawn)) == 3
+        assert winner(seed) == plain
+        assert winner(seed, break_ties=True) == ("1" if tied else plain)
+        if "1" in drawn and plain != "1":
+            kinds.add("tied" if tied else "outvoted")
+    assert kinds == {"tied", "outvoted"}
+
+
+@pytest.mark.parametrize("made_with", [{}, {"break_ties": True}])
+def test_a_calibration_holds_for_one_way_of_breaking_ties(handler, monkeypatch, made_with):
+    body = {"inputs": "?", "samples": 8, "seed": 3}
+    dialect = handler._dialect
+    settings = dialect.settings(dialect.parse(body | made_with))
+    fit = Calibration.fit([{"agreement": 0.1}, {"agreement": 0.9}], [False, True], "", settings)
+    monkeypatch.setattr(dialect, "calibration", fit)
+    for asked in (False, True):
+        source = handler(body | {"break_ties": asked})["confidence_source"]
+        assert source == ("calibrated" if asked == bool(made_with) else "agreement")
+
+
 def test_waves_stop_early_and_repeat_under_load(handler):
     def votes(seed, inputs="?"):
         return handler({"inputs": inputs, "samples": 40, "samples_per_wave": 4, "seed": seed})

@@ -79,7 +79,7 @@ class MathDialect(GeneratingDialect):
         if call.extras != Method():
             raise RequestError(
                 "a stream is one plain solution: leave out stream, or else samples, "
-                "force_answer and min_confidence",
+                "break_ties, force_answer and min_confidence",
                 "stream",
             )
         return call.request
@@ -163,6 +163,8 @@ class MathDialect(GeneratingDialect):
             settings |= layer.model_dump(mode="json", exclude_unset=True, exclude=_REPORTING_ONLY)
         if self.preset.system:
             settings["system"] = self.preset.system
+        if method.break_ties:  # left out when false, as in files that never had it
+            settings["break_ties"] = True
         wave = min(method.samples, method.samples_per_wave)
         return settings | {
             "samples": method.samples,

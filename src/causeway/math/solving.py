@@ -37,6 +37,11 @@ class Method(Value):
         title="a whole number, 1 or more",
         description="Solutions drawn between looks at the vote. Default: 8.",
     )
+    break_ties: bool = Field(
+        default=False,
+        title="true or false",
+        description="Give a tied vote to the likeliest answer, and not to the earliest.",
+    )
     force_answer: bool = Field(
         default=False,
         title="true or false",
@@ -63,12 +68,14 @@ class Solution:
 class Attempt:
     """All the solutions of one problem."""
 
+    break_ties: bool
     solutions: list[Solution] = field(default_factory=list)
     vote: Vote = field(default_factory=Vote)
 
     def add(self, solution: Solution) -> None:
         self.solutions.append(solution)
-        self.vote.add(solution.reading.answer)
+        weight = solution.probability if self.break_ties else None
+        self.vote.add(solution.reading.answer, weight or 0.0)
 
     @property
     def winners(self) -> list[Solution]:
@@ -81,7 +88,7 @@ def solve(model: ModelView, request: Request, method: Method) -> Exchange[list[A
     request = request.overriding(
         details=True, seed=secrets.randbits(53) if seed in (None, -1) else seed
     )
-    attempts = [Attempt() for _ in range(len(request.prompts) * request.samples)]
+    attempts = [Attempt(method.break_ties) for _ in range(len(request.prompts) * request.samples)]
     if method.samples == 1:
         for attempt, solution in zip(
             attempts, (yield from _draw(model, request, method)), strict=True

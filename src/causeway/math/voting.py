@@ -12,21 +12,23 @@ _SETTLED = 0.95  # the chance that the leader is truly likelier than the runner-
 class Group:
     answer: str
     samples: list[int] = field(default_factory=list)
+    weight: float = 0.0  # the sum of its samples', which decides between equal counts
 
 
 @dataclass
 class Vote:
-    groups: list[Group] = field(default_factory=list)  # largest first; of equals, the earliest
+    groups: list[Group] = field(default_factory=list)  # largest first, then heaviest, then earliest
     drawn: int = 0  # with those that had no answer
     timeouts: int = 0
 
-    def add(self, answer: str | None) -> None:
+    def add(self, answer: str | None, weight: float = 0.0) -> None:
         if answer is not None:
             group = next((group for group in self.groups if self._same(group.answer, answer)), None)
             if group is None:
                 self.groups.append(group := Group(answer))
             group.samples.append(self.drawn)
-            self.groups.sort(key=lambda group: (-len(group.samples), group.samples[0]))
+            group.weight += weight
+            self.groups.sort(key=lambda g: (-len(g.samples), -g.weight, g.samples[0]))
         self.drawn += 1
 
     @property
