@@ -140,7 +140,7 @@ def main() -> None:
             if args.new_tokens and row.new_tokens == 128:
                 row = replace(row, new_tokens=args.new_tokens)
             figures += run_row(row, contenders(args, model, row), args.rounds, args.apart)
-            if not (row.editing or row.quantize) and (limit := roofline.limit(model, row)):
+            if limit := roofline.limit(model, row):
                 figures.append(Figure(row.title, "tokens/s", LIMIT, "", limit, []))
         save(figures, args.json, **facts)  # so that a fault in a later row loses none
     publish(figures, args.json, **facts)

@@ -28,10 +28,11 @@ class Roofline:
         return cls(*map(float, subprocess.check_output([program, str(threads)]).split()))
 
     def limit(self, model: Path, row: Row) -> float | None:
+        """None unless each step reads every weight, as stored, and makes one token a sequence."""
         checkpoint = Checkpoint.open(model, Options())
         program = describe(checkpoint.config)
-        if program.has_experts:
-            return None  # how many weights a step reads depends on the routing
+        if row.editing or row.quantize or program.has_experts:
+            return None
         needs = plan(checkpoint, Options()).needs
         shape = program.shape
         weights = program.count_weights()
