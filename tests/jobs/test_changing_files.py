@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from causeway import CausewayError
+from causeway import LLM, CausewayError, LoadError
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
 from causeway.jobs.journal import Output
@@ -43,10 +43,33 @@ def test_the_output(tmp_path, change):
     output.close()
 
 
-@CHANGES
-def test_the_weights(tiny_folder, tmp_path, change):
+@pytest.fixture(params=["model.safetensors", "pytorch_model.bin"])
+def weights(request, tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
-    tensors = read_tensors(Folder.find(folder))
-    change(folder / "model.safetensors")
-    with pytest.raises(CausewayError, match="changed while it was being loaded"):
+    if request.param.endswith(".bin"):
+        saved = pytest.importorskip("safetensors.torch").load_file(folder / "model.safetensors")
+        pytest.importorskip("torch").save(saved, folder / request.param)
+        (folder / "model.safetensors").unlink()
+    return folder / request.param
+
+
+@CHANGES
+def test_the_weights(weights, change):
+    tensors = read_tensors(Folder.find(weights.parent))
+    change(weights)
+    with pytest.raises(LoadError, match="changed while it was being loaded"):
         tensors["model.norm.weight"].read()
+
+
+@CHANGES
+def test_the_weights_under_the_torch_runner(weights, change, monkeypatch):
+    auto = pytest.importorskip("transformers").AutoModelForCausalLM
+    load = auto.from_pretrained
+
+    def load_after_a_change(*arguments, **options):
+        change(weights)
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(auto, "from_pretrained", load_after_a_change)
+    with pytest.raises(LoadError, match="changed while it was being loaded"):
+        LLM(weights.parent, runner="torch")

@@ -3,7 +3,6 @@
 import importlib.util
 import zipfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from numpy.typing import NDArray
 
 from causeway.base.errors import LoadError, first_line
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
-from causeway.checkpoint.formats.shards import files_of
-from causeway.checkpoint.tensors import RAW, Tensor
+from causeway.checkpoint.formats.shards import Shard, ShardTensor, shards_of, unchanged
+from causeway.checkpoint.tensors import RAW
 
 _DTYPES = {
     "float32": "F32",
@@ -25,20 +24,22 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class _Mapped(Tensor):
-    place: tuple[Path, str]
+class _Mapped(ShardTensor):
+    name: str
     values: Any = field(compare=False)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         import torch
 
         rows = self.values.detach().reshape(-1, *self.shape[1:])[start : self.clipped(stop)]
-        return np.array(rows.contiguous().view(torch.uint8).numpy()).view(RAW[self.dtype])
+        with unchanged([self.shard]):
+            return np.array(rows.contiguous().view(torch.uint8).numpy()).view(RAW[self.dtype])
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def _read_shard(shard: Shard) -> dict[str, ShardTensor]:
     import torch
 
+    path = shard.path
     refuse_lfs_pointer(path)
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -46,7 +47,8 @@ def _read_file(path: Path) -> dict[str, Tensor]:
             name: _Mapped(
                 _DTYPES.get(kind := str(one.dtype).removeprefix("torch."), kind),
                 tuple(one.shape),
-                (path, name),
+                shard,
+                name,
                 one,
             )
             for name, one in saved.items()
@@ -59,10 +61,9 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def read(folder: Folder, stem: str) -> dict[str, Tensor] | None:
+def read(folder: Folder, stem: str) -> dict[str, ShardTensor] | None:
     if not importlib.util.find_spec("torch"):
         return None
-    files = files_of(folder, "pytorch_model.bin" if stem == "model" else f"{stem}.bin")
-    return (
-        {name: one for path in files for name, one in _read_file(path).items()} if files else None
-    )
+    if not (shards := shards_of(folder, "pytorch_model.bin" if stem == "model" else f"{stem}.bin")):
+        return None
+    return {name: one for shard in shards for name, one in _read_shard(shard).items()}

@@ -7,7 +7,6 @@ map the file, which doubles the peak of resident memory, or take several times a
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,37 +14,28 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from causeway.base.errors import LoadError, first_line
-from causeway.base.files import Version, version_of
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
-from causeway.checkpoint.formats.shards import files_of
-from causeway.checkpoint.tensors import RAW, Tensor
+from causeway.checkpoint.formats.shards import Shard, ShardTensor, shards_of, unchanged
+from causeway.checkpoint.tensors import RAW
 
 
 @dataclass(frozen=True)
-class _Stored(Tensor):
-    path: Path
+class _Stored(ShardTensor):
     offset: int
-    version: Version  # of the file whose header gave the offset
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         stop = self.clipped(stop)
         kind = np.dtype(RAW[self.dtype])
         row = math.prod(self.shape[1:])
         offset = self.offset + start * row * kind.itemsize
-        try:
-            values = np.fromfile(self.path, kind, (stop - start) * row, offset=offset)
-        finally:
-            if version_of(self.path) != self.version:
-                raise LoadError(
-                    f"{self.path} changed while it was being loaded: "
-                    "wait until it is written, and load the model again"
-                )
+        with unchanged([self.shard]):
+            values = np.fromfile(self.shard.path, kind, (stop - start) * row, offset=offset)
         return values.reshape(-1, *self.shape[1:])
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+def _read_shard(shard: Shard) -> dict[str, ShardTensor]:
+    path = shard.path
     refuse_lfs_pointer(path)
-    version = version_of(path)
     try:
         file: Any = safe_open(path, "numpy")
     except SafetensorError as error:
@@ -53,7 +43,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
             f"{path} is truncated or is not safetensors ({first_line(error)}): "
             "download or copy it again"
         ) from None
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, ShardTensor] = {}
     offset = path.stat().st_size  # the format leaves no gap between tensors, nor after the last
     with file:
         for name in reversed(file.offset_keys()):
@@ -62,12 +52,11 @@ def _read_file(path: Path) -> dict[str, Tensor]:
             shape = tuple(described.get_shape())
             bits = re.search(r"\d+", dtype)  # BOOL names none
             offset -= math.prod(shape) * int(bits[0] if bits else 8) // 8
-            tensors[name] = _Stored(dtype, shape, path, offset, version)
+            tensors[name] = _Stored(dtype, shape, shard, offset)
     return tensors
 
 
-def read(folder: Folder, stem: str) -> dict[str, Tensor] | None:
-    files = files_of(folder, f"{stem}.safetensors")
-    return (
-        {name: one for path in files for name, one in _read_file(path).items()} if files else None
-    )
+def read(folder: Folder, stem: str) -> dict[str, ShardTensor] | None:
+    if not (shards := shards_of(folder, f"{stem}.safetensors")):
+        return None
+    return {name: one for shard in shards for name, one in _read_shard(shard).items()}

@@ -2,8 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import accelerate
@@ -17,6 +16,7 @@ from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
+from causeway.checkpoint.formats.shards import ShardTensor, unchanged
 from causeway.checkpoint.names import LEFTOVERS
 from causeway.checkpoint.tensors import RAW
 from causeway.runners.base import BLOCK
@@ -121,23 +121,26 @@ def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Nee
     )
 
 
-def _weights(folder: Folder) -> tuple[Path | None, dict[str, Any]]:
-    """Their folder, or else the tensors. This explains a damaged file better than transformers."""
+def _tensors(folder: Folder) -> Mapping[str, ShardTensor]:
+    """Reading their headers here explains a damaged file better than transformers does."""
     try:
-        tensors = read_tensors(folder)
+        return read_tensors(folder)
     except UnsupportedError:
         raise LoadError(
             f"{folder.name} has no model.safetensors or pytorch_model.bin: put its weights in"
         ) from None
+
+
+def _renamed(tensors: Mapping[str, ShardTensor]) -> dict[str, torch.Tensor] | None:
+    """A state dict without training's leftovers in its names, if there are any."""
     if not any(re.search(LEFTOVERS, name) for name in tensors):
-        return folder.path, {}
+        return None
     # Not `key_mapping`: transformers 4 looks for its own prefix before it applies that.
-    renamed = {
+    return {
         re.sub(LEFTOVERS, "", name): from_stored(tensor.read(), tensor.dtype).reshape(tensor.shape)
         for name, tensor in tensors.items()
         if tensor.dtype in RAW
     }
-    return None, {"state_dict": renamed}
 
 
 def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict[str, Any]:
@@ -155,18 +158,19 @@ def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict
 def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
     name = checkpoint.folder.name
     config = load_config(checkpoint, options)
-    path, weights = _weights(checkpoint.base)
+    tensors = _tensors(checkpoint.base)
+    renamed = _renamed(tensors)
     kind = _model_class(config)
-    if path is None:  # which only the model's own class takes
+    if renamed:  # only the model's own class takes a state dict
         kind = type(_without_weights(checkpoint, config, options, device))
-    with explained(name):
+    with unchanged({tensor.shard for tensor in tensors.values()}), explained(name):
         loaded: Any = kind.from_pretrained(
-            path,
+            None if renamed else checkpoint.base.path,
             config=config,
             device_map="auto" if device == "cuda" else {"": device},
             weights_only=True,
             output_loading_info=True,
-            **weights,
+            **({"state_dict": renamed} if renamed else {}),
             **_bitsandbytes(checkpoint, options, device),
             **_arguments(checkpoint, config, options, device),
         )
