@@ -112,6 +112,14 @@ def test_every_solution_can_be_returned(handler):
         assert one["least_sure"] == pytest.approx(one["answer_probability"] ** 0.5, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    "asked", [{"samples": 2}, {"return_solutions": True}, {"break_ties": True, "min_confidence": 0}]
+)
+def test_a_stream_names_the_fields_that_it_cannot_honour(handler, asked):
+    with pytest.raises(RequestError, match=f"leave out stream, or else {', '.join(asked)}$"):
+        handler._dialect.stream_request({"inputs": "?", "force_answer": False, **asked})
+
+
 def test_force_answer_opens_a_box(scripted):
     folder = scripted("Hmm", "</s>", "{", "42", "}. More")
     plain = MathHandler(folder)({"inputs": "?", "min_confidence": 0.5})

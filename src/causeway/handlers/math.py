@@ -76,10 +76,9 @@ class MathDialect(GeneratingDialect):
 
     def stream_request(self, data: object) -> Request:
         call = self.parse(data)
-        if call.extras != Method():
+        if given := call.extras.model_dump(exclude_defaults=True):
             raise RequestError(
-                "a stream is one plain solution: leave out stream, or else samples, "
-                "break_ties, force_answer and min_confidence",
+                f"a stream is one plain solution: leave out stream, or else {', '.join(given)}",
                 "stream",
             )
         return call.request
