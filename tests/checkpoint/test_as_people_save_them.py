@@ -46,7 +46,10 @@ def wrapper(folder, kind):
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     more = {"gemma3": {"mm_tokens_per_image": 4}, "smolvlm": {"pad_token_id": 0}}.get(kind, {})
     if kind != "gemma3":
-        text["model_type"] = {"mistral3": "mistral", "smolvlm": "llama"}[kind]
+        text["model_type"] = {"mistral3": "mistral", "smolvlm": "llama", "llama4": "llama4_text"}[kind]
+    if kind == "llama4":
+        text |= {"intermediate_size_mlp": 64, "num_local_experts": 2}
+        vision |= {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **more)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
@@ -70,6 +73,10 @@ def adapt(model, base, folder, **config):
 def test_a_wrapper_serves_its_text_model(tmp_path, kind, runner, caplog):
     assert_scores(tmp_path, scores(wrapper(tmp_path, kind)), runner)
     assert "no part of this model" not in caplog.text
+
+
+def test_a_wrapper_whose_text_family_is_not_native(tmp_path):
+    assert_scores(tmp_path, scores(wrapper(tmp_path, "llama4")), "auto")
 
 
 @only_v5
@@ -190,6 +197,22 @@ def test_bitsandbytes_4_bits(tmp_path, kind, nested, storage, monkeypatch):
     assert_scores(folder, expected)
 
 
+def test_bitsandbytes_8_bits(llama, tmp_path):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    settings = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        llama, quantization_config=settings, device_map="cpu"
+    )
+    model.save_pretrained(folder := tmp_path / "rounded")
+    tokenizers.save(tokenizers.byte_level(), folder)
+    saved = safetensors.load_file(folder / "model.safetensors")
+
+    def widened(name, _):
+        return functional.int8_vectorwise_dequant(saved[name], saved[name.replace("weight", "SCB")])
+
+    assert_scores(folder, scores(with_weights(llama, widened)))
+
+
 @pytest.mark.parametrize(
     ("block", "key"),
     [((48, 48), "weight_scale_inv"), ((1, 999), "weight_scale"), (None, "weight_scale")],
@@ -213,6 +236,22 @@ def test_fp8(llama, block, key):
         settings = {"quant_method": "fp8", "weight_block_size": block}
     tiny.edit_json(llama / "config.json", quantization_config=settings)
     assert_scores(llama, expected)
+
+
+@only_v5
+def test_fp8_as_transformers_widens_it(llama):
+    def rounded(saved):
+        for name in [name for name in saved if name.endswith("_proj.weight")]:
+            blocks = [size // 16 for size in saved[name].shape]
+            saved[f"{name}_scale_inv"] = torch.rand(blocks) / 500 + 0.002
+            saved[name] = (saved[name] * 300).to(torch.float8_e4m3fn)
+        return saved
+
+    torch.manual_seed(0)
+    rewrite(llama / "model.safetensors", rounded)
+    settings = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    tiny.edit_json(llama / "config.json", quantization_config=settings)
+    assert_scores(llama, scores(oracle.load(llama)))
 
 
 @only_v5
