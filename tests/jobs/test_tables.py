@@ -105,6 +105,33 @@ def test_parquet_keeps_its_types(batch, tmp_path):
     assert written["probability_good"].to_pylist() == [float(r["probability_good"]) for r in rows]
 
 
+@pytest.mark.parametrize(
+    ("flags", "cell", "message"),
+    [
+        (("--column", "other"), b"Fine", "'other' of .* holds bytes: save it as strings"),
+        (("--template", "{text} {other}"), b"Fine", "holds bytes.*--template"),
+        ((), pyarrow.scalar(2**31 - 1, "date32"), "outside the years 1 to 9999"),
+        ((), pyarrow.scalar(2**62, "timestamp[us]"), "outside the years 1 to 9999"),
+    ],
+)
+def test_parquet_cells_that_cannot_be_used_are_named(batch, tmp_path, flags, cell, message):
+    parquet.write_table(pyarrow.table({"text": ["Hi"], "other": [cell]}), tmp_path / "in.parquet")
+    with pytest.raises(CausewayError, match=message):
+        batch(tmp_path / "in.parquet", tmp_path / "out.jsonl", *flags)
+
+
+def test_bytes_beside_the_text_are_copied_as_hex(batch, tmp_path):
+    parquet.write_table(pyarrow.table({"text": ["Hi"], "id": [b"\xff"]}), tmp_path / "in.parquet")
+    batch(tmp_path / "in.parquet", tmp_path / "out.jsonl", "--max-new-tokens", 1)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["id"] == "ff"
+
+
+def test_a_folder_of_parts_is_named(tmp_path):
+    (folder := tmp_path / "in.parquet").mkdir()
+    with pytest.raises(CausewayError, match="is a folder: run one job for each file"):
+        Source(folder)
+
+
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
 def test_a_typed_output_resumes(batch, tmp_path, monkeypatch, capsys, suffix):
     source, whole, resumed = save(tmp_path / "in.xlsx"), *(tmp_path / (n + suffix) for n in "ab")

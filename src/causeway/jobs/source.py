@@ -76,6 +76,8 @@ class Source:
     ) -> None:
         if kind and kind not in FORMATS:
             raise InputError(f"--format must be one of {', '.join(FORMATS)}, got {brief(kind)}")
+        if path.is_dir():
+            raise InputError(f"{path} is a folder: run one job for each file in it")
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a plain file, which a job must be able to read again")
         self.path = path
@@ -99,8 +101,10 @@ class Source:
         self.count = 0
         self.columns = dict[str, None]()
         self.parameter_names: set[str] = set()  # that any row has under `parameters`
+        self._binary_columns: set[str] = set()
         for row in self:
             self.count += 1
+            self._binary_columns |= {k for k, v in row.fields.items() if isinstance(v, bytes)}
             self.columns |= dict.fromkeys(row.fields)
             if isinstance(inner := row.fields.get("parameters"), dict):
                 self.parameter_names |= inner.keys()
@@ -121,6 +125,11 @@ class Source:
             raise InputError(
                 f"{self.path} has no column named {' or '.join(wanted)}; it has "
                 f"{brief(list(self.columns))}: choose one with {flag}"
+            )
+        if found in self._binary_columns:
+            raise InputError(
+                f"the column {brief(found)} of {self.path} holds bytes: save it as strings, "
+                f"or choose another with {flag}"
             )
         return found
 

@@ -21,6 +21,10 @@ def read(path: Path) -> Iterator[Row]:
                 raise InputError(f"{path} has two columns named {twice[0]!r}: rename one")
             rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
             yield from (Row(number, fields) for number, fields in enumerate(rows, 1))
+    except OverflowError:
+        raise InputError(
+            f"{path} has a date outside the years 1 to 9999: save that column as strings"
+        ) from None
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(
             f"{path} cannot be read as Parquet ({first_line(error)}): save or copy it again"
