@@ -83,4 +83,17 @@ def answer(reply, token=5, other=-9.0, sampled=False):
     ],
 )
 def test_verdicts(a, b, kind):
-    assert Judge({}, ["took"], 0.001)(a, b).kind is kind
+    assert Judge(({}, {}), ["took"], 0.001)(a, b).kind is kind
+
+
+@pytest.mark.parametrize(
+    ("texts", "note"),
+    [
+        ({2: "It"}, "the tokenizers differ: 'It' is 1 to A, and 2 to B"),
+        ({1: "We", 2: "I"}, "A has 'It', and B has 'I'"),
+        ({}, "A has 'It', and B has 'So'"),
+    ],
+)
+def test_a_token_is_named_by_its_own_sides_tokenizer(texts, note):
+    a, b = (Answer(n, None, 0, [Trace([n], [], False, 1)]) for n in (1, 2))
+    assert Judge(({1: "It", 2: "So"}, texts), [], 0)(a, b).details[1].endswith(note)

@@ -101,7 +101,7 @@ def compare(
         terminal.note(f"running {letter}, {side}, on {len(payloads)} payloads")
         sides.append(run_side(side, assignment(side, other)))
     first, second = sides
-    judge = Judge(first.texts | second.texts, _VARYING + (ignore or []), tolerance)
+    judge = Judge((first.texts, second.texts), _VARYING + (ignore or []), tolerance)
     verdicts = list(map(judge, first.answers, second.answers))
     found = Comparison((a, b), (first, second), [row.line for row in rows], payloads, verdicts)
     output.write_text(found.html(), "utf-8", "backslashreplace")

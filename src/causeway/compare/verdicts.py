@@ -62,7 +62,7 @@ def _shape(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Judge:
-    texts: Mapping[int, str]  # of tokens, by id
+    texts: tuple[Mapping[int, str], Mapping[int, str]]  # of each side's tokens, by id
     ignored: Collection[str]  # keys of a reply
     tolerance: float  # between numbers
 
@@ -105,16 +105,19 @@ class Judge:
         elif a != b and not (_shape(a) == "a number" and abs(a - b) <= self.tolerance):
             yield _Difference(where, a, b, of_shape=False)
 
-    def _name(self, tokens: list[int], at: int) -> str:
-        if at >= len(tokens):
-            return "nothing"
-        return repr(self.texts[tokens[at]]) if tokens[at] in self.texts else f"token {tokens[at]}"
+    def _names(self, a: list[int], b: list[int], at: int) -> tuple[str, str]:
+        """Of each side's token there. A side whose tokenizer is unknown borrows the other's."""
+        of_a, of_b = self.texts
+        return _name(a, at, of_a or of_b), _name(b, at, of_b or of_a)
 
     def _other_prompt(self, a: Trace, b: Trace) -> str | None:
         if a.prompt == b.prompt:
             return None
         at = shared_length(a.prompt, b.prompt)
-        names = f"A has {self._name(a.prompt, at)}, and B has {self._name(b.prompt, at)}"
+        of_a, of_b = self._names(a.prompt, b.prompt, at)
+        if of_a == of_b:
+            return f"the tokenizers differ: {of_a} is {a.prompt[at]} to A, and {b.prompt[at]} to B"
+        names = f"A has {of_a}, and B has {of_b}"
         return f"the models were given different prompts: at token {at}, {names}"
 
     def _parting(self, a: Trace, b: Trace) -> tuple[bool, str] | None:
@@ -135,8 +138,14 @@ class Judge:
                 for t in choices
             )
             said.append(f"{' and '.join(shown)} under {name}")
-        names = f"A chose {self._name(a.tokens, at)} and B {self._name(b.tokens, at)}"
+        names = "A chose {} and B {}".format(*self._names(a.tokens, b.tokens, at))
         return max(gaps) <= TIE, f"at token {at}, {names}; log-probabilities {', '.join(said)}"
+
+
+def _name(tokens: list[int], at: int, texts: Mapping[int, str]) -> str:
+    if at >= len(tokens):
+        return "nothing"
+    return repr(texts[tokens[at]]) if tokens[at] in texts else f"token {tokens[at]}"
 
 
 def _follows_tokens(difference: _Difference) -> bool:
