@@ -1,5 +1,6 @@
 import itertools
 import os
+import random
 import signal
 from unittest import mock
 
@@ -52,10 +53,23 @@ def scripted(tmp_path):
     )
 
 
+@pytest.fixture
+def untimed(monkeypatch):
+    """For tests that count steps. Speculation goes by estimated costs, and not by the clock."""
+    monkeypatch.setattr("causeway.engine.costs.StepCosts.record", lambda *_: None)
+
+
 @pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_seeds(request):
+    """A request with no seed draws the same ones on every run of a test, in this process."""
+    with mock.patch("secrets.randbits", random.Random(request.node.name).getrandbits):
+        yield
 
 
 @pytest.fixture(autouse=True)

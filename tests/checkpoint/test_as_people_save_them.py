@@ -46,7 +46,9 @@ def wrapper(folder, kind):
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     more = {"gemma3": {"mm_tokens_per_image": 4}, "smolvlm": {"pad_token_id": 0}}.get(kind, {})
     if kind != "gemma3":
-        text["model_type"] = {"mistral3": "mistral", "smolvlm": "llama", "llama4": "llama4_text"}[kind]
+        text["model_type"] = {"mistral3": "mistral", "smolvlm": "llama", "llama4": "llama4_text"}[
+            kind
+        ]
     if kind == "llama4":
         text |= {"intermediate_size_mlp": 64, "num_local_experts": 2}
         vision |= {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from causeway import LLM, LoadError
-from causeway.engine.costs import StepCosts
 from tests.support import SMOLLM2, eventually, python, tiny, tokenizers, watch_steps
 
 LONG = {"max_new_tokens": 70, "eos_token_id": [], "details": True}
@@ -19,12 +18,11 @@ PARAMETERS = [
 
 
 @pytest.fixture(autouse=True)
-def cheap_drafts(monkeypatch):
+def cheap_drafts(monkeypatch, untimed):
     """A tiny model's steps are all overhead, so these are given the costs of a large one's."""
     monkeypatch.setattr("causeway.runners.plan.Plan.draft_cost", 0.05)
     monkeypatch.setattr("causeway.runners.cpu.loading._STEP_OVERHEAD_ROWS", {})
     monkeypatch.setattr("causeway.runners.cpu.loading._USUAL_STEP_OVERHEAD_ROWS", 20)
-    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
 
 
 def prompts(*lengths):

@@ -114,7 +114,7 @@ def test_any_load_gives_each_sequence_its_own_reply(load, blocks, step_tokens, t
     assert all(sum(step) <= step_tokens for step in engine.runner.steps)
 
 
-def test_draft_tokens_count_against_the_token_budget():
+def test_draft_tokens_count_against_the_token_budget(untimed):
     engine = Engine(PagedRunner(step_tokens=20, step_overhead_rows=1000))
     repeating = add(engine, [0, 1, 2, 0, 0, 1, 1, 2, 2, 1, 0, 2, 0], 60)
     for _ in range(10):

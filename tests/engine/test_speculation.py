@@ -33,7 +33,7 @@ def models():
         {"temperature": 0, "stop": "before the"},
     ],
 )
-def test_a_reply_is_the_same_in_fewer_steps(models, parameters):
+def test_a_reply_is_the_same_in_fewer_steps(models, parameters, untimed):
     replies = []
     for llm, rows in models:
         rows.clear()

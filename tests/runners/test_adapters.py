@@ -42,11 +42,11 @@ def base(tmp_path_factory):
 
 def train(base, folder, rows=None, **config):
     """Saves an adapter of random weights, and returns PEFT's model with it."""
+    torch.manual_seed(len(folder.name))
     model = oracle.load(base)
     if rows:
         model.resize_token_embeddings(rows, mean_resizing=False)
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **config)).eval()
-    torch.manual_seed(len(folder.name))
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += torch.randn_like(parameter) * 0.1

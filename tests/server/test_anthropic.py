@@ -81,6 +81,11 @@ def test_a_format_and_a_forced_call(real):
     Weather.model_validate(reply.content[0].input)
 
 
+def test_a_call_that_is_cut_short_says_so(caller):
+    reply = api(caller).create(model="any", max_tokens=6, messages=HI, tools=TOOLS)
+    assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {})
+
+
 def test_errors(caller):
     with pytest.raises(anthropic.AuthenticationError, match="key is wrong"):
         api(caller, "other").create(model="any", max_tokens=1, messages=HI)

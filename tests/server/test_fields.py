@@ -148,7 +148,7 @@ def test_the_older_functions(caller):
     assert "".join(call.arguments for call in calls) == choice.message.function_call.arguments
 
 
-def test_a_prediction_saves_steps_and_changes_nothing(smollm2):
+def test_a_prediction_saves_steps_and_changes_nothing(smollm2, untimed):
     llm = LLM(smollm2._service.name)
     asked = {"prompt": "My favourite river", "max_new_tokens": 40, "seed": 1, "temperature": 1}
     plain, steps = llm.generate(**asked), []

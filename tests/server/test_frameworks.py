@@ -2,21 +2,17 @@
 
 import pytest
 
-from tests.server import test_structured
+from tests.server.test_structured import Weather
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 ASK = "What is the weather in Rome?"
-
-
-class Weather(test_structured.Weather, extra="forbid"):
-    """Closed, or so small a model would add keys without end."""
 
 
 @pytest.mark.parametrize("responses", [False, True])
 def test_langchain(real, responses):
     from langchain_openai import ChatOpenAI
 
-    options = {"use_responses_api": responses, "max_tokens": 60}
+    options = {"use_responses_api": responses, "max_tokens": 60, "temperature": 0}
     model = ChatOpenAI(base_url=f"{real.url}/v1", api_key="none", model="any", **options)
     called = model.bind_tools([Weather], tool_choice="Weather").invoke(ASK)
     (call,) = called.tool_calls

@@ -17,7 +17,8 @@ from tests.support.server import serving
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
 
 
-class Weather(pydantic.BaseModel):
+class Weather(pydantic.BaseModel, extra="forbid"):
+    # Closed, or so small a model would add keys until it ran out of tokens.
     city: Literal["Paris", "Rome"]
     unit: Literal["C", "F"]
 

@@ -103,7 +103,7 @@ def test_steps_overlap_and_change_nothing(runner, tiny_folder, parameters):
     assert not any(pending[1])
 
 
-def test_speculation_and_the_prefix_cache_change_nothing(runner, tiny_folder):
+def test_speculation_and_the_prefix_cache_change_nothing(runner, tiny_folder, untimed):
     prompt = oracle.random_tokens(70)
     repetitive = {"max_new_tokens": 60, "logit_bias": {5: 50, 6: 50}, "details": True}
     llm, steps = LLM(tiny_folder, dtype="float32"), []
@@ -122,9 +122,8 @@ def test_a_grammar_is_followed(runner, tiny_folder):
 
 
 @pytest.mark.parametrize("draft", ["self", "a checkpoint"])
-def test_a_draft_saves_steps(runner, tiny_folder, draft, monkeypatch):
+def test_a_draft_saves_steps(runner, tiny_folder, draft, monkeypatch, untimed):
     monkeypatch.setattr("causeway.runners.plan.Plan.draft_cost", 0.05)
-    monkeypatch.setattr("causeway.engine.costs.StepCosts.record", lambda *_: None)
     asked = {"max_new_tokens": 40, "eos_token_id": [], "repetition_penalty": 1.5}
     draft_model = "self" if draft == "self" else tiny_folder
     llm, steps = LLM(tiny_folder, dtype="float32", draft_model=draft_model), []

@@ -53,7 +53,7 @@ def test_a_repetition_penalty_counts_the_prompt_the_cache_and_the_reply(name, tm
     assert [ids(llm.generate(prompt, **asked)) for _ in range(2)] == [theirs] * 2
 
 
-def test_speculation_saves_steps_and_changes_nothing(tiny_folder):
+def test_speculation_saves_steps_and_changes_nothing(tiny_folder, untimed):
     repetitive = {"max_new_tokens": 60, "logit_bias": {5: 50, 6: 50}}
     llm, steps = LLM(tiny_folder, runner="torch"), []
     watch_steps(llm, steps.append)
