@@ -12,6 +12,7 @@ from benchmarks.math import is_right
 from causeway.jobs.grading import known_answer
 from causeway.math.calibration import Floats, features_of, logistic, regress
 from causeway.math.report import METRICS, with_interval
+from causeway.math.voting import Vote
 
 FOLDS = 10
 Weight = Callable[[dict], float]
@@ -19,8 +20,6 @@ WEIGHTS: dict[str, Weight] = {
     "count": lambda _: 1.0,
     "least sure stretch": lambda solution: solution["least_sure"],
     "answer probability": lambda solution: solution["answer_probability"] or 0.0,
-    # As `break_ties` does: all the probabilities together weigh less than one vote.
-    "count, with ties broken": lambda solution: 1 + (solution["answer_probability"] or 0.0) / 1000,
 }
 
 
@@ -28,6 +27,17 @@ def totals(reply: dict, weight: Weight) -> list[float]:
     """Of each answer, in the order of the plain vote."""
     weights = list(map(weight, reply["solutions"]))
     return [sum(weights[n] for n in vote["samples"]) for vote in reply["votes"]] or [0.0]
+
+
+def heaviest(reply: dict, weight: Weight) -> str | None:
+    return reply["votes"][np.argmax(totals(reply, weight))]["answer"] if reply["votes"] else None
+
+
+def with_ties_broken(reply: dict) -> str | None:
+    vote = Vote()
+    for solution in reply["solutions"]:
+        vote.add(solution["final_answer"], solution["answer_probability"] or 0.0)
+    return vote.groups[0].answer if vote.groups else None
 
 
 def margin(reply: dict) -> float:
@@ -71,12 +81,10 @@ def accuracies(replies: list[dict], column: str) -> None:
     ]
     print(f"{len(replies)} problems. Accuracy of one sample: {mean(alone)}")
     plain = [reply["correct"] for reply in replies]
-    for name, weight in WEIGHTS.items():
-        right = [
-            bool(reply["votes"])
-            and is_right(answer, reply["votes"][np.argmax(totals(reply, weight))]["answer"])
-            for answer, reply in zip(known, replies, strict=True)
-        ]
+    winners = {name: [heaviest(r, weight) for r in replies] for name, weight in WEIGHTS.items()}
+    winners["count, with ties broken"] = list(map(with_ties_broken, replies))
+    for name, answers in winners.items():
+        right = list(map(is_right, known, answers))
         gain = np.subtract(right, plain, dtype=float).tolist()
         print(f"Of the vote by {name}: {mean(right)}, a gain of {mean(gain)}")
 
