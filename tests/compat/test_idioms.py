@@ -98,7 +98,8 @@ def test_a_base_is_read_once(base, adapters, kind, options, monkeypatch):  # noq
     read, matrices = _Stored.read, []
 
     def watched(tensor, *rows):
-        matrices.extend([tensor] if tensor.path.parent == base and len(tensor.shape) > 1 else [])
+        if tensor.shard.path.parent == base and len(tensor.shape) > 1:
+            matrices.append(tensor)
         return read(tensor, *rows)
 
     monkeypatch.setattr(_Stored, "read", watched)
