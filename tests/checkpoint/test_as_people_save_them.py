@@ -27,7 +27,8 @@ def llama(tmp_path):
 
 def scores(model, tokens=TOKENS):
     with torch.no_grad():
-        rows = model.eval()(input_ids=torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+        logits = model.eval()(input_ids=torch.tensor([tokens]), use_cache=False).logits
+    rows = logits[0].float().log_softmax(-1)
     return rows[range(len(tokens) - 1), tokens[1:]].numpy()
 
 
@@ -55,6 +56,9 @@ def wrapper(folder, kind):
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **more)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:  # transformers 4 leaves them uninitialised
+            torch.nn.init.normal_(parameter, std=0.2)
     model.save_pretrained(folder)
     tokenizers.save(tokenizers.byte_level(), folder)
     return model
@@ -78,7 +82,8 @@ def test_a_wrapper_serves_its_text_model(tmp_path, kind, runner, caplog):
 
 
 def test_a_wrapper_whose_text_family_is_not_native(tmp_path):
-    assert_scores(tmp_path, scores(wrapper(tmp_path, "llama4")), "auto")
+    model = wrapper(tmp_path, "llama4").eval()
+    oracle.assert_matches(LLM(tmp_path, dtype="float32"), model, [TOKENS, TOKENS[3:9]])
 
 
 @only_v5

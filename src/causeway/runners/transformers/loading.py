@@ -78,6 +78,16 @@ def _model_class(config: Any) -> Any:
     return AutoModelForImageTextToText if is_wrapper and not is_listed else AutoModelForCausalLM
 
 
+def _built_from(config: Any) -> Any:
+    """The text part, for a wrapper such as Llama 4's whose causal model is only that part.
+
+    Transformers 4 picks it out in `from_pretrained`, but not in `from_config`.
+    """
+    text = config.get_text_config()
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return text if _IS_V4 and getattr(causal, "config_class", None) is type(text) else config
+
+
 def _arguments(
     checkpoint: Checkpoint, config: Any, options: Options, device: str
 ) -> dict[str, Any]:
@@ -94,7 +104,7 @@ def _arguments(
 def _without_weights(checkpoint: Checkpoint, config: Any, options: Options, device: str) -> Any:
     with explained(checkpoint.folder.name), accelerate.init_empty_weights():
         arguments = _arguments(checkpoint, config, options, device)
-        model = _model_class(config).from_config(config, **arguments)
+        model = _model_class(config).from_config(_built_from(config), **arguments)
         model.tie_weights()
     return model
 
