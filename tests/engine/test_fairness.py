@@ -68,6 +68,29 @@ def test_short_prompts_cannot_starve_a_long_one():
     assert long.generated == 1
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_small_request_overtakes_those_that_wait_for_blocks(overlaps):
+    engine = Engine(PagedRunner(blocks=10, overlaps=overlaps))
+    large = [add(engine, [token] * 6 * BLOCK, 60) for token in (3, 4, 5)]
+    engine.step()
+    small = add(engine, [2] * 4, 4)
+    assert steps_to_first_token(engine, small) <= 1 + overlaps
+    drain(engine)
+    for sequence in (*large, small):
+        assert_right(sequence)
+
+
+@pytest.mark.parametrize("new_tokens", [20, 40], ids=["steady", "preempted"])
+def test_small_requests_cannot_starve_one_that_waits_for_blocks(new_tokens):
+    engine = Engine(PagedRunner(blocks=8))
+    add(engine, [3] * 4 * BLOCK, 30)
+    large = add(engine, [4] * (8 * BLOCK - 1), 1)
+    for _ in range(30 + 2 * new_tokens):
+        add(engine, [2] * 4, new_tokens)
+        engine.step()
+    assert_right(large)
+
+
 def test_samples_of_a_long_prompt_compute_it_once():
     engine = Engine(PagedRunner(step_tokens=100))
     for _ in range(4):

@@ -38,13 +38,14 @@ class BlockPool:
             found.append(block)
         return found
 
-    def has_room(self, sequence: Sequence, reuse: bool) -> bool:
+    def shortfall(self, sequence: Sequence, reuse: bool) -> int:
+        """How many more blocks must be free before it can be admitted."""
         shared = sum(self._ref_counts[block] > 0 for block in self.cached(sequence)) if reuse else 0
-        return blocks_for(sequence.needed) - shared <= self.free
+        return max(0, blocks_for(sequence.needed) - shared - self.free)
 
     def admit(self, sequence: Sequence, reuse: bool) -> bool:
         """Give a sequence blocks for all its tokens, cached ones first, or give it none."""
-        if not self.has_room(sequence, reuse):
+        if self.shortfall(sequence, reuse):
             return False
         found = self.cached(sequence) if reuse else []
         for block in found:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from causeway.engine.blocks import BlockPool
 from causeway.engine.costs import StepCosts
@@ -15,6 +16,7 @@ from causeway.runners.base import BLOCK, Capacity, Chunk
 Batch = dict[Sequence, Chunk]
 
 _REGROW_STEPS = 500  # after which a token budget that was halved is doubled
+_LOOKAHEAD = 32  # waiting requests that are searched for one that fits the free blocks
 
 
 class Scheduler:
@@ -200,18 +202,32 @@ class Scheduler:
         if not self.waiting or len(self._shares) == len(self.running):
             return False
         newcomers = list(self._newcomers())
-        return len(newcomers) > len(self._free_slots) or not all(
-            self.blocks.has_room(s, reuse=self._is_paged(s)) for s in newcomers[:1]
+        return len(newcomers) > len(self._free_slots) or any(
+            self.blocks.shortfall(s, reuse=self._is_paged(s)) for s in newcomers[:1]
         )
 
     def _admit_next(self) -> Sequence | None:
         """From the request that has the fewest running."""
         if not self.waiting or not self._free_slots:
             return None
-        sequence = next(self._newcomers(), None) or min(
-            self.waiting.heads(), key=lambda s: self._shares[s.group]
-        )
-        return sequence if self._admit(sequence) else None
+        candidates = list(islice(self._newcomers(), _LOOKAHEAD)) or [
+            min(self.waiting.heads(), key=lambda s: self._shares[s.group])
+        ]
+        for sequence in candidates:
+            if self._admit(sequence):
+                return sequence
+            if not self._can_be_overtaken(sequence):
+                break
+        return None
+
+    def _can_be_overtaken(self, sequence: Sequence) -> bool:
+        """Whether it would lack blocks even if all that came after it ended.
+
+        Once only those are in its way, no more may pass, so it does not starve.
+        """
+        later = (s for s in self.running if s.submitted >= sequence.submitted)
+        shortfall = self.blocks.shortfall(sequence, reuse=self._is_paged(sequence))
+        return shortfall > sum(len(s.blocks) for s in later)
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._free_slots or not self.blocks.admit(sequence, reuse=self._is_paged(sequence)):
