@@ -39,6 +39,8 @@ def hostile_requests(context: int, vocabulary: int) -> dict[str, tuple[str, byte
             _constrained("json", {"$defs": links | {"r1500": {"const": 1}}, "$ref": "#/$defs/r0"}),
         ),
         "chained rules": (_COMPLETE, _constrained("lark", "\n".join([*rules, 'r3000: "a"']))),
+        "optional parts": (_COMPLETE, _constrained("regex", "[xy] " + ".?" * 45_000)),
+        "ambiguous rules": (_COMPLETE, _constrained("lark", 'start: a{20000}\na: "x"+')),
         "2,001 choices": (_COMPLETE, _constrained("choice", names[:2001])),
         "520 properties": (_COMPLETE, _constrained("json", {"properties": optional})),
         "50,000 calls": (

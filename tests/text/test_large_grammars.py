@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 
+from causeway import RequestError
 from tests.support import python
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -71,3 +72,34 @@ def test_a_grammar_that_is_accepted_works(tiny_llm, kind, value, pattern):
     for reply in tiny_llm.generate("Hi", grammar=grammar, n=3, temperature=1, seed=1):
         assert reply.raise_error().finish_reason == "stop"
         assert re.fullmatch(pattern, reply.text)
+
+
+def doubled(times):
+    terminals = (f"T{n + 1}: T{n} T{n}" for n in range(times))
+    return "\n".join([f'start: T{times} "!"', *terminals, "T0: /.?/"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("regex", "[xy] " + ".?" * 3001),
+        ("json", {"type": "string", "pattern": ".?" * 3001}),
+        ("lark", "start: " + '"a"? ' * 3001),
+        ("lark", doubled(12)),
+    ],
+    ids=["regex", "pattern", "rule", "terminals"],
+)
+def test_a_long_run_of_optional_parts_is_refused(tiny_llm, kind, value):
+    with pytest.raises(RequestError, match=r"over 3000 optional parts in a row: .* a\{0,500\}"):
+        tiny_llm.generate("Hi", grammar={"type": kind, "value": value})
+
+
+def test_many_optional_parts_are_served_if_they_make_no_run(tiny_llm):
+    pattern = "|".join(f"{name}s?" for name in NAMES[:5000])
+    reply = tiny_llm.generate("Hi", grammar={"type": "regex", "value": pattern})
+    assert re.fullmatch(pattern, reply.raise_error().text)
+
+
+def test_an_ambiguous_grammar_meets_the_parsers_limit(tiny_llm):
+    grammar = {"type": "lark", "value": 'start: a{500} "!"\na: "x"+'}
+    assert "Too many items" in tiny_llm.generate("Hi", grammar=grammar, max_new_tokens=3).error

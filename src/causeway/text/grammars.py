@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from causeway.base.errors import RequestError, must_be
+from causeway.text.optional_runs import longest_optional_run
 from causeway.text.reasoning import Thinking
 from causeway.text.schemas import narrowed
 
 LARGEST = 100_000  # characters
+LONGEST_RUN = 3000  # of optional parts. llguidance gives up on most shorter ones by itself.
+USE_A_COUNT = "repeat a part by a count, as in a{0,500}, or use fewer optional parts"
 _KINDS = "text, json_object, json_schema, json, regex, choice or lark"
 _VALUE_KEYS = ("value", "json_schema", "schema")
 # With unbounded white space, a model could emit it for ever.
@@ -45,6 +48,12 @@ class Grammar:
         if len(text) > LARGEST:
             raise RequestError(
                 f"{self.field} has {len(text)} characters, and the most is {LARGEST}: simplify it",
+                self.field,
+            )
+        larks = (self.lark, *(lark for _, lark in self.parts))
+        if max(map(longest_optional_run, larks)) > LONGEST_RUN:
+            raise RequestError(
+                f"{self.field} has over {LONGEST_RUN} optional parts in a row: {USE_A_COUNT}",
                 self.field,
             )
         return text

@@ -10,14 +10,15 @@ import llguidance
 
 from causeway.base.errors import RequestError
 from causeway.base.threads import call_with_stack
-from causeway.text.grammars import LARGEST, Grammar
+from causeway.text.grammars import LARGEST, USE_A_COUNT, Grammar
 from causeway.text.vocabulary import Vocabulary
 
 _CACHED = 64
 # llguidance recurses once for each rule in a chain, and the longest grammar holds 12,000 of them.
 _STACK = 256 * 2**20
-# Raised so that a grammar within the size limit does not meet them in the middle of a reply.
-_LIMITS = llguidance.LLParserLimits(max_items_in_row=LARGEST, step_max_items=20 * LARGEST)
+# Raised so that a long choice does not meet it in the middle of a reply. The limit on a step's
+# items is left alone: it is what keeps an ambiguous grammar from holding up the engine.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=LARGEST)
 _ANCHOR = "\x02"  # put before a text, so that no tokenizer adds its opening space
 
 
@@ -115,6 +116,8 @@ def _reason(matcher: Any) -> str:
     reason = str(matcher.get_error()).strip()
     if "oneOf constraints" in reason:
         return "a value could fit two branches of a oneOf: use anyOf, or give each branch a tag"
+    if "lexer precomputation failed" in reason:
+        return f"a pattern takes too much work: {USE_A_COUNT}"
     if "regex parse error" in reason and (cause := re.search(r"^error: (.+)", reason, re.M)):
         return f"in a pattern, {cause[1]}"
     return reason.partition("\n")[0][:300]
