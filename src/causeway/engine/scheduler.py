@@ -202,9 +202,10 @@ class Scheduler:
         if not self.waiting or len(self._shares) == len(self.running):
             return False
         newcomers = list(self._newcomers())
-        return len(newcomers) > len(self._free_slots) or any(
-            self.blocks.shortfall(s, reuse=self._is_paged(s)) for s in newcomers[:1]
-        )
+        return len(newcomers) > len(self._free_slots) or any(map(self._shortfall, newcomers[:1]))
+
+    def _shortfall(self, sequence: Sequence) -> int:
+        return self.blocks.shortfall(sequence, reuse=self._is_paged(sequence))
 
     def _admit_next(self) -> Sequence | None:
         """From the request that has the fewest running."""
@@ -214,20 +215,17 @@ class Scheduler:
             min(self.waiting.heads(), key=lambda s: self._shares[s.group])
         ]
         for sequence in candidates:
-            if self._admit(sequence):
+            shortfall = self._shortfall(sequence)
+            if not shortfall and self._admit(sequence):
                 return sequence
-            if not self._can_be_overtaken(sequence):
+            # Once only later sequences are in its way, no more may pass, so it does not starve.
+            if shortfall <= self._blocks_held_after(sequence):
                 break
         return None
 
-    def _can_be_overtaken(self, sequence: Sequence) -> bool:
-        """Whether it would lack blocks even if all that came after it ended.
-
-        Once only those are in its way, no more may pass, so it does not starve.
-        """
-        later = (s for s in self.running if s.submitted >= sequence.submitted)
-        shortfall = self.blocks.shortfall(sequence, reuse=self._is_paged(sequence))
-        return shortfall > sum(len(s.blocks) for s in later)
+    def _blocks_held_after(self, sequence: Sequence) -> int:
+        """By the running sequences that came later than this one."""
+        return sum(len(s.blocks) for s in self.running if s.submitted >= sequence.submitted)
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._free_slots or not self.blocks.admit(sequence, reuse=self._is_paged(sequence)):
