@@ -26,10 +26,7 @@ def llama(tmp_path):
 
 
 def scores(model, tokens=TOKENS):
-    with torch.no_grad():
-        logits = model.eval()(input_ids=torch.tensor([tokens]), use_cache=False).logits
-    rows = logits[0].float().log_softmax(-1)
-    return rows[range(len(tokens) - 1), tokens[1:]].numpy()
+    return oracle.logprobs(model.eval(), tokens)
 
 
 def assert_scores(folder, expected, runner="native", tokens=TOKENS, **options):

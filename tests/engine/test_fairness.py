@@ -16,6 +16,14 @@ def steps_to_first_token(engine, sequence):
             return steps
 
 
+def assert_a_small_request_passes(engine, others, within):
+    small = add(engine, [2] * 4, 4)
+    assert steps_to_first_token(engine, small) <= within
+    drain(engine)
+    for sequence in (*others, small):
+        assert_right(sequence)
+
+
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("blocks", [64, 6], ids=["slots", "blocks"])
 def test_many_samples_make_way_for_a_newcomer(blocks, overlaps):
@@ -24,11 +32,7 @@ def test_many_samples_make_way_for_a_newcomer(blocks, overlaps):
     samples = [add(engine, prompt, 25, group="large") for _ in range(count)]
     for _ in range(3):
         engine.step()
-    small = add(engine, [2] * 4, 4)
-    assert steps_to_first_token(engine, small) <= 1 + overlaps
-    drain(engine)
-    for sequence in (*samples, small):
-        assert_right(sequence)
+    assert_a_small_request_passes(engine, samples, within=1 + overlaps)
 
 
 def test_freed_slots_go_to_the_request_that_has_the_fewest():
@@ -73,11 +77,7 @@ def test_a_small_request_overtakes_those_that_wait_for_blocks(overlaps):
     engine = Engine(PagedRunner(blocks=10, overlaps=overlaps))
     large = [add(engine, [token] * 6 * BLOCK, 60) for token in (3, 4, 5)]
     engine.step()
-    small = add(engine, [2] * 4, 4)
-    assert steps_to_first_token(engine, small) <= 1 + overlaps
-    drain(engine)
-    for sequence in (*large, small):
-        assert_right(sequence)
+    assert_a_small_request_passes(engine, large, within=1 + overlaps)
 
 
 @pytest.mark.parametrize("new_tokens", [20, 40], ids=["steady", "preempted"])
