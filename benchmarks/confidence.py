@@ -1,8 +1,7 @@
-"""Which signals make a better confidence, judged by cross-validation on solved problems."""
+"""How good a vote and each confidence are, judged by cross-validation on solved problems."""
 
 import argparse
 import json
-from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
@@ -15,44 +14,13 @@ from causeway.math.report import METRICS, with_interval
 from causeway.math.voting import Vote
 
 FOLDS = 10
-Weight = Callable[[dict], float]
-WEIGHTS: dict[str, Weight] = {
-    "count": lambda _: 1.0,
-    "least sure stretch": lambda solution: solution["least_sure"],
-    "answer probability": lambda solution: solution["answer_probability"] or 0.0,
-}
 
 
-def totals(reply: dict, weight: Weight) -> list[float]:
-    """Of each answer, in the order of the plain vote."""
-    weights = list(map(weight, reply["solutions"]))
-    return [sum(weights[n] for n in vote["samples"]) for vote in reply["votes"]] or [0.0]
-
-
-def heaviest(reply: dict, weight: Weight) -> str | None:
-    return reply["votes"][np.argmax(totals(reply, weight))]["answer"] if reply["votes"] else None
-
-
-def with_ties_broken(reply: dict) -> str | None:
+def winner(reply: dict, break_ties: bool) -> str | None:
     vote = Vote()
     for solution in reply["solutions"]:
-        vote.add(solution["final_answer"], solution["answer_probability"] or 0.0)
+        vote.add(solution["final_answer"], break_ties * (solution["answer_probability"] or 0.0))
     return vote.groups[0].answer if vote.groups else None
-
-
-def margin(reply: dict) -> float:
-    first, second, *_ = [*totals(reply, WEIGHTS["count"]), 0.0]
-    return (first - second) / len(reply["solutions"])
-
-
-def least_sure(reply: dict) -> float:
-    winners = reply["votes"][0]["samples"] if reply["votes"] else [0]
-    return fmean(reply["solutions"][n]["least_sure"] for n in winners)
-
-
-def weighted_agreement(reply: dict) -> float:
-    weight = WEIGHTS["least sure stretch"]
-    return totals(reply, weight)[0] / sum(map(weight, reply["solutions"]))
 
 
 def cross_validated(features: Floats, right: Floats) -> Floats:
@@ -80,35 +48,25 @@ def accuracies(replies: list[dict], column: str) -> None:
         for answer, reply in zip(known, replies, strict=True)
     ]
     print(f"{len(replies)} problems. Accuracy of one sample: {mean(alone)}")
-    plain = [reply["correct"] for reply in replies]
-    winners = {name: [heaviest(r, weight) for r in replies] for name, weight in WEIGHTS.items()}
-    winners["count, with ties broken"] = list(map(with_ties_broken, replies))
-    for name, answers in winners.items():
-        right = list(map(is_right, known, answers))
-        gain = np.subtract(right, plain, dtype=float).tolist()
-        print(f"Of the vote by {name}: {mean(right)}, a gain of {mean(gain)}")
+    earliest, likeliest = (
+        [is_right(answer, winner(r, ties)) for answer, r in zip(known, replies, strict=True)]
+        for ties in (False, True)
+    )
+    gain = np.subtract(likeliest, earliest, dtype=float).tolist()
+    print(f"Of the vote: {mean(earliest)}. With break_ties: {mean(likeliest)}, {mean(gain)} more")
 
 
 def confidences(replies: list[dict]) -> dict[str, Floats]:
     right = np.array([reply["correct"] for reply in replies], float)
     features = features_of(replies)
-    more = {
-        signal.__name__.replace("_", " "): np.array(list(map(signal, replies)))
-        for signal in (margin, least_sure, weighted_agreement)
-    }
-    fitted = {
-        "base rate": features[:, :0],
-        "calibrated": features,
-        **{f"calibrated, with {k}": np.column_stack([features, v]) for k, v in more.items()},
-        "calibrated, with all three": np.column_stack([features, *more.values()]),
-    }
+    fitted = {"base rate": features[:, :0], "calibrated": features}
     plain = {
         key.replace("_", " "): np.array(
             [right.mean() if r[key] is None else r[key] for r in replies]
         )
         for key in ("agreement", "answer_probability", "stated_confidence")
     }
-    return plain | more | {name: cross_validated(x, right) for name, x in fitted.items()}
+    return plain | {name: cross_validated(x, right) for name, x in fitted.items()}
 
 
 def main() -> None:

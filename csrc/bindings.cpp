@@ -90,7 +90,7 @@ Query to_query(nb::handle row) {
   query.uniform = nb::cast<double>(row[2]);
   nb::object object = row[3];
   read(object, "token", query.token);
-  read(object, "banned", query.banned);
+  read(object, "biases", query.biases);
   auto allowed = nb::cast<nb::bytes>(object.attr("allowed"));
   query.allowed.resize(ceil_div(allowed.size(), sizeof(uint32_t)));
   std::copy_n(allowed.c_str(), allowed.size(), reinterpret_cast<char*>(query.allowed.data()));

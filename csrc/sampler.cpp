@@ -191,7 +191,12 @@ const float* process(const float* logits, int size, const Query& query) {
   const std::span<const int> text(sequence.tokens.data(), query.length);
   const std::span<const int> reply = text.subspan(std::min(sequence.prompt_length, query.length));
 
-  thread_local std::vector<float> copy;
+  thread_local std::vector<float> biased, copy;
+  if (!query.biases.empty()) {
+    biased.assign(logits, logits + size);
+    for (auto [token, bias] : query.biases) biased[token] = std::min(biased[token] + bias, FLT_MAX);
+    logits = biased.data();
+  }
   float* edited = nullptr;
   auto edit = [&] {
     if (!edited) copy.assign(logits, logits + size);
@@ -200,7 +205,7 @@ const float* process(const float* logits, int size, const Query& query) {
   if (const float penalty = sampling.repetition_penalty; penalty != 1) {
     for (int token : text) {
       float logit = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
-      edit()[token] = std::clamp(logit, -FLT_MAX, FLT_MAX);
+      if (logits[token] != -kInfinity) edit()[token] = std::clamp(logit, -FLT_MAX, FLT_MAX);
     }
   }
   for (auto [token, bias] : sampling.biases) {
@@ -213,7 +218,6 @@ const float* process(const float* logits, int size, const Query& query) {
   if (std::ssize(reply) < sampling.min_new_tokens) {
     for (int token : sampling.end_tokens) edit()[token] = -kInfinity;
   }
-  for (int token : query.banned) edit()[token] = -kInfinity;
   for (int first = 0; first < size && !query.allowed.empty(); first += kLanes) {
     uint32_t word = first / 32 < std::ssize(query.allowed) ? query.allowed[first / 32] : 0;
     Words bits = splat(word >> first % 32) & (1 << iota<Words>());
@@ -268,10 +272,12 @@ void check(const Query& query, int vocabulary) {
   if (query.length < 0 || query.length > std::ssize(sequence.tokens)) {
     throw std::out_of_range("the sequence is not that long");
   }
-  for (const auto* tokens : {&sequence.tokens, &sequence.sampling.end_tokens, &query.banned}) {
+  for (const auto* tokens : {&sequence.tokens, &sequence.sampling.end_tokens}) {
     std::for_each(tokens->begin(), tokens->end(), check_token);
   }
-  for (const Weighted& bias : sequence.sampling.biases) check_token(bias.first);
+  for (const auto* biases : {&sequence.sampling.biases, &query.biases}) {
+    for (const Weighted& bias : *biases) check_token(bias.first);
+  }
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ struct Query {
   int length;
   double uniform;                 // in [0, 1): all the randomness there is
   std::optional<int> token;       // to be scored; without one, a token is sampled
-  std::vector<int> banned;        // tokens that may not be sampled
+  std::vector<Weighted> biases;   // added before any penalty; minus infinity bans a token
   std::vector<uint32_t> allowed;  // if not empty, a bit for each token that may be
 };
 

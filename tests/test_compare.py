@@ -41,7 +41,7 @@ def test_a_handler_before_and_after_its_import_changes(tmp_path):
     sides = (folder / "old.py", folder / "new.py")
     result = command("compare", *sides, "--input", "in.jsonl", "--dtype", "float32", cwd=tmp_path)
     assert result.returncode == 3, result.stderr
-    for said in ("1 of 3 equal", "1 of 3 sampled", "line 3: different", "and B has '!'"):
+    for said in ("2 of 3 equal", "line 3: different", "and B has '!'"):
         assert said in result.stdout
     assert re.search(r"tokens a second +[\d.]+ +[\d.]+\npeak memory", result.stdout)
     page = (tmp_path / "compare.html").read_text()
@@ -54,16 +54,21 @@ def test_a_base_and_another_model(tiny_folder, tiny_llm, tmp_path):
     flags = ("--input", "in.csv", "--reference", "answer", "--max-new-tokens", 4)
     result = command("compare", tiny_folder, other, *flags, cwd=tmp_path)
     models = (tiny_llm, LLM(other))
-    perplexities = (f"{llm.score('Good day').perplexity:.3f}" for llm in models)
+    perplexities = (f"{llm.score(' Good day', context='Hello').perplexity:.3f}" for llm in models)
     assert re.search("perplexity +" + " +".join(perplexities), result.stdout), result.stderr
     first = tiny_llm.generate("Hello", max_new_tokens=1, details=True).tokens[0]
     assert f"log-probabilities {first.logprob:.3f} and" in result.stdout
-    assert command("compare", other, other, *flags, cwd=tmp_path).returncode == 0
+    sampling = (*flags, "--handler", "chat")
+    assert command("compare", other, other, *sampling, cwd=tmp_path).returncode == 0
+    assert command("compare", tiny_folder, other, *sampling, cwd=tmp_path).returncode == 3
 
 
-def answer(reply, token=5, other=-9.0, sampled=False):
+WARM = {"temperature": 0.7}
+
+
+def answer(reply, token=5, other=-9.0, sampling=None):
     likeliest = [{token: -0.7, 11 - token: other}]
-    return Answer(reply, None, 1.0, [Trace([1], [token], sampled, 1.0, likeliest)])
+    return Answer(reply, None, 1.0, [Trace([1], [token], sampling or {}, 1.0, likeliest)])
 
 
 @pytest.mark.parametrize(
@@ -75,9 +80,13 @@ def answer(reply, token=5, other=-9.0, sampled=False):
         (answer("a", 5, -0.75), answer("b", 6, -3), Kind.DIFFERENT),
         (answer("a", 5, -math.inf), answer("b", 6, -0.8), Kind.DIFFERENT),
         (answer(["a"], 5, -0.75), answer({"text": "b"}, 6, -0.8), Kind.SHAPE),
-        (answer(["a"], sampled=True), answer(["b"], sampled=True), Kind.SAMPLED),
-        (answer(["a"], sampled=True), answer(["a", "b"], sampled=True), Kind.SHAPE),
-        (answer(["a"], sampled=True), answer(["b"]), Kind.DIFFERENT),
+        (answer({"text": "a"}, 5, -0.75), answer({"text": None}, 6, -0.8), Kind.SHAPE),
+        (answer({"all": ["a"]}, 5, -0.75), answer({"all": []}, 6, -0.8), Kind.SHAPE),
+        (answer({"all": ["a"]}, 5, -0.75), answer({"all": ["b", "c"]}, 6, -0.8), Kind.TIE),
+        (answer("a", sampling=WARM), answer("a", sampling=WARM), Kind.EQUAL),
+        (answer("a", sampling=WARM), answer("b", sampling=WARM), Kind.DIFFERENT),
+        (answer("a", sampling=WARM), answer("a", sampling={"temperature": 2}), Kind.DIFFERENT),
+        (answer("a", sampling=WARM), answer("a"), Kind.DIFFERENT),
         (answer(True), answer(1), Kind.SHAPE),
         (Answer(None, "no", 0, []), Answer(None, "no", 0, []), Kind.FAILED),
     ],
@@ -95,5 +104,5 @@ def test_verdicts(a, b, kind):
     ],
 )
 def test_a_token_is_named_by_its_own_sides_tokenizer(texts, note):
-    a, b = (Answer(n, None, 0, [Trace([n], [], False, 1)]) for n in (1, 2))
+    a, b = (Answer(n, None, 0, [Trace([n], [], {}, 1)]) for n in (1, 2))
     assert Judge(({1: "It", 2: "So"}, texts), [], 0)(a, b).details[1].endswith(note)

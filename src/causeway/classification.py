@@ -13,7 +13,7 @@ from causeway.service.view import ModelView
 from causeway.text.prompts import Chat, Fit, Prompt, shared_length
 
 Tokens = tuple[int, ...]
-PARAMETERS = ("adapter_id", "chat_template_kwargs")  # that have a bearing on a label
+PARAMETERS = ("adapter_id", "chat_template_kwargs", "cache_salt")  # that have a bearing on a label
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,11 @@ def classify(
     """A prompt's labels are scored in one batch, and share its blocks of the KV cache."""
     if stray := asked.model_fields_set - set(PARAMETERS):
         raise RequestError(f"labels are scored, not sampled: leave out {min(stray)}", min(stray))
-    groups = [_answered(model, prompt, labels, asked) for prompt in prompts]
-    starts = [max(1, shared_length(alone, *texts)) for alone, texts in groups]
+    groups = [with_replies(model, prompt, labels, asked) for prompt in prompts]
     request = Request(
         [text for _, texts in groups for text in texts],
-        Parameters(max_new_tokens=0, adapter_id=asked.adapter_id),
-        score_from=tuple(start for start in starts for _ in labels),
+        Parameters(max_new_tokens=0, adapter_id=asked.adapter_id, cache_salt=asked.cache_salt),
+        score_from=tuple(start for start, _ in groups for _ in labels),
     )
     completions = iter((yield request))
     found = []
@@ -52,10 +51,10 @@ def classify(
     return found
 
 
-def _answered(
+def with_replies(
     model: ModelView, prompt: Prompt, labels: Sequence[str], asked: Parameters
-) -> tuple[Tokens, list[Tokens]]:
-    """The prompt's tokens, and its tokens with each label after it."""
+) -> tuple[int, list[Tokens]]:
+    """Return where the labels begin, and the prompt's tokens with each label after them."""
     if isinstance(prompt, tuple):
         raise RequestError("a label follows a text or a chat, not token ids", "prompt")
     prompter = model.prompter
@@ -73,7 +72,7 @@ def _answered(
     texts = [(*opening, *prompter.vocabulary.encode(one, framed=False)) for one in joined]
     if len(set(texts)) < len(texts):
         raise RequestError("two labels are the same tokens to this model: change one", "labels")
-    return (*opening, *alone), texts
+    return max(1, shared_length((*opening, *alone), *texts)), texts
 
 
 def _probabilities(texts: list[Tokens], logprobs: list[float]) -> list[float]:

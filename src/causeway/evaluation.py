@@ -99,7 +99,7 @@ class CausewayLM(TemplateLM):  # type: ignore[misc]
             asked = Request(
                 prompts,
                 parse_parameters({"max_new_tokens": NEW_TOKENS} | greedy, settings),
-                trim=True,
+                trim="anything",
             )
             for index, reply in zip(
                 indices, self._service.prepare(asked).completions(), strict=True

@@ -6,8 +6,9 @@ from typing import Any, overload
 
 from causeway.base.errors import RequestError
 from causeway.base.validation import validate
+from causeway.checkpoint.pooling import Floats
 from causeway.classification import Classification, check_labels, classify
-from causeway.embedding import Embedding, Floats, embed
+from causeway.embedding import Embedding, embed
 from causeway.scoring import Score, Scoring, score
 from causeway.service.inputs import is_list_of, parse_inputs, parse_texts
 from causeway.service.parameters import parse_parameters

@@ -14,7 +14,7 @@ from causeway.base.errors import RequestError, must_be
 from causeway.base.validation import Integer, Value, whole_number
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
-from causeway.service.parameters import Parameters, alternatives_count
+from causeway.service.parameters import Parameters, alternatives_count, cache_salt_field
 from causeway.service.request import Request
 from causeway.service.results import Token
 from causeway.service.view import ModelView
@@ -59,6 +59,7 @@ class Scoring(Value):
     adapter_id: str | None = Field(
         default=None, title="an adapter's name", description="Which LoRA adapter scores."
     )
+    cache_salt: str | None = cache_salt_field()
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,10 @@ def score(model: ModelView, texts: Sequence[Prompt], options: Scoring) -> Exchan
     ends = [_window_ends(passage, window, stride) for passage in passages]
     windows = _Windows(passages, ends, window, model.prompter.vocabulary.bos)
     asked = Parameters(
-        max_new_tokens=0, top_n_tokens=options.top_n_tokens, adapter_id=options.adapter_id
+        max_new_tokens=0,
+        top_n_tokens=options.top_n_tokens,
+        adapter_id=options.adapter_id,
+        cache_salt=options.cache_salt,
     )
     completions = iter((yield Request(windows, asked, score_from=windows.score_from)))
     scores = []

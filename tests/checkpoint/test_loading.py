@@ -123,16 +123,17 @@ def test_a_tied_head_may_be_stored_under_either_name(folder, dropped):
     assert LLM(folder).score(TEXT) == expected
 
 
-def test_a_trained_head_is_not_lost_to_a_stale_tie(folder, tiny_llm, caplog):
+def test_a_trained_head_is_not_lost_to_a_stale_tie(folder, tiny_llm):
     tiny.edit_json(folder / "config.json", tie_word_embeddings=True)
     assert LLM(folder).score(TEXT) == tiny_llm.score(TEXT)
-    assert "they differ" in caplog.text
 
 
-def test_a_spare_tensor_is_reported(folder, caplog):
-    edit_tensors(folder, lambda tensors: tensors.update({"v_head.weight": np.ones(3, "f")}))
-    LLM(folder)
-    assert "v_head.weight" in caplog.text
+@pytest.mark.parametrize(
+    "name", ["v_head.summary.weight", "model.rotary_emb.inv_freq", "mtp.fc.weight"]
+)
+def test_a_tensor_that_changes_no_reply_is_passed_over(folder, tiny_llm, name):
+    edit_tensors(folder, lambda tensors: tensors.update({name: np.ones(3, "f")}))
+    assert LLM(folder).score(TEXT) == tiny_llm.score(TEXT)
 
 
 @pytest.mark.parametrize(

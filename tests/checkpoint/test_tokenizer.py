@@ -139,3 +139,8 @@ def test_older_files_load_through_transformers(tmp_path):
     (old, _), (new, _) = read(tmp_path), read(DISTILGPT2)
     assert list(map(old.encode, TEXTS)) == list(map(new.encode, TEXTS))
     assert decode(old, old.encode(TEXTS[3])) == TEXTS[3]
+
+
+def test_split_special_tokens_under_either_api_of_tokenizers(tmp_path):
+    tokenizers.save(tokenizers.byte_level(), tmp_path, split_special_tokens=True)
+    assert len(tokenizers.read(tmp_path).codec.encode("<|end|>")) > 1

@@ -12,7 +12,7 @@ import pytest
 
 from causeway.deploy.files import requirement_files
 from causeway.handlers import HANDLERS
-from tests.support import SMOLLM2, command
+from tests.support import SMOLLM2, command, tiny
 
 
 @pytest.fixture
@@ -135,3 +135,16 @@ def test_a_repository_made_for_another_model_starts_by_itself(tiny_folder, tmp_p
     assert names["EndpointHandler"](str(folder))({"inputs": "Hi", "max_tokens": 2})[0][
         "finish_reason"
     ]
+
+
+def test_only_the_models_own_files_are_copied(folder, tmp_path):
+    needed = {path.name for path in folder.iterdir()}
+    for name in (".env", "optimizer.pt", "credentials.json", "train.py", "training_args.bin"):
+        (folder / name).write_text("private")
+    (folder / "own.py").write_text("from .layers import Block")
+    (folder / "layers.py").write_text("")
+    tiny.edit_json(folder / "config.json", auto_map={"AutoConfig": "own.Config"})
+    result = command("init", repository := tmp_path / "repository", "--model", folder)
+    copied = {path.name for path in repository.iterdir() if path.suffix != ".whl"}
+    assert copied == needed | {"own.py", "layers.py", "handler.py", "requirements.txt"}
+    assert "without .env, credentials.json" in result.stderr

@@ -44,7 +44,7 @@ def test_the_end_tokens_text_is_removed(scripted, special):
     assert MathHandler(folder)({"inputs": "2+2"})["answer"] == "Four"
 
 
-def test_a_long_chat_loses_its_oldest_turns_whole(tiny_folder, rules_of, caplog):
+def test_a_long_chat_loses_its_oldest_turns_whole(tiny_folder, rules_of):
     turns = [{"role": r, "content": f"{n}" * 9} for n in range(9) for r in ("user", "assistant")]
     messages = [{"role": "system", "content": "S"}, *turns, {"role": "user", "content": "Why?"}]
     handler = ChatHandler(tiny_folder, max_context=160)
@@ -52,16 +52,18 @@ def test_a_long_chat_loses_its_oldest_turns_whole(tiny_folder, rules_of, caplog)
         "<s>[system]S<|end|>[user]888888888<|end|>[assistant]888888888<|end|>"
         "[user]Why?<|end|>[assistant]"
     )
-    assert "trimmed" in caplog.text
     assert "[user]666" in rules_of(handler, {"messages": messages, "max_tokens": 10})[0]
 
 
-def test_one_huge_turn_keeps_its_end_and_its_template(tiny_folder, rules_of):
-    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "#" * 500 + "Why?"}]
+def test_one_huge_turn_keeps_both_ends_and_its_template(tiny_folder, rules_of):
+    messages = [
+        {"role": "system", "content": "S"},
+        {"role": "user", "content": "Say:" + "#" * 500 + "Why?"},
+    ]
     prompt, rules = rules_of(ChatHandler(tiny_folder, max_context=200), {"messages": messages})
-    assert prompt.startswith("<s>[system]S<|end|>[user]##")
+    assert prompt.startswith("<s>[system]S<|end|>[user]Say:##")
     assert prompt.endswith("#Why?<|end|>[assistant]")
-    assert rules.max_new_tokens == 100
+    assert rules.max_new_tokens in (100, 101)  # both ends are cut alike
 
 
 def test_a_long_text_is_cut_from_the_left(tmp_path, rules_of):

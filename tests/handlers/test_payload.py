@@ -66,10 +66,10 @@ def test_when_a_request_samples(standard, rules_of, parameters, sampling):
     assert rules_of(standard, {"inputs": "x", "parameters": parameters})[1].sampling == sampling
 
 
-def test_request_then_handler_then_checkpoint(tmp_path, rules_of, caplog):
+def test_request_then_handler_then_checkpoint(tmp_path, rules_of):
     folder = tiny.random_model(tmp_path)
     own = {"do_sample": True, "temperature": 0.3, "top_k": 7, "top_p": 0.5, "max_new_tokens": 11}
-    tiny.edit_json(folder / "generation_config.json", **own, num_beams=4)
+    tiny.edit_json(folder / "generation_config.json", **own, length_penalty=2.0)
     _, rules = rules_of(EndpointHandler(folder), {"inputs": "x"})
     assert (rules.max_new_tokens, rules.sampling) == (
         11,
@@ -80,7 +80,6 @@ def test_request_then_handler_then_checkpoint(tmp_path, rules_of, caplog):
         256,
         Sampling(temperature=0.7, top_k=7, top_p=0.6),
     )
-    assert "num_beams" in caplog.text
 
 
 def test_each_parameter_reaches_the_engine(standard, rules_of):

@@ -178,6 +178,6 @@ def test_a_version_1_journal_opens_and_a_later_one_is_left_alone(tmp_path):
     resumed = Output(output, {"input": "i", "model": "m"}, overwrite=False)
     resumed.close()
     assert (resumed.rows, resumed.errors, output.read_bytes()) == (2, 1, b"abc")
-    tiny.edit_json(journal_of(output), version=2)
+    tiny.edit_json(journal_of(output), version=3)
     with pytest.raises(CausewayError, match="newer Causeway"):
         Output(output, {"input": "i", "model": "m"}, overwrite=False)

@@ -28,7 +28,7 @@ def read(tmp_path, name, content, **options):
         ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.csv", CSV.replace(',"', ', "').replace(",p", ", p")),
         ("a.csv", b"\xfe\xff" + CSV.encode("utf-16-be")),
-        ("a.csv", CSV.encode("cp1252")),
+        ("a.csv", CSV.encode("utf-16-le")),
         ("a.csv", CSV.replace("\n", "\r\n")),
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.csv", CSV.replace("prompt", " PROMPT ")),
@@ -57,7 +57,7 @@ def test_a_long_array_streams_and_counts_its_lines(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["CAFÉ… “É”", "§¶± $$## ÷×", "é", "Ångström\x1b[0m 20°C"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_short_and_odd_texts_survive_each_encoding(tmp_path, text, encoding):
     (row,) = read(tmp_path, "a.txt", f"{text}\n".encode(encoding))
     assert row.fields == {"text": text}
@@ -109,9 +109,15 @@ def test_a_bad_row_is_only_that(tmp_path, name, content, errors):
         ("a.csv", 'text\na\n"b\nc\n', "line 3 .* never closes"),
         ("a.json", '[{"text": "a"},\n{"text": }]', "line 2 .* not valid JSON"),
         ("a.json", '[{"text": "a"}', "ends too soon"),
-        ("a.txt", "привет".encode("cp1251") + b"\x81\n", "not text in .*--encoding"),
-        ("a.csv", CSV.encode("utf-16-le"), "line 1 .* NUL.*--encoding"),
-        ("a.csv", b"PK\x03\x04\x14\x00", "a spreadsheet"),
+        ("a.txt", "привет".encode("cp1251"), "line 1 has the byte 0xef.*--encoding"),
+        ("a.txt", "café\ncafé".encode() + b"\x92s", "line 2 has the byte 0x92 after 'café'"),
+        ("a.csv", CSV.encode("cp1252"), "line 2 has the byte 0xe9 .*cp1252"),
+        ("a.csv", b"PK\x03\x04\x14\x00", "line 1 has the byte 0x00.*xlsx"),
+        ("a.csv", "message,type\nHi,hello\nMy order?,question\nOk,end\n", "'message', 'type'"),
+        ("a.csv", "message,type\n\nHi,hello\n\nMy order?,question\n", "no column named"),
+        ("a.csv", "kind\ngreeting\nquestion\nthanks\n", "no column named"),
+        ("a.tsv", 'text\n"One\ntwo\nthree"\n', "line 2 .* takes in the next rows"),
+        ("a.tsv", 'text\tid\n"One\t1\ntwo\nthree"\t3\n', "line 2 .* takes in the next rows"),
         ("a.txt", "\n", "no rows"),
         ("a.json", "// a note\n[1]", "line 1: not valid JSON"),
     ],
@@ -119,3 +125,18 @@ def test_a_bad_row_is_only_that(tmp_path, name, content, errors):
 def test_a_bad_file_is_explained(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_wider_row_does_not_displace_the_header(tmp_path):
+    rows = read(tmp_path, "a.csv", "text,type\nHi,hello\nWhere, when?,question\nOk,end\n")
+    assert [(row.fields["text"], bool(row.error)) for row in rows] == [
+        ("Hi", False),
+        ("Where", True),
+        ("Ok", False),
+    ]
+
+
+def test_quotes_are_text_in_a_tsv_file_that_does_not_quote(tmp_path):
+    texts = ['"Never again', "Fine", 'A 12"', '"Best" ever']
+    content = "text\tid\n" + "".join(f"{text}\t{n}\n" for n, text in enumerate(texts))
+    assert [row.fields["text"] for row in read(tmp_path, "a.tsv", content)] == texts

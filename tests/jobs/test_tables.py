@@ -15,7 +15,7 @@ openpyxl = pytest.importorskip("openpyxl")
 pyarrow = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
 
-DAY = datetime.datetime(2024, 3, 1)
+DAY = datetime.date(2024, 3, 1)
 HEADER = ["Review", "day", "stars"]
 ROWS = [["Fine {day}", DAY, 5], ["=1+1", DAY, None], ["{0.__class__}", DAY, 2]]
 LABELLING = ("--template", "On {day}, {{{review}}}?", "--choices", "good, bad")
@@ -38,6 +38,8 @@ def save(path, margin=(), above=(), **other_sheets):
             sheet.append(row)
     for row in [*above, *([*margin, *cells] for cells in (HEADER, ROWS[0], [], *ROWS[1:]))]:
         book["Sheet"].append(row)
+        for cell in book["Sheet"][book["Sheet"].max_row]:
+            cell.data_type = "s" if cell.data_type == "f" else cell.data_type
     book.save(path)
     return path
 
@@ -61,7 +63,8 @@ def test_labels_come_from_the_filled_template(batch, tiny_llm, tmp_path):
 )
 def test_a_workbook_as_people_save_it(tmp_path, untidy):
     found = Source(save(tmp_path / "in.xlsx", **untidy), "review")
-    assert [row.fields for row in found] == [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+    expected = [dict(zip(HEADER, row, strict=True)) | {"day": "2024-03-01"} for row in ROWS]
+    assert [row.fields for row in found] == expected
 
 
 def test_two_tables_need_a_choice(tmp_path):
@@ -89,7 +92,10 @@ def test_a_workbook_keeps_its_types_and_runs_no_formula(batch, tmp_path):
     )
     header, *rows = openpyxl.load_workbook(tmp_path / "out.xlsx").active.rows
     assert [cell.value for cell in header[:4]] == [*HEADER, "generated_text"]
-    assert [[cell.value for cell in row[:3]] for row in rows] == ROWS
+    midnight = datetime.datetime.combine(DAY, datetime.time())
+    assert [[cell.value for cell in row[:3]] for row in rows] == [
+        [a, midnight, c] for a, _, c in ROWS
+    ]
     assert "f" not in {cell.data_type for row in rows for cell in row}
 
 
@@ -183,3 +189,83 @@ def test_ones_own_handler_runs_over_a_file(batch, tmp_path):
         {"inputs": "ab", "reply": {"share": 0.5}},
         {"inputs": "", "error": "line 2: the handler raised ZeroDivisionError: division by zero"},
     ]
+
+
+def sheet_of(path, rows, merged=(), **formats):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cell, shown in formats.items():
+        book.active[cell].number_format = shown
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.save(path)
+    return path
+
+
+def test_a_cell_is_read_as_shown_and_copied_with_its_value(batch, tmp_path):
+    rows = [["text", "zip", "share"], ["Tern", 501, 0.6251], [None, 7, 1234.5]]
+    formats = {"B2": "00000", "C2": "0.0%", "C3": '"$"#,##0.00'}
+    source = sheet_of(tmp_path / "in.xlsx", rows, ["A2:A3"], **formats)
+    assert [list(row.fields.values()) for row in Source(source)] == [
+        ["Tern", "00501", "62.5%"],
+        ["Tern", 7, "$1,234.50"],
+    ]
+    batch(source, tmp_path / "out.xlsx", "--max-new-tokens", 1)
+    copied = openpyxl.load_workbook(tmp_path / "out.xlsx").active["C2"]
+    assert (copied.value, copied.number_format) == (0.6251, "0.0%")
+
+
+def test_an_error_or_a_bare_formula_fails_the_row_that_uses_it(batch, tmp_path):
+    rows = [["text", "note"], ["#N/A", 1], ["=A1", 2], ["fine", "#DIV/0!"]]
+    batch(sheet_of(tmp_path / "in.xlsx", rows), out := tmp_path / "o.jsonl", "--max-new-tokens", 1)
+    errors = [json.loads(line).get("error", "") for line in out.read_text().splitlines()]
+    assert ("error #N/A" in errors[0], "no result" in errors[1], errors[2]) == (True, True, "")
+
+
+def test_a_workbook_is_never_replaced_without_overwrite(batch, tmp_path):
+    first = sheet_of(tmp_path / "a.xlsx", [["text"], ["a"]])
+    batch(first, output := tmp_path / "r.xlsx", "--max-new-tokens", 1)
+    book = openpyxl.load_workbook(output)
+    book.create_sheet("Mine")
+    book.save(output)
+    edited = output.read_bytes()
+    batch(first, output, "--max-new-tokens", 1)
+    (tmp_path / "r.xlsx.rows.jsonl").unlink()
+    with pytest.raises(CausewayError, match="--overwrite"):
+        batch(sheet_of(tmp_path / "b.xlsx", [["text"], ["b"]]), output, "--max-new-tokens", 1)
+    assert output.read_bytes() == edited
+
+
+def test_an_interrupted_rerun_leaves_a_finished_workbook_job_finished(batch, tmp_path, monkeypatch):
+    job = (
+        sheet_of(tmp_path / "a.xlsx", [["text"], ["a"]]),
+        tmp_path / "r.xlsx",
+        "--max-new-tokens",
+        1,
+    )
+    batch(*job)
+    journal = (tmp_path / "r.xlsx.rows.jsonl.causeway").read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "save", lambda *_, **__: (_ for _ in ()).throw(OSError()))
+        with pytest.raises(CausewayError):
+            batch(*job)
+    assert (tmp_path / "r.xlsx.rows.jsonl.causeway").read_text() == journal
+    assert not batch(*job)
+
+
+def test_a_number_is_no_formula_and_json_has_no_nan(batch, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text('{"text": "a", "score": [NaN, 1]}\n')
+    batch(source, tmp_path / "o.csv", "--choices", "-2,-1")
+    (row,) = csv.DictReader((tmp_path / "o.csv").read_text("utf-8-sig").splitlines())
+    assert row["label"] in ("-2", "-1")
+    batch(source, tmp_path / "o.jsonl", "--max-new-tokens", 1)
+    assert '"score": [null, 1]' in (tmp_path / "o.jsonl").read_text()
+
+
+def test_a_job_does_not_resume_in_another_context(batch, tmp_path):
+    (source := tmp_path / "in.txt").write_text("a\n")
+    job = (source, tmp_path / "o.jsonl", "--max-new-tokens", 1)
+    batch(*job, "--max-context", 64)
+    with pytest.raises(CausewayError, match="begun with another max_context"):
+        batch(*job, "--max-context", 128)

@@ -53,7 +53,7 @@ def test_a_vote_counts_the_samples_that_n_would_give(handler):
     )
 
 
-def test_a_tie_goes_to_the_likeliest_answer_only_when_asked(handler):
+def test_a_tie_goes_to_the_likeliest_answer_unless_that_is_turned_off(handler):
     def winner(seed, **more):
         return handler({"inputs": "?", "samples": 3, "seed": seed, **more})["final_answer"]
 
@@ -62,23 +62,23 @@ def test_a_tie_goes_to_the_likeliest_answer_only_when_asked(handler):
         drawn = [reply["final_answer"] for reply in handler({"inputs": "?", "n": 3, "seed": seed})]
         plain = max(drawn, key=drawn.count)
         tied = len(set(drawn)) == 3
-        assert winner(seed) == plain
-        assert winner(seed, break_ties=True) == ("1" if tied else plain)
+        assert winner(seed, break_ties=False) == plain
+        assert winner(seed) == ("1" if tied else plain)
         if "1" in drawn and plain != "1":
             kinds.add("tied" if tied else "outvoted")
     assert kinds == {"tied", "outvoted"}
 
 
 @pytest.mark.parametrize("made_with", [{}, {"break_ties": True}])
-def test_a_calibration_holds_for_one_way_of_breaking_ties(handler, monkeypatch, made_with):
+def test_a_calibration_holds_however_ties_are_broken(handler, monkeypatch, made_with):
     body = {"inputs": "?", "samples": 8, "seed": 3}
     dialect = handler._dialect
-    settings = dialect.settings(dialect.parse(body | made_with))
+    settings = dialect.settings(dialect.parse(body)) | made_with
     fit = Calibration.fit([{"agreement": 0.1}, {"agreement": 0.9}], [False, True], "", settings)
     monkeypatch.setattr(dialect, "calibration", fit)
     for asked in (False, True):
         source = handler(body | {"break_ties": asked})["confidence_source"]
-        assert source == ("calibrated" if asked == bool(made_with) else "agreement")
+        assert source == "calibrated"
 
 
 def test_waves_stop_early_and_repeat_under_load(handler):
@@ -108,12 +108,11 @@ def test_every_solution_can_be_returned(handler):
     solutions = reply["solutions"]
     for vote in reply["votes"]:
         assert {solutions[n]["final_answer"] for n in vote["samples"]} == {vote["answer"]}
-    for one in solutions:  # of two tokens, of which the second is sure
-        assert one["least_sure"] == pytest.approx(one["answer_probability"] ** 0.5, abs=0.01)
 
 
 @pytest.mark.parametrize(
-    "asked", [{"samples": 2}, {"return_solutions": True}, {"break_ties": True, "min_confidence": 0}]
+    "asked",
+    [{"samples": 2}, {"return_solutions": True}, {"break_ties": False, "min_confidence": 0}],
 )
 def test_a_stream_names_the_fields_that_it_cannot_honour(handler, asked):
     with pytest.raises(RequestError, match=f"leave out stream, or else {', '.join(asked)}$"):
@@ -192,7 +191,8 @@ def test_solve_reports_a_files_accuracy(scripted, tmp_path, output):
     result = command(
         "solve", scripted("\\boxed{7}", "</s>"), "--input", source, "--output", tmp_path / output
     )
-    assert (result.stdout, result.returncode) == ("accuracy 50.0%: 1 of 2\n", 3)
+    assert result.stdout == "accuracy 33.3%: 1 of 3; 1 failed, and count as wrong\n"
+    assert result.returncode == 3
 
 
 def test_the_fit_and_its_metrics_match_scikit_learn():
@@ -221,3 +221,11 @@ def test_a_version_1_file_opens_and_others_are_explained(tmp_path):
         (tmp_path / "c.json").write_text(text)
         with pytest.raises(LoadError, match=message):
             Calibration.read(tmp_path / "c.json")
+
+
+def test_copies_of_a_problem_get_their_own_samples_unless_seeded(handler):
+    def votes(**more):
+        replies = handler({"inputs": ["?"] * 8, "samples": 8, **more})
+        return {str(reply["votes"]) for reply in replies}
+
+    assert (len(votes()) > 1, len(votes(seed=1))) == (True, 1)

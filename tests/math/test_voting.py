@@ -8,7 +8,8 @@ from causeway.math import verifying
 from causeway.math.equality import equal
 from causeway.math.voting import Vote
 
-symbolic = pytest.mark.skipif(not importlib.util.find_spec("math_verify"), reason="no math extra")
+HAS_VERIFIER = bool(importlib.util.find_spec("math_verify"))
+symbolic = pytest.mark.skipif(not HAS_VERIFIER, reason="no math extra")
 
 
 @pytest.mark.parametrize(
@@ -39,16 +40,36 @@ symbolic = pytest.mark.skipif(not importlib.util.find_spec("math_verify"), reaso
         pytest.param(r"\mathrm{e}^{2}+3", "3+e^2", True, marks=symbolic),
         pytest.param("pi/3", r"\frac{\pi}{3}", True, marks=symbolic),
         pytest.param("2**10", "1024", True, marks=symbolic),
-        ("1/0", "2", False),
-        ("1/2^{99}", "1/2^{98}", False),
-        (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}", False),
+        ("2 hours", "2 minutes", False),
+        (r"2\text{ cm}", r"2\text{ m}", False),
+        (r"5 \text{ cm}^2", r"5 \text{ cm}^3", False),
+        (r"\$5", "5 cents", False),
+        ("5 apples", "5 oranges", False),
+        ("2 hours", r"2 \text{ hrs}", True),
+        (r"\$18", "18 dollars per day", True),
+        (r"5,10,\ldots,80", r"5,20,\ldots,80", False),
+        (r"1+2+\cdots+9", r"1+3+\cdots+9", False),
+        (r"5, 10, \dots, 80", r"5,10,\ldots,80", True),
+        ("1e-05", "0.00001", True),
+        ("0.25", r"25\%", True),
+        ("25", r"25\%", True),
+        (r"0.25\%", r"25\%", False),
+        ("1 200 000", "1200000", True),
+        ("1 2", "12", False),
+        pytest.param(r"2-5\mathrm{i}", "-5i+2", True, marks=symbolic),
+        pytest.param("exp(1)", "e", True, marks=symbolic),
+        pytest.param("2xyz", "2zyx", True, marks=symbolic),
+        pytest.param("1/0", "2", False, marks=symbolic),
+        pytest.param("1/2^{99}", "1/2^{98}", False, marks=symbolic),
+        pytest.param(r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}", False, marks=symbolic),
         pytest.param(r"\frac{1}{2^{99}}", "2^{-99}", True, marks=symbolic),
         pytest.param(r"\frac{\sqrt2}{2}", r"\frac{1}{\sqrt{2}}", True, marks=symbolic),
         pytest.param("(x+1)^2", "x^2+2x+1", True, marks=symbolic),
     ],
 )
 def test_equality(a, b, same):
-    assert equal(a, b) is same
+    verdicts = {equal(a, b), equal(b, a)}
+    assert verdicts == {same} or (verdicts == {None} and not same and not HAS_VERIFIER)
 
 
 def vote_of(*answers):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from causeway.base.sampling import Sampling, uniform
-from causeway.engine.bans import BadWords, RepeatedNgrams
+from causeway.engine.processors import NoRepeatNgram, SequenceBias
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Pick, Query, Rules
 from causeway.runners.cpu.kernels import instruction_sets, load_kernels
@@ -33,7 +33,11 @@ def rules(end_tokens=(), alternatives=None, **sampling):
 
 
 def query_for(rules):
-    sequence = Sequence(HISTORY, rules, None, bad_words=BadWords(rules.sampling))
+    words = rules.sampling.bad_words_ids
+    processors = [SequenceBias((word, -np.inf) for word in words if word[1:])]
+    if size := rules.sampling.no_repeat_ngram_size:
+        processors.append(NoRepeatNgram(size))
+    sequence = Sequence(HISTORY, rules, None, processors=processors)
     return sequence.chunk(len(HISTORY)).queries[-1]
 
 
@@ -202,10 +206,12 @@ def test_bans_see_draft_tokens_as_transformers_sees_real_ones(text, known, size,
             processor(torch.tensor([text]), torch.zeros(1, 4))[0].isinf().nonzero().T[0].tolist()
         )
 
-    ngrams = RepeatedNgrams(size)
-    list(ngrams.after(text[:1], ()))  # it indexes the text in two parts
-    found = set(ngrams.after(text[:known], text[known:]))
-    assert found == banned_by(t.NoRepeatNGramLogitsProcessor(size))
+    def ours(processor):
+        return {token for token, _ in processor(text[:known], text[known:], Query()).biases}
+
+    ngrams = NoRepeatNgram(size)
+    ngrams(text[:1], (), Query())  # it indexes the text in two parts
+    assert ours(ngrams) == banned_by(t.NoRepeatNGramLogitsProcessor(size))
     if words and len(text) >= 3:
-        found = set(BadWords(Sampling(bad_words_ids=words)).after(text[:known], text[known:]))
-        assert found == banned_by(t.NoBadWordsLogitsProcessor(words))
+        bad_words = SequenceBias((word, -np.inf) for word in words)
+        assert ours(bad_words) == banned_by(t.NoBadWordsLogitsProcessor(words))

@@ -26,7 +26,7 @@ def connect(server, body, path="/"):
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     client.connect(("127.0.0.1", server.base_url.port))
     client.sendall(
-        f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+        f"POST {path} HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
     )
     return client
 
@@ -96,7 +96,7 @@ def test_a_body_is_counted_as_it_arrives(handler):
     with serving(handler, max_body_bytes=5000) as server:
         assert "--max-json-depth" in server.post("/", content="[" * 4000).text
         with socket.create_connection(("127.0.0.1", server.base_url.port), 60) as client:
-            head = b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n"
+            head = b"POST / HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
             client.sendall(head + b"2000\r\n" + b" " * 0x2000 + b"\r\n")  # and it never ends
             assert client.recv(12) == b"HTTP/1.1 413"
 

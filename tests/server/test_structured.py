@@ -11,7 +11,7 @@ from huggingface_hub import InferenceClient
 
 from causeway import EndpointHandler
 from tests.server.test_openai import strict
-from tests.support import tokenizers
+from tests.support import tiny, tokenizers
 from tests.support.server import serving
 
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
@@ -97,6 +97,7 @@ def test_the_checkpoints_own_template_and_parallel_calls(scripted):
         'me", "unit": "C"}}',
     ]
     folder = scripted(*pieces, '</tool_call><tool_call>{"name": "wait"}</tool_call>', "</s>")
+    tools = [{"type": "function", "function": {"name": name}} for name in ("Weather", "wait")]
     earlier = {
         "id": "1",
         "type": "function",
@@ -108,13 +109,14 @@ def test_the_checkpoints_own_template_and_parallel_calls(scripted):
         {"role": "tool", "content": "?"},
     ]
     with serving(EndpointHandler(folder, chat_template=template)) as server:
-        message = both_ways(server, messages=messages, tools=TOOLS).message
+        api = strict(server).chat.completions
+        message = api.create(model="", messages=messages, tools=tools).choices[0].message
         assert (message.content, [c.function.name for c in message.tool_calls]) == (
             "On it.",
             ["Weather", "wait"],
         )
         chunks = strict(server).chat.completions.create(
-            model="", messages=messages, tools=TOOLS, stream=True
+            model="", messages=messages, tools=tools, stream=True
         )
         deltas = [
             c.function.arguments
@@ -123,14 +125,14 @@ def test_the_checkpoints_own_template_and_parallel_calls(scripted):
         ]
         assert deltas == ['{"city": "Ro', 'me", "unit": "C"}', "{}"]
         usage = (
-            strict(server).chat.completions.create(model="", messages=messages, tools=TOOLS).usage
+            strict(server).chat.completions.create(model="", messages=messages, tools=tools).usage
         )
         call = '{"name": "Weather", "arguments": {"city": "#"}}'
         prompt = f"['Weather', 'wait']{ASK[0]['content']}{call}?"
         assert usage.prompt_tokens == len(server.handler.llm.score(prompt).tokens)
         with pytest.raises(openai.BadRequestError, match="tool_choice must be"):
-            both_ways(
-                server, messages=messages, tools=TOOLS, tool_choice={"function": {"name": "x"}}
+            api.create(
+                model="", messages=messages, tools=tools, tool_choice={"function": {"name": "x"}}
             )
 
 
@@ -150,3 +152,46 @@ def test_reasoning_comes_apart_and_a_constraint_waits_for_it(scripted, opened):
         "Free words.",
         ["city", "unit"],
     )
+
+
+def test_a_strict_tool_holds_to_its_schema_under_auto(scripted):
+    opening = ["On it.", "<tool_call>", '\n{"name": "Weather", "arguments": ']
+    with serving(EndpointHandler(scripted(*opening, '{"town": 7}}', "</s>"))) as server:
+        choice = both_ways(server, messages=ASK, tools=TOOLS, parallel_tool_calls=False)
+    (call,) = choice.message.tool_calls
+    assert choice.message.content == "On it."
+    assert isinstance(call.function.parsed_arguments, Weather)
+
+
+def test_a_strict_tool_need_not_be_called(scripted):
+    with serving(EndpointHandler(scripted("It is ", "{sunny}.", "</s>"))) as server:
+        message = both_ways(server, messages=ASK, tools=TOOLS).message
+    assert (message.content, message.tool_calls) == ("It is {sunny}.", None)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "said"),
+    [
+        ({"name": "x", "parameters": {"type": "object"}}, "only .'name', 'parameters'."),
+        ({"name": "x", "schema": {"type": "object", "requried": ["a"]}}, "mean 'required'"),
+        ({"schema": {"properties": {"a": {"maxlength": 3}}}}, "mean 'maxLength'"),
+    ],
+)
+def test_a_schema_that_would_constrain_nothing_is_refused(server, wrapper, said):
+    body = {"messages": ASK, "response_format": {"type": "json_schema", "json_schema": wrapper}}
+    response = server.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400
+    assert re.search(said, response.json()["error"]["message"])
+
+
+@pytest.mark.parametrize(("budget", "thought"), [(0, ""), (3, "ab"), (50, "abcd")])
+def test_a_thought_is_closed_when_its_budget_is_spent(scripted, budget, thought):
+    vocabulary = tokenizers.byte_level()
+    folder = scripted("<think>", *"abcd", "</think>", "Done", "</s>", tokenizer=vocabulary)
+    tiny.edit_json(folder / "tokenizer_config.json", additional_special_tokens=["</think>"])
+    body = {"messages": ASK, "max_tokens": 20, "temperature": 0}
+    body["thinking"] = {"type": "enabled", "budget_tokens": budget}
+    with serving(EndpointHandler(folder)) as server:
+        blocks = server.post("/v1/messages", json=body).json()["content"]
+    assert "".join(block.get("thinking", "") for block in blocks) == thought
+    assert blocks[-1]["text"] == "Done"

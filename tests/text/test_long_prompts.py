@@ -36,13 +36,13 @@ def watch(prompter):
 @pytest.mark.parametrize("kind", PROMPTS)
 def test_it_is_refused_from_its_end_alone(prompter, kind):
     sizes = watch(prompter)
-    with pytest.raises(RequestError, match=r"the prompt has over \d+ tokens"):
+    with pytest.raises(RequestError, match=r"the prompt has about \d+ tokens"):
         prompter.encode(PROMPTS[kind], Fit(199))
     assert sum(sizes) < 70_000
 
 
 @pytest.mark.parametrize("kind", PROMPTS)
-@pytest.mark.parametrize("fit", [Fit(199, 150), Fit(199, 150, truncate=90)])
+@pytest.mark.parametrize("fit", [Fit(199, "anything", 150), Fit(199, "anything", 150, 90)])
 def test_it_is_trimmed_as_if_it_had_been_read_whole(prompter, monkeypatch, kind, fit):
     sizes = watch(prompter)
     trimmed = prompter.encode(PROMPTS[kind], fit).tokens

@@ -1,15 +1,19 @@
 import json
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from causeway.service.parameters import Parameters
+from causeway.service.request import Request
 from causeway.text.prompts import Chat
 from causeway.text.reasoning import CHANNELS, thinking_of
 from causeway.text.tools import samples
 from causeway.text.tools.arguments import ToolCall
+from causeway.text.tools.offer import Tools
 from causeway.text.tools.splitter import Parts, ReplyFormat, Splitter
 from tests.support.templates import TOOLS, chat_template, turns
 
@@ -163,3 +167,38 @@ def test_the_cuts_do_not_matter(text, cuts):
 @given(st.text("<think/> a{[\n").filter(lambda text: not text.lstrip().startswith("<think>")))
 def test_without_tools_or_thoughts_text_is_untouched(text):
     assert split([text], tools=()) == Parts(content=text)
+
+
+@pytest.mark.parametrize("name", [*SYNTAXES, "bare", "channels", "none"])
+def test_every_strict_call_fits_its_schema_in_any_syntax(name, tiny_llm):
+    """A random model is pushed into a call, by starting its grammar after the call's opening."""
+    schema = {"properties": {"days": {"enum": [1, 2]}}, "required": ["days"]}
+    function = {
+        "name": "tide",
+        "strict": True,
+        "parameters": schema | {"additionalProperties": False},
+    }
+    tools = Tools.read([{"type": "function", "function": function}], "auto", parallel=False)
+    form = ReplyFormat(CHANNELS if name == "channels" else None, is_strict=True)
+    if name in SYNTAXES:
+        before, call, after = SYNTAXES[name]
+        call = re.sub("|".join(JINJA), lambda slot: JINJA[slot[0]], call)
+        form = replace(
+            chat_template(turns(calls=(before, call, after))).reply_format, is_strict=True
+        )
+    elif name == "bare":
+        form = replace(form, sample=samples.USUAL[0])
+    openings = {"channels": "<|channel|>commentary to=", "bare": '{"name": "', "python": "["}
+    opening = openings.get(name) or f"Hm. {form.syntaxes[0].opener}"
+    vocabulary = tiny_llm._service.vocabulary
+    for seed in range(3):
+        request = Request(
+            ("a",), Parameters(seed=seed, temperature=1.0), grammar=tools.strict_grammar(form)
+        )
+        generation = tiny_llm._service.prepare(request)
+        for token in vocabulary.encode(opening):
+            generation.sequences[0].guide.consume(token)
+        (reply,) = generation.completions()
+        parts = split([opening + reply.raise_error().text], tools.callable, form)
+        assert parsed(parts) in ([("tide", {"days": 1})], [("tide", {"days": 2})])
+        assert parts.content in ("", "Hm.")

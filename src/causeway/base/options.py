@@ -1,5 +1,6 @@
 """Engine options: the same words as arguments, as flags and as CAUSEWAY_* variables."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -22,6 +23,10 @@ def _named_paths(value: object) -> object:
         if len(named) == len(value):
             return named
     return value
+
+
+def _json_text(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
 
 
 class Options(Value):
@@ -135,6 +140,12 @@ class Options(Value):
         default=None,
         title="a Jinja template or the path of one",
         description="A chat template, or a file that holds one, in place of the checkpoint's.",
+    )
+
+    override_generation_config: Annotated[dict[str, Any], BeforeValidator(_json_text)] = Field(
+        default={},
+        title="a JSON object",
+        description="Keys that replace those of generation_config.json, as a JSON object.",
     )
 
     @property

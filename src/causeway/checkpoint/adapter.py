@@ -7,14 +7,28 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from causeway.base.errors import LoadError, UnsupportedError
+from causeway.base.errors import LoadError, UnsupportedError, brief
 from causeway.checkpoint.folder import Folder
-from causeway.checkpoint.formats import read_tensors
+from causeway.checkpoint.formats import pickled, read_tensors
 from causeway.checkpoint.names import LEFTOVERS, short_name
 from causeway.checkpoint.tensors import Tensor
 
 CONFIG = "adapter_config.json"
-PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base too
+# Settings that plain LoRA has, or that only concern training. Any other one makes a variant.
+_PLAIN = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path"),
+    *("revision", "inference_mode", "runtime_config", "megatron_core", "qalora_group_size"),
+    *("r", "lora_alpha", "lora_dropout", "fan_in_fan_out", "bias", "use_rslora", "eva_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"),
+    *("init_lora_weights", "ensure_weight_tying"),
+}
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+# The variants, and PEFT's other methods, that are known to leave the base model as it is.
+_SHARING = [
+    *(("use_dora", True), ("lora_bias", True)),
+    *(("peft_type", kind) for kind in ("IA3", "LOHA", "LOKR", "ADALORA", "OFT", "HRA")),
+]
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"
 
@@ -60,6 +74,8 @@ class Adapter:
         for name in (_WEIGHTS, _PICKLED):
             self.folder.fetch(name)
             if self.folder.has(name):
+                if name == _PICKLED:
+                    pickled.check_safe(self.folder.path / name)
                 return
         raise LoadError(f"{self.folder.name} has no {_WEIGHTS}: save the adapter again")
 
@@ -68,10 +84,28 @@ class Adapter:
         self.fetch()
         return {base_name(k): v for k, v in read_tensors(self.folder, "adapter_model").items()}
 
+    def variants(self) -> list[tuple[str, Any]]:
+        """Return the settings that make it more than a scaled product of two matrices."""
+        kind = self.config.get("peft_type", "LORA")
+        if kind != "LORA":
+            return [("peft_type", kind)]
+        found = [(key, value) for key, value in self.config.items() if value and key not in _PLAIN]
+        init = self.config.get("init_lora_weights", True)
+        return found if init in _PLAIN_INITS else [*found, ("init_lora_weights", init)]
+
+    def unshareable_setting(self) -> str | None:
+        """Return a setting with which PEFT may change the base model, if it has one."""
+        doubtful = (
+            f"{key}={brief(value)}"
+            for key, value in self.variants()
+            if key != "target_parameters" and (key, value) not in _SHARING
+        )
+        return next(doubtful, None)
+
     @functools.cached_property
     def changes_base(self) -> bool:
         """Whether it replaces some of the base's own tensors, and so cannot share the base."""
-        if self.config.get("init_lora_weights", True) not in PLAIN_INITS:
+        if self.unshareable_setting():
             return True
         try:
             return any("lora_" not in name for name in self.tensors())

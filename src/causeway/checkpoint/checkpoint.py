@@ -1,6 +1,7 @@
 """Everything that a model's name and options point at."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ class Edits:
     config: dict[str, Any] = field(default_factory=dict)
     vocabulary: int | None = None  # rows of the embeddings, after `resize_token_embeddings`
     bitsandbytes: dict[str, Any] = field(default_factory=dict)  # a `BitsAndBytesConfig`
+    sets_defaults: bool = False  # the program applies generation_config.json itself
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,18 @@ class Checkpoint:
     @property
     def has_own_code(self) -> bool:
         return "AutoModelForCausalLM" in (self.config.get("auto_map") or {})
+
+    @property
+    def has_unfamiliar_code(self) -> bool:
+        """Whether its own model class is named unlike the built-in one of its `model_type`.
+
+        Many checkpoints still carry code that transformers has since adopted under the same name.
+        """
+        if not self.has_own_code:
+            return False
+        own = str(self.config["auto_map"]["AutoModelForCausalLM"]).rpartition(".")[2].lower()
+        family = re.sub(r"_text$|[_-]", "", str(self.config.get("model_type")))
+        return not re.fullmatch(f"{re.escape(family)}(forcausallm|lmheadmodel)", own)
 
 
 def _has_weights(folder: Folder) -> bool:

@@ -63,21 +63,26 @@ def _rope_scaling(config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
     return str(scaling.get("rope_type", scaling.get("type"))), scaling
 
 
+def _original_length(config: Mapping[str, Any]) -> int | None:
+    """Return the context before RoPE scaling. A top-level key overrules the scaling's own."""
+    key = "original_max_position_embeddings"
+    return (config.get("text_config") or config).get(key) or _rope_scaling(config)[1].get(key)
+
+
 def context_length(config: Mapping[str, Any], stated: int) -> int:
     """Scaling is often added to a config by hand, leaving `max_position_embeddings` as it was."""
     kind, scaling = _rope_scaling(config)
     if kind not in ("yarn", "dynamic"):
         return stated
-    original = scaling.get("original_max_position_embeddings") or stated
+    original = _original_length(config) or stated
     return max(stated, int(original * (scaling.get("factor") or 1)))
 
 
 def static_rope_length(config: Mapping[str, Any]) -> int | None:
     """Past this length, dynamic and LongRoPE scaling change every position's frequencies."""
-    (kind, scaling) = _rope_scaling(config)
+    kind, _ = _rope_scaling(config)
     text = config.get("text_config") or config
     if kind not in ("dynamic", "longrope", "su"):
         return None
-    key = "original_max_position_embeddings"
-    original = None if kind == "dynamic" else text.get(key) or scaling.get(key)
+    original = None if kind == "dynamic" else _original_length(config)
     return int(original or text.get("max_position_embeddings", 2048))

@@ -26,6 +26,7 @@ _GPT2_NAMES = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftex
 _DEFAULT_NAMES = {"LlamaTokenizer": _SENTENCEPIECE_NAMES, "GPT2Tokenizer": _GPT2_NAMES}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TEMPLATES = "additional_chat_templates"
+_SPLITS = "split_special_tokens"  # a special token in a text is tokenised as ordinary text
 _LONG_TEXT = 10_000  # characters
 
 
@@ -112,13 +113,18 @@ def _from_file(text: str, settings: dict[str, Any], named: dict[str, str]) -> Co
         added = tokenizer.get_added_tokens_decoder()
     if changed := _tokens_to_add(added, settings, named):
         tokenizer.add_tokens(changed)
-        return _from_file(tokenizer.to_str(), {}, {})
+        return _from_file(tokenizer.to_str(), {_SPLITS: settings.get(_SPLITS)}, {})
+    flags = {"add_special_tokens": False}
+    if settings.get(_SPLITS) and ready is tokenizer:
+        tokenizer.encode_special_tokens = True
+    elif settings.get(_SPLITS):
+        flags["encode_special_tokens"] = True
 
     def encode(text: str) -> list[int]:
         if len(text) < _LONG_TEXT:
-            return list(ready.encode(text, add_special_tokens=False).ids)
+            return list(ready.encode(text, **flags).ids)
         # Only the batch call lets other threads run meanwhile.
-        return list(ready.encode_batch([text], add_special_tokens=False)[0].ids)
+        return list(ready.encode_batch([text], **flags)[0].ids)
 
     return Codec(
         encode,

@@ -30,6 +30,12 @@ from causeway.jobs.tasks import HandlerTask, Task
 from causeway.service.parameters import parse_parameters
 from causeway.service.service import Service
 
+# The engine options, beside the precision, that could change the replies of a user's handler.py.
+_SHAPING = (
+    *("max_context", "chat_template", "tokenizer", "adapters", "base_model"),
+    *("trust_remote_code", "override_generation_config"),
+)
+
 
 @engine_flags
 @sampling_flags
@@ -82,7 +88,7 @@ def batch(
             "OpenAI's batch format names its own routes and messages: "
             "leave out --handler and --chat, --system and --choices"
         )
-    payloads = Payloads(job.source, shared, chat, prompt)
+    payloads = Payloads(job.source, shared, chat, prompt, keeps_reference=handler == "likelihood")
 
     def build(model: str, options: Mapping[str, Any]) -> Task:
         service = Service.load(model, options)
@@ -117,9 +123,12 @@ def _own(file: str, model: str, settings: Mapping[str, Any], payloads: Payloads)
         loaded = handler_loader(file)(model, settings)
     if deployment := deployment_of(loaded):
         if "return_logits" in deployment.dialect.extras.model_fields:
-            payloads = replace(payloads, parameters={"return_logits": False, **payloads.parameters})
+            payloads = replace(
+                payloads,
+                parameters={"return_logits": False, **payloads.parameters},
+                keeps_reference=True,
+            )
         return Driver(HandlerTask(deployment, payloads))
     precision = [str(settings.get(name, "")) for name in ("dtype", "quantize")]
-    return Host(
-        loaded, payloads, folder_for_file(model, settings).fingerprint() + "".join(precision)
-    )
+    fingerprint = folder_for_file(model, settings).fingerprint() + "".join(precision)
+    return Host(loaded, payloads, fingerprint, {name: settings.get(name) for name in _SHAPING})

@@ -15,7 +15,8 @@ from causeway.handlers.math import MathDialect
 from causeway.handlers.payload import shared_parameters
 from causeway.jobs.driver import Driver
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
-from causeway.jobs.journal import refusal
+from causeway.jobs.journal import is_begun, refusal
+from causeway.jobs.payloads import Payloads
 from causeway.math import report
 from causeway.math.calibration import FILE_NAME, FORMAT, Calibration
 from causeway.math.solving import Method
@@ -62,20 +63,22 @@ def calibrate(
     for path in (output, page):
         if path.exists() and not overwrite and FORMAT.encode() not in path.read_bytes()[:200]:
             raise refusal(path, "exists, and is not a calibration's")
-    job = files.Files(
-        input,
-        output.with_name(f"{output.stem}.solutions.jsonl"),
-        overwrite,
-    )
+    solutions = output.with_name(f"{output.stem}.solutions.jsonl")
+    if output.exists() and not overwrite and not is_begun(solutions):
+        raise refusal(
+            output, f"exists, and there is no {solutions.name} to show that it is this job's"
+        )
+    job = files.Files(input, solutions, overwrite)
     answers = job.source.column_named(
         [answer_column] if answer_column else ANSWER_COLUMNS, "--answer-column"
     )
     _check_enough(job.source.count)
     job.source.holds_payloads = False  # a fit is for one set of parameters, not for each row's own
+    payloads = Payloads(job.source, shared, reserved=answers)
 
     service = Service.load(model, options)
     dialect = MathDialect(service, calibration=False)
-    task = GradingTask(Deployment(service, dialect), job.source, shared, answers)
+    task = GradingTask(Deployment(service, dialect), payloads, answers)
     tally = job.run(Driver(task), {"set of parameters": shared, "answer column": answers})
     marked = list(task.marked(job.output))
     fitting, held_out = (

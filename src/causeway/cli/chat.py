@@ -37,7 +37,9 @@ def chat(
             messages = opening
         elif said:
             asked = [*messages, {"role": "user", "content": said}]
-            request = Request((Chat.parse(asked),), checked, _DEFAULTS, trim=True, strip="both")
+            request = Request(
+                (Chat.parse(asked),), checked, _DEFAULTS, trim="anything", strip="both"
+            )
             try:
                 reply = terminal.stream(service.prepare(request))
                 messages = [*asked, {"role": "assistant", "content": reply.text}]

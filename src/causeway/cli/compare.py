@@ -44,7 +44,9 @@ def compare(
     template: files.Template = None,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="Texts to measure each model's perplexity on."),
+        typer.Option(
+            metavar="COLUMN", help="Right replies, to measure each model's perplexity on."
+        ),
     ] = None,
     ignore: Annotated[
         list[str] | None,
@@ -76,7 +78,8 @@ def compare(
     if prompt:
         prompt.bind(source)
     shared = files.read_parameters(more) | parse_parameters(parameters).given()
-    maker = Payloads(source, shared, chat, prompt)
+    column = source.column_named([reference], "--reference") if reference else None
+    maker = Payloads(source, shared, chat, prompt, reserved=column)
     rows = list(source)
     payloads = []
     for index, row in enumerate(rows):
@@ -86,15 +89,15 @@ def compare(
             payloads.append(maker.of(row, index))
         except RequestError as error:
             raise CausewayError(f"line {row.line} of {source.path}: {error}") from None
-    column = source.column_named([reference], "--reference") if reference else ""
-    references = [text for row in rows if column and (text := as_text(row.fields.get(column)))]
+    references = [as_text(row.value(column)) for row in rows] if column else []
+    work = (payloads, references, not prompt and column == source.column)
 
     def assignment(side: str, other: str) -> Assignment:
         if not is_file(side):
-            return Assignment(handler, side, options | {"system": system}, payloads, references)
+            return Assignment(handler, side, options | {"system": system}, *work)
         beside = Path(side).resolve().parent
         usual = str(beside) if is_file(other) or any(beside.glob("*config.json")) else other
-        return Assignment(side, model or usual, options, payloads, references)
+        return Assignment(side, model or usual, options, *work)
 
     sides = []
     for letter, side, other in (("A", a, b), ("B", b, a)):

@@ -30,7 +30,7 @@ class InputFlags(Value):
     )
     format: str | None = Field(default=None, description=f"The input's: {', '.join(FORMATS)}.")
     encoding: str | None = Field(
-        default=None, description="The input's, if not UTF-8, UTF-16 or Windows-1252."
+        default=None, description="The input's, if not UTF-8 or UTF-16, such as cp1252."
     )
     sheet: str | None = Field(default=None, description="A workbook's, if several hold a table.")
 

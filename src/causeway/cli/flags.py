@@ -18,7 +18,7 @@ System = Annotated[
     str | None, typer.Option(metavar="TEXT", help="A system prompt. A text becomes a user's turn.")
 ]
 
-_REPEATED = ("stop_sequences", "adapters", "cors_origin")
+_REPEATED = ("stop_sequences", "adapters", "cors_origin", "allowed_host")
 
 
 def _flag(kind: type[Value], name: str, spelling: str, panel: str) -> inspect.Parameter:

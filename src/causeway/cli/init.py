@@ -13,6 +13,7 @@ from causeway.cli import terminal
 from causeway.cli.flags import Given, System, sampling_flags
 from causeway.deploy.files import requirement_files, set_aside, write_file
 from causeway.deploy.handler_file import handler_source
+from causeway.deploy.model_files import model_files
 from causeway.deploy.trial import try_handler
 from causeway.handlers import HANDLERS
 from causeway.service.parameters import parse_parameters
@@ -102,10 +103,13 @@ def _copy_model(model: Path, folder: Path) -> None:
     """An endpoint has only what is in its repository."""
     if not any(model.glob("*config.json")):
         raise CausewayError(f"{model} has no config.json: give --model a folder that holds a model")
-    terminal.note(f"copying {model} into {folder}")
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in model.iterdir():
-        if path.name == "additional_chat_templates":
-            shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-        elif path.is_file() and not (folder / path.name).exists():
-            shutil.copyfile(path, folder / path.name)
+    needed = model_files(model)
+    tops = {path.relative_to(model).parts[0] for path in needed}
+    others = sorted(path.name for path in model.iterdir() if path.name not in tops)
+    terminal.note(
+        f"copying {model} into {folder}" + f", without {', '.join(others)}" * bool(others)
+    )
+    for path in needed:
+        if not (copy := folder / path.relative_to(model)).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)

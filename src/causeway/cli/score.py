@@ -87,13 +87,13 @@ def score(
         job.source.column_named([context_column], "--context-column") if context_column else None
     )
 
+    payloads = Payloads(job.source, shared, context_column=context, keeps_reference=True)
+
     def build(model: str, options: Mapping[str, Any]) -> Task:
         service = Service.load(model, options)
         deployment = Deployment(service, ScoreDialect(service))
         without = () if detailed else ["tokens"]
-        return HandlerTask(
-            deployment, Payloads(job.source, shared, context_column=context), without
-        )
+        return HandlerTask(deployment, payloads, without)
 
     settings = {
         "handler": "score",

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from causeway.base.options import on_every_gpu, read_settings
+from causeway.base.options import on_every_gpu
 from causeway.cli.flags import Given, engine_flags, flags
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader
-from causeway.server.settings import Settings, platform_model
+from causeway.server.settings import Settings, platform_model, read_server_settings
 
 
 @engine_flags
@@ -31,7 +31,7 @@ def serve(
     """Serve a model to clients of Inference Endpoints, TGI, OpenAI, Anthropic and the clouds."""
     from causeway.server import app, listening, starting  # FastAPI is slow to import
 
-    checked = read_settings(Settings, settings)
+    checked = read_server_settings(settings)
     load = handler_loader(handler)
     if model is None:
         model, revision = platform_model()

@@ -13,6 +13,8 @@ from causeway.handlers.math import MathDialect, MathHandler
 from causeway.handlers.payload import shared_parameters
 from causeway.jobs.driver import Driver
 from causeway.jobs.grading import ANSWER_COLUMNS, GradingTask
+from causeway.jobs.job import Tally
+from causeway.jobs.payloads import Payloads
 from causeway.jobs.rows import find_column
 from causeway.math.solving import Method
 from causeway.service.service import Service
@@ -38,6 +40,17 @@ def _show(reply: dict[str, Any]) -> None:
     print(terminal.harmless("\n".join(lines)))
     if "error" in reply:
         raise CausewayError(reply["error"])
+
+
+def _show_accuracy(replies: list[dict[str, Any]], tally: Tally) -> None:
+    """Every row counts, so that failures cannot raise the figure."""
+    right = sum(reply["correct"] for reply in replies)
+    line = f"accuracy {right / tally.rows:.1%}: {right} of {tally.rows}"
+    if tally.errors:
+        line += f"; {tally.errors} failed, and count as wrong"
+    if unjudged := sum(not reply["is_judged"] for reply in replies):
+        line += f"; {unjudged} got no verdict from Math-Verify (the math extra), and count as wrong"
+    print(line)
 
 
 @engine_flags
@@ -73,15 +86,16 @@ def solve(
     answers = find_column(job.source.columns, ANSWER_COLUMNS)
     if answer_column:
         answers = job.source.column_named([answer_column], "--answer-column")
+    payloads = Payloads(job.source, shared, reserved=answers)
     service = Service.load(model, options)
     dialect = MathDialect(service, calibration=calibration)
-    task = GradingTask(Deployment(service, dialect), job.source, shared, answers)
+    task = GradingTask(Deployment(service, dialect), payloads, answers)
     settings = {
         "set of parameters": shared,
         "answer column": answers,
         "calibration": dialect.calibration,
     }
     tally = job.run(Driver(task), settings)
-    if answers and (marks := [reply["correct"] for reply, _ in task.marked(job.output)]):
-        print(f"accuracy {sum(marks) / len(marks):.1%}: {sum(marks)} of {len(marks)}")
+    if answers:
+        _show_accuracy([reply for reply, _ in task.marked(job.output)], tally)
     files.exit_with(tally)

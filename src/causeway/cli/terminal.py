@@ -25,6 +25,8 @@ def stream(generation: Generation) -> Completion:
         print(harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
         if delta.completion:
             print(flush=True)
+            if trimmed := delta.completion.trimmed_tokens:
+                note(f"{trimmed} tokens of the prompt were left out, to fit the context")
             return delta.completion.raise_error()
     raise CausewayError("the reply never ended")
 

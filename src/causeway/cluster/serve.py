@@ -14,7 +14,7 @@ from causeway.base.validation import Integer, Value
 from causeway.cluster import shares
 from causeway.handlers.loading import handler_loader
 from causeway.server.app import create_app
-from causeway.server.settings import Settings
+from causeway.server.settings import Settings, read_server_settings
 
 __all__ = ["application"]
 
@@ -39,7 +39,7 @@ class Replica:
         load = handler_loader(handler)
         fitted = shares.within_share(options)
         loaded = await asyncio.to_thread(load, model, fitted)
-        self._app = create_app(loaded, read_settings(Settings, settings))
+        self._app = create_app(loaded, read_server_settings(settings))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -62,7 +62,7 @@ def application(args: Mapping[str, Any]) -> serve.Application:
 
     plan = read_settings(Plan, given(Plan))
     options = read_options(given(Options))
-    settings = read_settings(Settings, given(Settings))
+    settings = read_server_settings(given(Settings))
     if plan.min_replicas > plan.max_replicas:
         raise LoadError(f"min_replicas is above max_replicas ({plan.max_replicas}): raise that too")
     handler_loader(plan.handler)

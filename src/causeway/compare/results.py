@@ -10,7 +10,8 @@ class Assignment:
     model: str
     settings: dict[str, Any]
     payloads: list[Any]
-    references: list[str]
+    references: list[str]  # one for each payload, or none at all
+    scores_alone: bool  # each reference is its payload's own text, and has no prompt
 
 
 @dataclass
@@ -19,9 +20,9 @@ class Trace:
 
     prompt: list[int]
     tokens: list[int]
-    sampled: bool
+    sampling: dict[str, float]  # the filters that the handler asked for; empty if it is greedy
     repetition_penalty: float
-    # For each token of a greedy one, the likeliest there: each one's log-probability, by its id.
+    # For each token, the likeliest there: each one's log-probability, by its id.
     likeliest: list[dict[int, float]] = field(default_factory=list)
 
 

@@ -3,13 +3,15 @@
 import functools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from causeway.base.sampling import FILTERS, Sampling
 from causeway.compare.results import Trace
+from causeway.runners.base import Rules
 from causeway.service.generation import Generation
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
@@ -28,7 +30,7 @@ class Traced:
     def add_likeliest(self) -> None:
         """Among the scores that a greedy choice goes by, so with the repetition penalty."""
         trace = self.trace
-        if trace.sampled or not trace.tokens:
+        if not trace.tokens:
             return
         for step, row in enumerate(self.logits(trace)):
             scores = row.astype(np.float64)
@@ -41,7 +43,10 @@ class Traced:
 
 
 class Tracer:
-    """It wraps `Service.prepare` and transformers' `generate`, for the rest of the process."""
+    """Wraps `Service.prepare` and transformers' `generate`, for the rest of the process.
+
+    Both are made greedy, so that texts can be compared. The sampling that was asked for is noted.
+    """
 
     def __init__(self) -> None:
         self._pending: list[Callable[[], list[Traced]]] = []
@@ -50,7 +55,11 @@ class Tracer:
 
         def prepare(service: Service, *arguments: Any) -> Generation:
             generation = self._prepare(service, *arguments)
-            self._pending.append(functools.partial(self._ours, service, generation))
+            asked = [sequence.rules for sequence in generation.sequences]
+            for sequence in generation.sequences:
+                greedy = sequence.rules.sampling.model_copy(update={"temperature": 0.0})
+                sequence.rules = replace(sequence.rules, sampling=greedy)
+            self._pending.append(functools.partial(self._ours, service, generation, asked))
             return generation
 
         Service.prepare = prepare  # type: ignore[method-assign, assignment]
@@ -63,7 +72,7 @@ class Tracer:
         self._pending = []
         return [traced for collect in pending for traced in collect()]
 
-    def _ours(self, service: Service, generation: Generation) -> list[Traced]:
+    def _ours(self, service: Service, generation: Generation, asked: list[Rules]) -> list[Traced]:
         def logits(adapter: int, trace: Trace) -> Logits:
             names = {number: name for name, number in service.checkpoint.adapter_numbers.items()}
             request = Request(
@@ -78,12 +87,12 @@ class Tracer:
 
         self.services[:] = [service]
         traced = []
-        for sequence in generation.sequences:
-            rules = sequence.rules
+        for sequence, rules in zip(generation.sequences, asked, strict=True):
+            samples = rules.sampling.temperature > 0 and rules.max_new_tokens > 0
             trace = Trace(
                 sequence.tokens[: rules.prompt_length],
                 sequence.tokens[rules.prompt_length :],
-                rules.sampling.temperature > 0 and rules.max_new_tokens > 0,
+                _filters(dict(rules.sampling), service.capacity.vocabulary) if samples else {},
                 rules.sampling.repetition_penalty,
             )
             traced.append(Traced(trace, functools.partial(logits, rules.adapter)))
@@ -94,24 +103,31 @@ class Tracer:
 
         @functools.wraps(plain)
         def generate(model: Any, inputs: Any = None, *more: Any, **arguments: Any) -> Any:
-            output = plain(model, inputs, *more, **arguments)
+            from causeway.compat.settings import merge
+
+            config = more[0] if more else arguments.get("generation_config")
+            chosen = merge(model.generation_config, config, arguments)
+            # Unlike do_sample=False, this is allowed with several return sequences.
+            greedy = {"top_k": 1} if chosen.get("do_sample") else {}
+            output = plain(model, inputs, *more, **arguments | greedy)
             ids = arguments.get("input_ids") if inputs is None else inputs
             if ids is not None:
-                config = more[0] if more else arguments.get("generation_config")
-                self._pending.append(
-                    functools.partial(_theirs, model, ids, config, arguments, output)
-                )
+                self._pending.append(functools.partial(_theirs, model, ids, chosen, output))
             return output
 
         mixin.generate = generate
 
 
-def _theirs(
-    model: Any, ids: Any, config: Any, arguments: dict[str, Any], output: Any
-) -> list[Traced]:
-    import torch
+def _filters(settings: dict[str, Any], vocabulary: int) -> dict[str, float]:
+    found = {name: settings.get(name) for name in FILTERS}
+    filters = dict(Sampling.model_construct(**{k: v for k, v in found.items() if v is not None}))
+    if not 0 < filters["top_k"] < vocabulary:
+        filters["top_k"] = 0
+    return {name: filters[name] for name in FILTERS}
 
-    from causeway.compat.settings import merge
+
+def _theirs(model: Any, ids: Any, chosen: dict[str, Any], output: Any) -> list[Traced]:
+    import torch
 
     def logits(trace: Trace) -> Logits:
         read = torch.tensor([trace.prompt + trace.tokens[:-1]], device=ids.device)
@@ -119,9 +135,10 @@ def _theirs(
             rows = model(input_ids=read).logits[0, len(trace.prompt) - 1 :]
         return np.asarray(rows.float().cpu())
 
-    chosen = merge(model.generation_config, config, arguments)
+    vocabulary = model.config.get_text_config().vocab_size
+    sampling = _filters(chosen, vocabulary) if chosen.get("do_sample") else {}
     ends = torch.tensor(chosen.get("eos_token_id") or []).flatten().tolist()
-    mask = arguments.get("attention_mask")
+    mask = chosen.get("attention_mask")
     made = getattr(output, "sequences", output)[:, ids.shape[1] :].tolist()
     traced = []
     for index, tokens in enumerate(made):
@@ -129,6 +146,6 @@ def _theirs(
         prompt = ids[row] if mask is None else ids[row][mask[row].bool()]
         length = next((n for n, token in enumerate(tokens, 1) if token in ends), len(tokens))
         penalty = chosen.get("repetition_penalty") or 1.0
-        trace = Trace(prompt.tolist(), tokens[:length], bool(chosen.get("do_sample")), penalty)
+        trace = Trace(prompt.tolist(), tokens[:length], sampling, penalty)
         traced.append(Traced(trace, logits))
     return traced

@@ -18,14 +18,13 @@ _EXCERPT = 30  # characters
 class Kind(Enum):
     EQUAL = "equal"
     TIE = "part at a rounding tie"
-    SAMPLED = "sampled, so compared by shape alone: the same"
     DIFFERENT = "different"
     SHAPE = "different in shape"
     FAILED = "failed"
 
     @property
     def passes(self) -> bool:
-        return self in (Kind.EQUAL, Kind.TIE, Kind.SAMPLED)
+        return self in (Kind.EQUAL, Kind.TIE)
 
 
 @dataclass(frozen=True)
@@ -69,20 +68,22 @@ class Judge:
     def __call__(self, a: Answer, b: Answer) -> Verdict:
         if errors := [f"{name}: {one.error}" for name, one in (("A", a), ("B", b)) if one.error]:
             return Verdict(Kind.FAILED, tuple(errors))
-        sampled = [any(trace.sampled for trace in one.traces) for one in (a, b)]
+        other_sampling = next(filter(None, map(_other_sampling, a.traces, b.traces)), None)
         differences = list(self._differences(a.reply, b.reply, "reply"))
         if not differences:
-            return Verdict(Kind.EQUAL)
+            return (
+                Verdict(Kind.DIFFERENT, (other_sampling,))
+                if other_sampling
+                else Verdict(Kind.EQUAL)
+            )
         shapes = (one for one in differences if one.of_shape and not _follows_tokens(one))
         if misfit := next(shapes, None):
             return Verdict(Kind.SHAPE, (str(misfit),))
         first = next((one for one in differences if isinstance(one.a, str)), differences[0])
         if note := next(filter(None, map(self._other_prompt, a.traces, b.traces)), None):
             return Verdict(Kind.DIFFERENT, (str(first), note))
-        if a.traces and b.traces and sampled[0] != sampled[1]:
-            return Verdict(Kind.DIFFERENT, (str(first), f"only {'AB'[sampled[1]]} samples"))
-        if any(sampled):
-            return Verdict(Kind.SAMPLED)
+        if other_sampling:
+            return Verdict(Kind.DIFFERENT, (str(first), other_sampling))
         partings = list(filter(None, map(self._parting, a.traces, b.traces)))
         is_tie = partings and len(a.traces) == len(b.traces) and all(tie for tie, _ in partings)
         notes = [note for _, note in partings]
@@ -148,8 +149,16 @@ def _name(tokens: list[int], at: int, texts: Mapping[int, str]) -> str:
     return repr(texts[tokens[at]]) if tokens[at] in texts else f"token {tokens[at]}"
 
 
+def _other_sampling(a: Trace, b: Trace) -> str | None:
+    if bool(a.sampling) != bool(b.sampling):
+        return f"only {'A' if a.sampling else 'B'} samples"
+    for name, value in a.sampling.items():
+        if value != b.sampling[name]:
+            return f"A samples with {name} {value}, and B with {b.sampling[name]}"
+    return None
+
+
 def _follows_tokens(difference: _Difference) -> bool:
-    """An inner list's length, or a null, may depend on what was generated."""
-    values = (difference.a, difference.b)
-    is_inner = difference.where != "reply"
-    return is_inner and (None in values or all(isinstance(value, list) for value in values))
+    """Whether it is only in the length of an inner list, which may have an item for each token."""
+    are_lists = all(isinstance(value, list) and value for value in (difference.a, difference.b))
+    return are_lists and difference.where != "reply"

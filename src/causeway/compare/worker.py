@@ -15,11 +15,15 @@ from causeway.base.machine import peak_memory
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
+from causeway.classification import with_replies
 from causeway.compare.results import Answer, Assignment, Side
 from causeway.compare.tracing import Traced, Tracer
-from causeway.handlers.base import Handler
+from causeway.handlers.base import Handler, deployment_of
+from causeway.handlers.dialect import PayloadDialect
 from causeway.handlers.loading import Called, call, handler_loader
 from causeway.text.vocabulary import Vocabulary
+
+_NO_REFERENCE = "--reference needs a model or an adapter on each side: leave it out"
 
 
 def run_side(name: str, assignment: Assignment) -> Side:
@@ -40,7 +44,7 @@ def _work(assignment: Assignment, started: float) -> Side:
     handler = handler_loader(assignment.handler)(assignment.model, assignment.settings)
     start_seconds = time.time() - started
     if assignment.references and not isinstance(handler, Handler):
-        raise LoadError("--reference needs a model or an adapter on each side: leave it out")
+        raise LoadError(_NO_REFERENCE)
     tracer = Tracer()
     answers = []
     traced: list[Traced] = []
@@ -58,13 +62,32 @@ def _work(assignment: Assignment, started: float) -> Side:
             one.add_likeliest()
     perplexity = None
     if isinstance(handler, Handler) and assignment.references:
-        scores = handler.llm.score(assignment.references)
-        count = sum(len(score.logprobs) for score in scores)
-        perplexity = math.exp(-sum(score.logprob for score in scores) / count) if count else None
+        perplexity = _perplexity(handler, assignment)
     used = {token for one in traced for token in (*one.trace.prompt, *one.trace.tokens)}
     vocabulary = tracer.services[0].vocabulary if tracer.services else _vocabulary(assignment.model)
     texts = {token: vocabulary.text_of(token) for token in used} if vocabulary else {}
     return Side(answers, texts, start_seconds, peak, gpu_peak, perplexity)
+
+
+def _perplexity(handler: Handler, assignment: Assignment) -> float | None:
+    """Score each reference as the reply to the prompt that the handler makes of its payload."""
+    deployment = deployment_of(handler)
+    if deployment is None or not isinstance(deployment.dialect, PayloadDialect):
+        raise LoadError(_NO_REFERENCE)
+    scores = []
+    for payload, reference in zip(assignment.payloads, assignment.references, strict=True):
+        if reference and assignment.scores_alone:
+            scores.append(handler.llm.score(reference))
+        elif reference:
+            request = deployment.dialect.parse(payload).request
+            asked = request.parameters
+            start, (whole,) = with_replies(
+                deployment.service, request.prompts[0], [reference], asked
+            )
+            context, text = list(whole[:start]), list(whole[start:])
+            scores.append(handler.llm.score(text, context=context, adapter_id=asked.adapter_id))
+    count = sum(len(score.logprobs) for score in scores)
+    return math.exp(-sum(score.logprob for score in scores) / count) if count else None
 
 
 def _answer(handler: Called, payload: object) -> Answer:

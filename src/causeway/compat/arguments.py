@@ -6,10 +6,11 @@ from typing import Any
 from causeway.base.errors import LoadError
 from causeway.base.options import read_options
 from causeway.checkpoint.folder import Folder, Hub
+from causeway.checkpoint.formats import safetensors
 
 # These choose how transformers or PEFT go about their work, and not what comes of it.
 _INERT = (
-    *("low_cpu_mem_usage", "use_safetensors", "weights_only", "disable_mmap", "_fast_init"),
+    *("low_cpu_mem_usage", "weights_only", "disable_mmap", "_fast_init"),
     *("attn_implementation", "_attn_implementation", "use_flash_attention_2"),
     *("experts_implementation", "fusion_config", "use_kernels", "kernel_config", "kernels_mode"),
     *("allow_all_kernels", "offload_folder", "offload_dir", "offload_index", "offload_state_dict"),
@@ -36,6 +37,15 @@ def drop_inert(arguments: dict[str, Any]) -> None:
     for name, instead in _INSTEAD.items():
         if arguments.pop(name, None):
             raise LoadError(f"the engine cannot take {name}: {instead}")
+
+
+def require_safetensors(folder: Folder, stem: str) -> None:
+    """Keep the promise of `use_safetensors=True`: that no pickle is read."""
+    if safetensors.read(folder, stem) is None:
+        raise LoadError(
+            f"use_safetensors is set, and {folder.name} has no {stem}.safetensors: "
+            "save it as safetensors, or leave that out"
+        )
 
 
 def find_folder(

@@ -11,7 +11,7 @@ from transformers import AutoConfig, GenerationConfig
 from causeway.base.errors import LoadError, unknown
 from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.compat.arguments import drop_inert, find_folder
+from causeway.compat.arguments import drop_inert, find_folder, require_safetensors
 from causeway.compat.backing import Backing, State
 from causeway.compat.model import Model, place
 from causeway.runners.choice import plan_runner
@@ -91,16 +91,23 @@ def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
         arguments["dtype"] = str(dtype).removeprefix("torch.")
     if (device_map := arguments.pop("device_map", None)) is not None:
         arguments["device"] = _device(device_map)
+    only_safetensors = arguments.pop("use_safetensors", None)
     max_memory = arguments.pop("max_memory", None)
     generation_config = arguments.pop("generation_config", None)
     adapter_name = arguments.pop("adapter_name", None) or "default"
     return_dict = arguments.pop("return_dict", True) is not False
     engine = {name: arguments.pop(name) for name in Options.model_fields if name in arguments}
     options = read_options(engine)
+    # Like transformers, run the built-in architecture unless the checkpoint's code is trusted.
+    options = options.model_copy(update={"trust_remote_code": options.trust_remote_code})
 
     checkpoint = Checkpoint.of(folder, options)
+    if only_safetensors:
+        require_safetensors(checkpoint.base, "model")
+        for adapter in checkpoint.adapters.values():
+            require_safetensors(adapter.folder, "adapter_model")
     edits = _config_edits(checkpoint, options, arguments.pop("config", None), **arguments)
-    checkpoint = checkpoint.edited(config=edits, bitsandbytes=bitsandbytes)
+    checkpoint = checkpoint.edited(config=edits, bitsandbytes=bitsandbytes, sets_defaults=True)
     names = {0: adapter_name} | {n: name for name, n in checkpoint.adapter_numbers.items()}
     adapters = {names[number]: adapter for number, adapter in checkpoint.adapters.items()}
     base = replace(checkpoint, adapters={}, adapter_numbers={})
@@ -109,7 +116,7 @@ def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
     active = adapter_name if 0 in checkpoint.adapters else None
     config = load_config(checkpoint, options)
     if generation_config is None:
-        stored = checkpoint.generation_config()
+        stored = checkpoint.generation_config() | options.override_generation_config
         generation_config = (
             GenerationConfig.from_dict(stored)
             if stored

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from causeway.base.errors import LoadError, must_be, unknown
 from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.folder import Folder
-from causeway.compat.arguments import drop_inert, find_folder
+from causeway.compat.arguments import drop_inert, find_folder, require_safetensors
 from causeway.compat.backing import Backing
 
 M = TypeVar("M", bound="AdapterMethods")
@@ -51,6 +51,8 @@ def _find_adapter(
 ) -> Adapter:
     drop_inert(arguments)
     folder = find_folder(name, arguments, base.hub if base else None)
+    if arguments.pop("use_safetensors", None):
+        require_safetensors(folder, "adapter_model")
     if stray := arguments.keys() - set(_OF_THE_BASE):
         raise LoadError(unknown("argument", min(stray), ["adapter_name", "revision", "subfolder"]))
     return read_adapter(folder)

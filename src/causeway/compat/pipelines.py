@@ -76,8 +76,9 @@ class TextGeneration:
         prompts = [text_inputs] if alone else list(text_inputs)
         given = {k: v for k, v in (self._defaults | arguments).items() if k not in _INERT}
         given |= given.pop("generate_kwargs", None) or {}
-        if stop := given.pop("stop_sequence", None):  # transformers makes each of its tokens an end
-            given["eos_token_id"] = self.tokenizer.encode(stop, add_special_tokens=False)
+        if stop := given.pop("stop_sequence", None):
+            others = given.get("stop_strings") or []
+            given["stop_strings"] = [stop, *([others] if isinstance(others, str) else others)]
         full = given.pop("return_full_text", True) is not False
         as_ids = given.pop("return_tensors", False)
         decoding = {"skip_special_tokens": given.pop("skip_special_tokens", True)}

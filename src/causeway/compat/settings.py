@@ -71,6 +71,9 @@ def processors(p: Parameters, width: int, custom: list[Any]) -> Any:
     t = transformers
     ends = p.eos_token_id
     chain: list[Any] = []
+    if p.sequence_bias:
+        runs: Any = {tuple(run): bias for run, bias in p.sequence_bias}
+        chain.append(t.SequenceBiasLogitsProcessor(runs))
     if p.repetition_penalty != 1:
         chain.append(t.RepetitionPenaltyLogitsProcessor(float(p.repetition_penalty)))
     if p.no_repeat_ngram_size:
@@ -79,8 +82,16 @@ def processors(p: Parameters, width: int, custom: list[Any]) -> Any:
         chain.append(t.NoBadWordsLogitsProcessor(p.bad_words_ids, ends or None))
     if p.min_new_tokens and ends:
         chain.append(t.MinNewTokensLengthLogitsProcessor(width, p.min_new_tokens, ends))
+    if p.forced_bos_token_id is not None:
+        chain.append(t.ForcedBOSTokenLogitsProcessor(p.forced_bos_token_id))
+    if p.forced_eos_token_id:
+        longest = width + (p.max_new_tokens or 0)
+        chain.append(t.ForcedEOSTokenLogitsProcessor(longest, p.forced_eos_token_id))
     if p.suppress_tokens:
         chain.append(t.SuppressTokensLogitsProcessor(p.suppress_tokens))
+    if p.begin_suppress_tokens:
+        first = width + (width == 1 and p.forced_bos_token_id is not None)
+        chain.append(t.SuppressTokensAtBeginLogitsProcessor(p.begin_suppress_tokens, first))
     if p.logit_bias or p.presence_penalty or p.frequency_penalty:
         raise RequestError(
             "OpenAI's penalties do not go with logits_processor or scores: leave them out"

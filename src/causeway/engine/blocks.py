@@ -95,11 +95,12 @@ class BlockPool:
 
     @staticmethod
     def _digest(sequence: Sequence, index: int) -> bytes:
-        """Names the adapter, the kind of RoPE and every token up to the end of a block."""
+        """Hash the adapter, the kind of RoPE, the salt and every token up to a block's end."""
         digests = sequence.digests
         for next_index in range(len(digests), index + 1):
             rules = sequence.rules
-            before = digests[-1] if digests else b"%d %d " % (rules.adapter, rules.long_rope)
+            namespace = (rules.adapter, rules.long_rope, rules.cache_salt)
+            before = digests[-1] if digests else hashlib.sha256(ascii(namespace).encode()).digest()
             tokens = array("i", sequence.tokens[next_index * BLOCK : (next_index + 1) * BLOCK])
             digests.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return digests[index]

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Protocol, TypeVar
 
 from causeway.base.errors import first_line
-from causeway.engine.bans import BadWords, RepeatedNgrams
+from causeway.engine.processors import Processor
 from causeway.runners.base import (
     BLOCK,
     NONE_ALLOWED,
@@ -72,7 +72,7 @@ class Sequence:
         rules: Rules,
         listener: Listener,
         guide: Guide | None = None,
-        bad_words: BadWords | None = None,
+        processors: Tokens[Processor] = (),
         group: object = None,
     ) -> None:
         self.group = group or object()  # the same for all the sequences of one request
@@ -83,11 +83,9 @@ class Sequence:
         self.prediction: list[int] = []  # what the caller expects the reply to be
         self._guide_error: str | None = None
         self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules the sampler
-        self._bans: list[BadWords | RepeatedNgrams] = [bad_words] if bad_words else []
-        if rules.sampling.no_repeat_ngram_size:
-            self._bans.append(RepeatedNgrams(rules.sampling.no_repeat_ngram_size))
+        self._processors = processors
         # Whether every position of its reply is sampled by the same query.
-        self._is_plain = bool(rules.max_new_tokens) and not guide and not self._bans
+        self._is_plain = bool(rules.max_new_tokens) and not guide and not processors
         self._longest = len(prompt) + rules.max_new_tokens
 
         self.ending: Ending | None = None
@@ -142,7 +140,7 @@ class Sequence:
         queries = [Query(tokens[min(position + 1, len(tokens) - 1)]) for position in scored]
         if samples:
             masks = self._masks(list(drafts))
-            queries += [Query(None, self._banned(drafts[:n]), mask) for n, mask in enumerate(masks)]
+            queries += [self._query(drafts[:n], mask) for n, mask in enumerate(masks)]
         return Chunk(self.slot, start, (*tokens[start:end], *drafts), blocks, tuple(queries))
 
     def _masks(self, drafts: list[int]) -> list[bytes]:
@@ -176,8 +174,11 @@ class Sequence:
         blocks = tuple(self.blocks[start // BLOCK :])
         return Chunk(self.slot, start, (PENDING,), blocks, _SAMPLE_ONE)
 
-    def _banned(self, drafts: Tokens[int]) -> tuple[int, ...]:
-        return tuple(token for ban in self._bans for token in ban.after(self.tokens, drafts))
+    def _query(self, drafts: Tokens[int], allowed: bytes) -> Query:
+        query = Query(allowed=allowed)
+        for process in self._processors:
+            query = process(self.tokens, drafts, query)
+        return query
 
     def advance(self, chunk: Chunk, picks: list[Pick]) -> None:
         """Take in a chunk's answers, as far as its draft tokens were right."""
@@ -190,8 +191,8 @@ class Sequence:
             if self.ending is not None or fed != self.tokens[self.computed]:
                 return
             self.computed = self.unanswered = self.computed + 1
-            if query.token is None:
-                self._append(pick)
+            if self.rules.max_new_tokens and self.computed == len(self.tokens):
+                self._append(pick, is_forced=query.token is not None)
             elif pick.token < 0:
                 self.fail(_FAILURES[pick.token])
             else:
@@ -199,7 +200,7 @@ class Sequence:
         if self.ending is None and self.unanswered >= self.needed:
             self.ending = Ending.LENGTH
 
-    def _append(self, pick: Pick) -> None:
+    def _append(self, pick: Pick, is_forced: bool = False) -> None:
         if pick.token < 0:
             return self.fail(self._guide_error or _FAILURES[pick.token])
         if self.choose:
@@ -211,7 +212,8 @@ class Sequence:
             return self.fail(self._guide_error)
         self.tokens.append(token)
         self.needed += 1
-        if completes_grammar or token in rules.end_tokens:
+        is_cut_off = is_forced and self.needed >= self._longest
+        if completes_grammar or (token in rules.end_tokens and not is_cut_off):
             self.ending = Ending.END_TOKEN
         elif self.needed >= self._longest or (
             rules.max_time is not None and time.perf_counter() - self.submitted > rules.max_time

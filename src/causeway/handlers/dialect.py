@@ -15,6 +15,7 @@ from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
 from causeway.service.view import ModelView
+from causeway.text.prompts import Trim
 from causeway.text.stops import Strip
 
 
@@ -57,7 +58,7 @@ class PayloadDialect(Dialect):
     defaults: ClassVar[Parameters] = Parameters()
     prefers_messages: ClassVar[bool] = False  # over `inputs`, when a payload has both
     lenient: ClassVar[bool] = False  # about unknown parameters
-    trims: ClassVar[bool] = False  # prompts that overflow the context
+    trim: ClassVar[Trim] = "nothing"
     strip: ClassVar[Strip] = "none"
     always_list: ClassVar[bool] = False
 
@@ -72,7 +73,7 @@ class PayloadDialect(Dialect):
             payload = payload.over(self.preset.parameters)
         prompts, several = payload.prompts(self.prefers_messages)
         prompts = tuple(map(self.preset.instruct, prompts))
-        request = Request(prompts, payload.parameters, self.defaults, self.trims, self.strip)
+        request = Request(prompts, payload.parameters, self.defaults, self.trim, self.strip)
         return Call(request, several or request.samples > 1, payload.extras)
 
     @abstractmethod
@@ -91,6 +92,8 @@ class GeneratingDialect(PayloadDialect):
         reply = self._fields(completion)
         if completion.finish_reason in ("error", "cancelled"):
             reply |= {"finish_reason": "error", "error": completion.error or "cancelled"}
+        if completion.trimmed_tokens:
+            reply["trimmed_tokens"] = completion.trimmed_tokens
         if call.request.parameters.wants_details:
             reply["details"] = details(completion)
         return reply

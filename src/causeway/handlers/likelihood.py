@@ -15,7 +15,7 @@ from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
 
-_RELEVANT = {"truncate", "chat_template_kwargs", "adapter_id"}
+_RELEVANT = {"truncate", "chat_template_kwargs", "adapter_id", "cache_salt"}
 
 
 class LikelihoodParameters(Value):

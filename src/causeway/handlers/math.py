@@ -38,6 +38,7 @@ _REPORTING_ONLY = {
     "top_n_tokens",
     "return_full_text",
     "num_return_sequences",
+    "cache_salt",
 }
 
 
@@ -141,12 +142,12 @@ class MathDialect(GeneratingDialect):
             return None, None
         if fit := self.calibration:
             settings = self.settings(call)
-            if settings == fit.settings:
+            # The fit reads the signals of the winning answer, however a tie was broken.
+            fitted = {key: value for key, value in fit.settings.items() if key != "break_ties"}
+            if settings == fitted:
                 return float(fit.predict([reply])[0]), "calibrated"
-            keys = sorted(settings.keys() | fit.settings.keys())
-            differing = (
-                f"{k}={fit.settings.get(k)}" for k in keys if settings.get(k) != fit.settings.get(k)
-            )
+            keys = sorted(settings.keys() | fitted.keys())
+            differing = (f"{k}={fitted.get(k)}" for k in keys if settings.get(k) != fitted.get(k))
             warn_once(f"not using the calibration here: it was made with {', '.join(differing)}")
         # Agreement among copies, as at temperature 0, is no evidence.
         if len({solution.completion.text for solution in attempt.solutions}) > 1:
@@ -162,8 +163,6 @@ class MathDialect(GeneratingDialect):
             settings |= layer.model_dump(mode="json", exclude_unset=True, exclude=_REPORTING_ONLY)
         if self.preset.system:
             settings["system"] = self.preset.system
-        if method.break_ties:  # left out when false, as in files that never had it
-            settings["break_ties"] = True
         wave = min(method.samples, method.samples_per_wave)
         return settings | {
             "samples": method.samples,
@@ -181,7 +180,6 @@ def _described(solution: Solution) -> dict[str, Any]:
         "num_new_tokens": len(solution.completion.tokens),
         "stated_confidence": solution.reading.confidence,
         "answer_probability": solution.probability,
-        "least_sure": solution.least_sure,
     }
 
 

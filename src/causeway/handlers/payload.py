@@ -7,21 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from causeway.base.errors import RequestError, must_be, unknown
-from causeway.base.sampling import FILTERS
 from causeway.base.validation import Value, validate
 from causeway.service.inputs import Prompts, parse_inputs
 from causeway.service.parameters import KNOWN, Parameters, parse_parameters
 from causeway.text.prompts import Chat
 
 logger = logging.getLogger("causeway")
-
-# A default that would defeat a payload's parameter of another name.
-_OVERRULES = {
-    **dict.fromkeys(FILTERS, ("do_sample",)),
-    "max_length": ("max_new_tokens",),
-    "grammar": ("response_format",),
-    "response_format": ("grammar",),
-}
 
 
 @dataclass(frozen=True)
@@ -59,19 +50,12 @@ class Payload:
         )
 
     def over(self, defaults: Mapping[str, Any]) -> "Payload":
-        """With checked `defaults` for what it neither sets nor contradicts."""
-        given = self.parameters.given()
-        overruled = {name for key in given for name in _OVERRULES.get(key, ())}
+        """Fill in from `defaults`, which are checked already, what the payload leaves unset."""
         own = type(self.extras).model_fields
-        kept = {k: v for k, v in defaults.items() if k not in overruled and k not in own}
-        extras = {
-            k: v for k, v in defaults.items() if k in own.keys() - self.extras.model_fields_set
-        }
-        return replace(
-            self,
-            parameters=Parameters(**kept | given),
-            extras=self.extras.model_copy(update=extras),
-        )
+        shared = Parameters.model_construct(**{k: v for k, v in defaults.items() if k not in own})
+        unset = own.keys() - self.extras.model_fields_set
+        extras = self.extras.model_copy(update={k: v for k, v in defaults.items() if k in unset})
+        return replace(self, parameters=self.parameters.over(shared), extras=extras)
 
     def prompts(self, prefer_messages: bool) -> tuple[Prompts, bool]:
         """The prompts, and whether they came as a list."""

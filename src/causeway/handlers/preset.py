@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from causeway.base.errors import LoadError, RequestError, must_be
@@ -45,4 +45,5 @@ class Preset:
         if isinstance(prompt, tuple):
             raise RequestError("token ids cannot take this handler's system prompt: send text")
         chat = Chat.of_text(prompt) if isinstance(prompt, str) else prompt
-        return chat.with_system(self.system)
+        instructed = chat.with_system(self.system)
+        return chat if instructed is chat else replace(instructed, as_sent=prompt)

@@ -15,14 +15,16 @@ class StandardDialect(GeneratingDialect):
 
 class ChatDialect(GeneratingDialect):
     defaults = Parameters(max_new_tokens=NEW_TOKENS, **CHAT_SAMPLING)
-    prefers_messages = lenient = trims = always_list = True
+    prefers_messages = lenient = always_list = True
+    trim = "anything"
     strip = "both"
     columns = ("generated_text",)
 
 
 class CompletionDialect(GeneratingDialect):
     defaults = Parameters(**ChatDialect.defaults.given(), top_k=50, repetition_penalty=1.05)
-    lenient = trims = always_list = True
+    lenient = always_list = True
+    trim = "anything"
     strip = "left"
 
     def exchange(self, data: object) -> Exchange[Any]:

@@ -1,9 +1,9 @@
 """Keeping the engine full of rows, and handing their records back in order."""
 
 import queue
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from causeway.base.errors import CausewayError
 from causeway.jobs.rows import Row
@@ -24,6 +24,7 @@ class Outline:
     columns: Sequence[str]
     error_column: str
     sequences: int  # that one engine runs at once
+    options: Mapping[str, Any]  # of the engine, which shape results and are not in the fingerprint
 
 
 class Workers(Protocol):
@@ -60,8 +61,17 @@ class Driver:
     def outline(self) -> Outline:
         service = self._service
         task = self._task
+        options = {
+            "max_context": service.capacity.context,
+            "trust_remote_code": service.options.trust_remote_code
+            and service.checkpoint.has_own_code,
+        }
         return Outline(
-            service.fingerprint, task.columns, task.error_column, service.capacity.sequences
+            service.fingerprint,
+            task.columns,
+            task.error_column,
+            service.capacity.sequences,
+            options,
         )
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
@@ -102,6 +112,8 @@ class Driver:
             if isinstance(step, Finished):
                 self._done[flight.index] = step.reply
                 return
+            if step.trim == "anything":  # nobody is there to notice half a question
+                step = replace(step, trim="earlier turns")
             flight.generation = self._service.prepare(step, AS_JSON)
             flight.deltas = []
         except CausewayError as error:

@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,14 @@ from causeway.jobs.typed import WRITERS, spool_of
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 JSON_LINES = (".jsonl", ".ndjson")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"\s*[+-]?[\d.,]+([eE][+-]?\d+)?%?\s*")
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=as_json)
+    try:
+        return json.dumps(value, ensure_ascii=False, default=as_json, allow_nan=False)
+    except ValueError:  # JSON has no NaN and no infinity
+        return _json(json.loads(json.dumps(value, default=as_json), parse_constant=lambda _: None))
 
 
 def _encode(text: str) -> bytes:
@@ -42,31 +45,36 @@ def read_records(path: Path) -> Iterator[Record]:
         yield from csv.DictReader(file, delimiter=delimiter) if delimiter else map(json.loads, file)
 
 
+def written_columns(path: Path) -> list[str] | None:
+    """Return the header of a table that a job has begun, or None for JSON Lines."""
+    if not (delimiter := _DELIMITERS.get(path.suffix.lower())):
+        return None
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        header = next(csv.reader(file, delimiter=delimiter))
+    return [name[1:] if name[:1] == "'" and _FORMULA.match(name[1:]) else name for name in header]
+
+
 class Lines:
-    def __init__(self, path: Path, columns: Sequence[str], inputs: Collection[str]) -> None:
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self._delimiter = _DELIMITERS.get(path.suffix.lower())
         self._columns = columns
-        self._inputs = inputs
 
     def header(self) -> bytes:
         """Without the byte-order mark, Excel would not read UTF-8."""
         return (
-            codecs.BOM_UTF8 + self._row(self._cell(c, "") for c in self._columns)
-            if self._delimiter
-            else b""
+            codecs.BOM_UTF8 + self._row(map(self._cell, self._columns)) if self._delimiter else b""
         )
 
     def line(self, record: Record) -> bytes:
         if not self._delimiter:
             return _encode(_json(record) + "\n")
-        return self._row(self._cell(record.get(column), column) for column in self._columns)
+        return self._row(self._cell(record.get(column)) for column in self._columns)
 
-    def _cell(self, value: Any, column: str) -> str:
+    def _cell(self, value: Any) -> str:
         """An apostrophe keeps a spreadsheet from running text as a formula."""
         if not isinstance(value, str):
             return as_text(value)
-        was_number = column in self._inputs and _NUMBER.fullmatch(value)
-        return f"'{value}" if _FORMULA.match(value) and not was_number else value
+        return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
     def _row(self, cells: Iterable[str]) -> bytes:
         text = io.StringIO()

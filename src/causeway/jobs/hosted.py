@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError
@@ -17,7 +18,10 @@ from causeway.jobs.tasks import Record, result_names
 class Host:
     tokens = 0  # which only the handler knows
 
-    def __init__(self, handler: Called, payloads: Payloads, fingerprint: str) -> None:
+    def __init__(
+        self, handler: Called, payloads: Payloads, fingerprint: str, options: Mapping[str, Any]
+    ) -> None:
+        self._options = options
         self._handler = handler
         self._payloads = payloads
         self._fingerprint = fingerprint
@@ -25,7 +29,7 @@ class Host:
 
     def outline(self) -> Outline:
         columns = [*self._payloads.source.columns, *self._names.values()]
-        return Outline(self._fingerprint, columns, self._names["error"], sequences=1)
+        return Outline(self._fingerprint, columns, self._names["error"], 1, self._options)
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
         for index, row in enumerate(rows, first):

@@ -13,8 +13,8 @@ from rich.console import Console
 
 from causeway.base.errors import CausewayError
 from causeway.jobs.driver import Workers
-from causeway.jobs.formats import JSON_LINES, Lines, check_name, read_records
-from causeway.jobs.journal import NO_JOURNAL, Output, is_finished, journal_of, refusal
+from causeway.jobs.formats import JSON_LINES, Lines, check_name, read_records, written_columns
+from causeway.jobs.journal import NO_JOURNAL, OPTIONS, Output, is_begun, journal_of, refusal
 from causeway.jobs.source import Source
 from causeway.jobs.typed import WRITERS, require_library, spool_of, workbook
 
@@ -53,7 +53,7 @@ def check_output(source: Source, path: Path, overwrite: bool) -> None:
     if path.exists() and path.samefile(source.path):
         raise CausewayError("the output is the input: choose another --output")
     spool = spool_of(path)
-    is_ours = journal_of(path).exists() if spool == path else is_finished(spool)
+    is_ours = journal_of(path).exists() if spool == path else is_begun(spool)
     if path.exists() and path.stat().st_size and not (overwrite or is_ours):
         raise refusal(path, NO_JOURNAL)
 
@@ -77,10 +77,10 @@ def run_job(
     job = {
         "input": source.digest(),
         "model": outline.fingerprint,
+        OPTIONS: {name: value for name, value in outline.options.items() if value},
         **{k: v for k, v in chosen.items() if v not in (None, False, {})},
     }
     spool = spool_of(path)
-    lines = Lines(spool, outline.columns, source.columns)
     console = Console(stderr=True)
     bar = progress.Progress(
         progress.BarColumn(),
@@ -92,8 +92,13 @@ def run_job(
     )
     try:
         with contextlib.closing(Output(spool, job, overwrite)) as output, bar:
-            if spool != path and (overwrite or not output.rows):
+            if spool != path and (overwrite or (path.exists() and not path.stat().st_size)):
                 path.unlink(missing_ok=True)
+            is_written = spool != path and path.exists()
+            if is_written and output.rows < source.count:  # a job writes it only at its end
+                raise refusal(path, NO_JOURNAL)
+            columns = (not output.is_empty and written_columns(spool)) or outline.columns
+            lines = Lines(spool, columns)
             tally = Tally(outline.error_column, resumed=output.rows)
             began = time.perf_counter()
             shown = bar.add_task("", total=source.count, completed=output.rows)
@@ -106,7 +111,7 @@ def run_job(
                 tally.seconds = time.perf_counter() - began
                 bar.update(shown, completed=output.rows, description=tally.speed)
             output.save(finished=True)
-            if spool != path and not path.exists():
+            if spool != path and not is_written:
                 _write_typed(source, path, outline.columns)
     except OSError as error:
         raise CausewayError(
@@ -124,4 +129,7 @@ def _write_typed(source: Source, path: Path, columns: Sequence[str]) -> None:
     WRITERS[path.suffix.lower()](
         draft, columns, records, source.path if source.kind == "parquet" else None
     )
+    if path.exists():
+        draft.unlink()
+        raise CausewayError(f"{path} appeared while the job ran: move it, and run this again")
     draft.replace(path)

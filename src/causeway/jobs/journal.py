@@ -16,7 +16,8 @@ from typing import Any
 
 from causeway.base.errors import CausewayError
 
-VERSION = 1
+VERSION = 2
+OPTIONS = "engine options"  # a key of the job
 NO_JOURNAL = "exists, and has no journal to show that it is this job's"
 _SAVE_EVERY = 1.0  # seconds
 
@@ -25,17 +26,21 @@ def journal_of(output: Path) -> Path:
     return output.with_name(f"{output.name}.causeway")
 
 
-def is_finished(output: Path) -> bool:
-    try:
-        return bool(json.loads(journal_of(output).read_bytes())["finished"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+def is_begun(output: Path) -> bool:
+    """Whether a job has written to this file, so that its journal can say which job that was."""
+    return journal_of(output).exists() and output.exists() and output.stat().st_size > 0
 
 
 def refusal(output: Path, reason: str) -> CausewayError:
     return CausewayError(
         f"{output} {reason}: choose another --output, or replace it with --overwrite"
     )
+
+
+def _from_version_1(job: dict[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 recorded no engine options, and read Windows-1252 without being told to."""
+    implied = {"encoding": current["encoding"]} if "encoding" in current else {}
+    return implied | job | {OPTIONS: current.get(OPTIONS, {})}
 
 
 class Output:
@@ -51,9 +56,8 @@ class Output:
             self._lock()
             if not overwrite and path.stat().st_size:
                 self._resume()
-            self._write_journal(
-                finished=False
-            )  # first, so that the journal never claims more than is there
+            else:  # before the file is cut, so that the journal never claims more than is there
+                self._write_journal(finished=False)
             self._file.truncate(self._size)
         except BaseException:
             self._file.close()
@@ -132,6 +136,8 @@ class Output:
             if state["version"] > VERSION:
                 raise refusal(self._path, "was written by a newer Causeway")
             job = dict(state["job"])
+            if state["version"] == 1:
+                job = _from_version_1(job, self._job)
             size = int(state["bytes"])
             digest = state["sha256"]
             self.rows = state["rows"]
@@ -139,9 +145,8 @@ class Output:
             finished = state["finished"]
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise refusal(self._path, NO_JOURNAL) from None
-        if changed := sorted(
-            key for key in job.keys() | self._job.keys() if job.get(key) != self._job.get(key)
-        ):
+        begun, now = ({**one, **one.get(OPTIONS, {}), OPTIONS: None} for one in (job, self._job))
+        if changed := sorted(key for key in {*begun, *now} if begun.get(key) != now.get(key)):
             raise refusal(self._path, f"was begun with another {' and '.join(changed)}")
         self._file.seek(0)
         while block := self._file.read(min(2**20, size - self._size)):

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from causeway.base.errors import must_be
-from causeway.jobs.payloads import with_defaults
+from causeway.jobs.payloads import job_defaults
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record
+from causeway.protocols.openai import embeddings
 from causeway.protocols.openai.calls import Call
 from causeway.protocols.openai.chat import ChatCall
 from causeway.protocols.openai.completions import CompletionCall
@@ -17,6 +18,7 @@ _CALLS: dict[str, type[Call]] = {
     "/v1/chat/completions": ChatCall,
     "/v1/completions": CompletionCall,
 }
+_EMBEDDINGS = "/v1/embeddings"
 
 
 class OpenAITask:
@@ -30,11 +32,15 @@ class OpenAITask:
     def run(self, row: Row, index: int) -> Exchange[Record]:
         url = row.fields.get("url")
         body = row.fields.get("body")
-        if not isinstance(url, str) or url not in _CALLS:
-            raise must_be("url", " or ".join(_CALLS), url)
+        if not isinstance(url, str) or url not in (*_CALLS, _EMBEDDINGS):
+            raise must_be("url", " or ".join((*_CALLS, _EMBEDDINGS)), url)
         if not isinstance(body, dict) or body.get("stream"):
             raise must_be("body", "an object that does not ask for a stream", body)
-        call = _CALLS[url](body | with_defaults(body, self._parameters, index), self.service)
+        if url == _EMBEDDINGS:
+            reply = yield from embeddings.exchange(body, self.service)
+            response = {"status_code": 200, "request_id": f"embd-{index}", "body": reply}
+            return self._record(row, index, response, None)
+        call = _CALLS[url](body | job_defaults(body, self._parameters, index), self.service)
         reply = yield from call.exchange()
         # Nothing random, and nothing that depends on the cache: a resumed job writes the same.
         reply["id"] = f"{reply['id'].split('-')[0]}-{index}"

@@ -2,12 +2,13 @@
 
 import datetime
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from causeway.base.errors import CausewayError
+from causeway.base.errors import CausewayError, RequestError
 
 FENCE = "```"  # around data that was copied from a chat or a page
 
@@ -16,11 +17,26 @@ class InputError(CausewayError):
     """A file that cannot be read as a whole. A fault in one row is that row's `error`."""
 
 
+class Shown(str):
+    """A workbook's cell as the sheet shows it, which keeps the value behind that text."""
+
+    value: Any = None
+    number_format = "General"
+    problem: str | None = None  # why it cannot be read, if it is an error or has no result
+
+
 @dataclass(frozen=True)
 class Row:
     line: int
     fields: dict[str, Any]
     error: str | None = None
+
+    def value(self, column: str) -> Any:
+        """Return a cell that is going to be used, or None if the row lacks it."""
+        value = self.fields.get(column)
+        if isinstance(value, Shown) and value.problem:
+            raise RequestError(f"the cell under {column!r} {value.problem}")
+        return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def as_json(value: Any) -> Any:

@@ -1,23 +1,19 @@
 """A job's input file: its format, its columns and its rows."""
 
 import codecs
-import contextlib
+import functools
 import hashlib
-import logging
-import math
+import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
-
-import charset_normalizer
 
 from causeway.base.errors import brief
 from causeway.base.files import version_of
 from causeway.jobs import records, tables
 from causeway.jobs.rows import InputError, Row, as_text, find_column
 from causeway.jobs.typed import parquet, require_library, workbook
-
-logger = logging.getLogger("causeway")
 
 FORMATS = ("jsonl", "json", "csv", "lines", "parquet", "xlsx")
 _TYPED = {".parquet": "parquet", ".xlsx": "xlsx", ".xlsm": "xlsx"}
@@ -43,24 +39,16 @@ _BY_SUFFIX = {
     ".txt": "lines",
 }
 _MOST_COLUMNS = 10_000
+_NO_TEXT = re.compile("[\0\udc80-\udcff]")
 _ENCODING_FIX = (
-    "name its encoding with --encoding, or save it as .xlsx, or as CSV or JSONL in UTF-8"
+    "save it as UTF-8 or .xlsx, or name its encoding with --encoding "
+    "(Excel's plain CSV is cp1252 in Western Europe and the Americas)"
 )
 
 
-def _detect_encoding(path: Path) -> str:
-    # With no threshold, text is never refused for having many symbols in it.
-    found = charset_normalizer.from_path(
-        path,
-        cp_isolation=["utf_8", "utf_16", "cp1252"],
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
-    if found is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: {_ENCODING_FIX}")
-    if found.encoding == "cp1252":
-        logger.warning("reading %s as Windows-1252; if it is not, give --encoding", path)
-    return found.encoding
+@functools.lru_cache(maxsize=_MOST_COLUMNS)
+def _is_wanted(column: str, wanted: tuple[str, ...]) -> bool:
+    return find_column([column], wanted) is not None
 
 
 class Source:
@@ -83,7 +71,9 @@ class Source:
         self.path = path
         self._version = version_of(path)
         self._wanted = [column] if column else _USUAL_COLUMNS
+        self.is_column_given = bool(column)
         self.given_encoding = encoding
+        self._header = tables.Header(self._wanted, bool(column), str(path))
         self.sheet = sheet
         kind = kind or _TYPED.get(path.suffix.lower())
         self._is_typed = kind in _TYPED.values()
@@ -94,16 +84,26 @@ class Source:
             require_library(f".{kind}")
             path.stat()  # a file that is not there says so
         else:
-            self._encoding = encoding or _detect_encoding(path)
+            with path.open("rb") as file:
+                self._encoding = encoding or json.detect_encoding(file.read(4))
             self._check_is_text()
         self.kind = kind or self._guess_format()
-        self._workbook = workbook.read(path, self._wanted, sheet) if kind == "xlsx" else []
+        self._workbook = workbook.read(path, self._header, sheet) if kind == "xlsx" else []
+        self.holds_payloads = not column and self.kind.startswith("json")
         self.count = 0
         self.columns = dict[str, None]()
         self.parameter_names: set[str] = set()  # that any row has under `parameters`
         self._binary_columns: set[str] = set()
+        self.has_conversations = False
+        filled: dict[tuple[str, ...], None] = {}  # each set of usual columns that some row fills
         for row in self:
             self.count += 1
+            usual = {
+                k: v for k, v in row.fields.items() if v and _is_wanted(k, tuple(self._wanted))
+            }
+            if not (self.holds_payloads and usual.keys() & {"inputs", "messages"}):
+                filled[tuple(usual)] = None
+            self.has_conversations |= any("role" in as_text(value) for value in usual.values())
             self._binary_columns |= {k for k, v in row.fields.items() if isinstance(v, bytes)}
             self.columns |= dict.fromkeys(row.fields)
             if isinstance(inner := row.fields.get("parameters"), dict):
@@ -117,7 +117,7 @@ class Source:
         if not self.columns and (first := next(iter(self))).error:
             raise InputError(f"no row of {path} can be read; line {first.line}: {first.error}")
         self.is_openai = not column and {"custom_id", "body"} <= self.columns.keys()
-        self.holds_payloads = not column and self.kind.startswith("json")
+        self.rival_columns = [] if self.is_openai else [names for names in filled if names[1:]]
         self.column = "body" if self.is_openai else self.column_named(self._wanted, "--column")
 
     def column_named(self, wanted: Sequence[str], flag: str) -> str:
@@ -133,10 +133,13 @@ class Source:
             )
         return found
 
-    def text_of(self, row: Row) -> object:
-        """In a file whose rows have different keys, a row may use any of the wanted names."""
-        name = self.column if self.column in row.fields else find_column(row.fields, self._wanted)
-        value = row.fields.get(name or "")
+    def text_of(self, row: Row, among: Sequence[str] | None = None) -> object:
+        """Return the row's prompt, from whichever of the wanted columns it fills."""
+        columns = [self.column] if self.is_column_given else among or list(row.fields)
+        filled = [name for name in columns if row.fields.get(name) not in (None, "")]
+        value = row.value(
+            find_column(filled, self._wanted) or find_column(row.fields, self._wanted) or ""
+        )
         return as_text(value) if self._is_typed and not isinstance(value, list) else value
 
     def __iter__(self) -> Iterator[Row]:
@@ -158,7 +161,7 @@ class Source:
             return
         with self._open() as file:
             if self.kind == "csv":
-                yield from tables.read_table(file, self._wanted, str(self.path))
+                yield from tables.read_table(file, self._header)
             elif self.kind == "json":
                 yield from records.read_json_values(file, str(self.path))
             else:
@@ -174,29 +177,28 @@ class Source:
         self._check_unchanged()
         return digest.hexdigest()
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[TextIO]:
+    def _open(self, errors: str = "strict") -> TextIO:
         encoding = "utf-8-sig" if codecs.lookup(self._encoding).name == "utf-8" else self._encoding
+        return self.path.open(encoding=encoding, errors=errors)
+
+    def _check_is_text(self) -> None:
         try:
-            with self.path.open(encoding=encoding) as file:
-                yield file
+            with self._open("surrogateescape") as file:  # which marks each byte that is no text
+                for line, text in enumerate(file, 1):
+                    if found := _NO_TEXT.search(text):
+                        raise InputError(
+                            f"{self.path} is not {self._encoding}, as line {line} has the byte "
+                            f"0x{ord(found[0]) & 0xFF:02x} after {text[: found.start()][-30:]!r}: "
+                            f"{_ENCODING_FIX}"
+                        )
         except UnicodeError as error:
             raise InputError(
                 f"{self.path} is not {self._encoding} ({error}): {_ENCODING_FIX}"
             ) from None
-
-    def _check_is_text(self) -> None:
-        try:
-            with self._open() as file:
-                line = next((n for n, text in enumerate(file, 1) if "\0" in text), None)
         except LookupError:
             raise InputError(
                 f"--encoding must be a name such as cp1250, got {brief(self._encoding)}"
             ) from None
-        if line:
-            raise InputError(
-                f"line {line} of {self.path} holds a NUL, as a spreadsheet does: {_ENCODING_FIX}"
-            )
 
     def _guess_format(self) -> str:
         """By the name, except that what the first line is decides between the kinds of JSON."""

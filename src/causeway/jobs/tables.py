@@ -1,79 +1,137 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""CSV and TSV, as spreadsheets and programs save them, and the header of any table."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TextIO
 
 from causeway.base.errors import brief
 from causeway.jobs.rows import FENCE, InputError, Row, as_text, find_column, plain_name
 
-_SAMPLE_LINES = 200
+SAMPLE = 200  # lines, from which a table's layout is worked out
 _HEADER_WITHIN = 20  # records: titles and notes may stand above it
 _LONGEST_CELL = 2**31 - 1
 
 
 def trimmed(record: list[Any]) -> list[Any]:
-    """Without its empty last cells."""
+    """Return a record without its empty last cells."""
     end = len(record)
     while end and not as_text(record[end - 1]).strip():
         end -= 1
     return record[:end]
 
 
-def headers_among(
-    records: list[list[str]], wanted: Sequence[str]
-) -> Iterator[tuple[tuple[int, ...], int]]:
-    """The first records that have a wanted column: how like a header each is, and its index."""
-    for index, record in enumerate(records[:_HEADER_WITHIN]):
-        if find_column(record, wanted):
-            overflowing = sum(len(later) > len(record) for later in records[index:])
-            yield (len(record), -overflowing, -index), index
+@dataclass(frozen=True)
+class Header:
+    """What a table's header must have."""
 
+    wanted: Sequence[str]  # one of these names
+    is_given: bool  # the user named the column, so a record that has it is no mere data
+    file: str
 
-def _find_header(sample: list[str], wanted: Sequence[str], name: str) -> tuple[str, int]:
-    """The delimiter, and which record is the header: the widest that has a wanted column."""
-    hint = re.match(r'"?sep=(.)"?\s*$', sample[0])  # Excel's
-    candidates = []
-    widest = list[str]()
-    for delimiter in [hint[1]] if hint else "\t,;|" if name.endswith(".tsv") else ",;\t|":
-        records = list(map(trimmed, csv.reader(sample, delimiter=delimiter)))
-        widest = max([widest, *records[:_HEADER_WITHIN]], key=len)
-        candidates += [(rank, delimiter, index) for rank, index in headers_among(records, wanted)]
-    if not candidates:
-        raise InputError(
-            f"{name} has no column named {' or '.join(wanted)}; its first row is {brief(widest)}: "
-            "give it a header, or choose a column with --column"
+    def find(self, records: list[list[str]]) -> int | None:
+        """Return the index of the header, above which only narrower titles may stand."""
+        widths = [sum(bool(cell.strip()) for cell in record) for record in records]
+        found = None
+        for index, record in enumerate(records[:_HEADER_WITHIN]):
+            width = widths[index]
+            has_title = width == 1 or next(filter(None, widths), 0) < width
+            is_set_apart = has_title and index > 0 and not widths[index - 1]
+            is_first = max(widths[:index], default=0) < width or is_set_apart
+            if not find_column(record, self.wanted) or not (is_first or self.is_given):
+                continue
+            # An earlier match was a title, if it is narrower than this and most of what follows.
+            rest = [later for later in widths[index:] if later]
+            is_wider = found is not None and 2 * sum(n > widths[found] for n in rest) > len(rest)
+            if found is None or (is_wider and width > widths[found] == 1):
+                found = index
+        return found
+
+    def missing(self, records: list[list[str]]) -> InputError:
+        first = max(records[:_HEADER_WITHIN], key=len, default=[])
+        return InputError(
+            f"{self.file} has no column named {' or '.join(self.wanted)}; its first row is "
+            f"{brief(first)}: give it a header, or choose a column with --column"
         )
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
+
+    def columns(self, header: list[str]) -> list[str]:
+        """Give each column a name of its own."""
+        chosen = plain_name(find_column(header, self.wanted) or "")
+        if list(map(plain_name, header)).count(chosen) > 1:
+            raise InputError(f"{self.file} has two columns named {chosen!r}: rename one")
+        seen: Counter[str] = Counter()
+        columns = []
+        for place, cell in enumerate(header, 1):
+            column = cell.strip() or f"column {place}"
+            seen[column] += 1
+            columns.append(column if seen[column] == 1 else f"{column} ({seen[column]})")
+        return columns
 
 
-def name_columns(header: list[str], wanted: Sequence[str], name: str) -> list[str]:
-    chosen = plain_name(find_column(header, wanted) or "")
-    if list(map(plain_name, header)).count(chosen) > 1:
-        raise InputError(f"{name} has two columns named {chosen!r}: rename one")
-    seen: Counter[str] = Counter()
-    columns = []
-    for place, cell in enumerate(header, 1):
-        column = cell.strip() or f"column {place}"
-        seen[column] += 1
-        columns.append(column if seen[column] == 1 else f"{column} ({seen[column]})")
-    return columns
+def _layout(sample: list[str], header: Header) -> tuple[str, int]:
+    """Return the delimiter that gives the widest header, and which record that header is."""
+    hint = re.match(r'"?sep=(.)"?\s*$', sample[0])  # Excel's
+    usual = "\t,;|" if header.file.lower().endswith(".tsv") else ",;\t|"
+    readings = {
+        delimiter: list(map(trimmed, csv.reader(sample, delimiter=delimiter)))
+        for delimiter in (hint[1] if hint else usual)
+    }
+    widest = max(readings.values(), key=lambda records: max(map(len, records[:_HEADER_WITHIN])))
+    ranks = {}
+    for delimiter, records in readings.items():
+        if hint:
+            records[0] = []
+        index = header.find(records)
+        # Under a wrong delimiter every line is one cell, and any of them could pass for a header.
+        if index is not None and (not index or len(records[index]) > 1 or records is widest):
+            overflowing = sum(len(later) > len(records[index]) for later in records[index:])
+            ranks[delimiter, index] = (len(records[index]), -overflowing, -index)
+    if not ranks:
+        raise header.missing(widest)
+    return max(ranks, key=ranks.__getitem__)
 
 
-def read_table(file: TextIO, wanted: Sequence[str], name: str) -> Iterator[Row]:
+def _has_bare_quotes(file: TextIO, above: int, width: int) -> bool:
+    """Whether a TSV file's quotes are mere text, as most programs but spreadsheets write them.
+
+    They are if every line is a whole row by itself, and some line is not valid as quoted cells.
+    """
+    file.seek(0)
+    is_misquoted = False
+    for line in filter(str.strip, islice(file, above + 1, None)):
+        if line.count("\t") + 1 < width:
+            return False
+        try:
+            next(csv.reader([line], delimiter="\t", strict=True))
+        except csv.Error:
+            is_misquoted = True
+    return is_misquoted and width > 1
+
+
+def read_table(file: TextIO, wanted: Header) -> Iterator[Row]:
+    name = wanted.file
     csv.field_size_limit(_LONGEST_CELL)
-    if not (sample := list(islice(file, _SAMPLE_LINES))):
+    if not (sample := list(islice(file, SAMPLE))):
         return
-    delimiter, above = _find_header(sample, wanted, name)
+    delimiter, above = _layout(sample, wanted)
+    is_tsv = delimiter == "\t"
+    width = len(trimmed(next(islice(csv.reader(sample, delimiter=delimiter), above, None))))
+    is_bare = is_tsv and _has_bare_quotes(file, above, width)
     file.seek(0)
     lenient = csv.reader(file, delimiter=delimiter)
     header = trimmed(next(islice(lenient, above, None)))
-    columns = name_columns(header, wanted, name)
+    columns = wanted.columns(header)
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
-    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    reader = csv.reader(
+        file,
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+    )
     while True:
         line = lenient.line_num + reader.line_num + 1
         try:
@@ -88,6 +146,11 @@ def read_table(file: TextIO, wanted: Sequence[str], name: str) -> Iterator[Row]:
                 ) from None
             yield Row(line, {}, "a quote stands inside a quoted cell: double it")
             continue
+        if is_tsv and any("\n" in cell and cell.count("\t") >= width - 1 for cell in cells):
+            raise InputError(
+                f"line {line} of {name} opens a quote that takes in the next rows: "
+                "double each quote and quote the cell, or save the table as CSV"
+            )
         fields = dict(zip(columns, cells + [""] * len(columns), strict=False))
         if len(cells) > len(columns):
             yield Row(

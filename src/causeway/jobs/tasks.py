@@ -60,7 +60,9 @@ class HandlerTask:
             ["details"] if mentioned & _DETAILS and "tokens" not in self._dialect.columns else []
         )
         asked = [key for name, key in self._dialect.optional_columns.items() if name in mentioned]
-        keys = (*self._dialect.columns, *details, *asked, *more, "error")
+        trims = getattr(self._dialect, "trim", "nothing") != "nothing" and source.has_conversations
+        trimmed = ["trimmed_tokens"] if trims or "truncate" in mentioned else []
+        keys = (*self._dialect.columns, *details, *asked, *trimmed, *more, "error")
         self.names = result_names(source, (key for key in keys if key not in without))
         self.columns: Sequence[str] = [*source.columns, *self.names.values()]
         self.error_column = self.names["error"]

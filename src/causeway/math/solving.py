@@ -1,15 +1,14 @@
 """Drawing solutions in waves until each problem's vote is settled."""
 
 import math
-import secrets
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 from pydantic import Field
 
 from causeway.base.validation import Integer, Number, Value
 from causeway.math.answers import Reading, closing_braces, read_solution
 from causeway.math.voting import Vote
+from causeway.service.decoding import choose_seed
 from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
@@ -20,7 +19,6 @@ from causeway.text.detokenizer import spans
 _OPENED_BOX = "\n\nThe final answer is \\boxed{"
 _ANSWER_TOKENS = 32
 _MOST_SAMPLES = 256
-_STRETCH = 16  # tokens
 
 
 class Method(Value):
@@ -38,9 +36,9 @@ class Method(Value):
         description="Solutions drawn between looks at the vote. Default: 8.",
     )
     break_ties: bool = Field(
-        default=False,
+        default=True,
         title="true or false",
-        description="Give a tied vote to the likeliest answer, and not to the earliest.",
+        description="Give a tied vote to the likeliest answer. Otherwise the earliest wins.",
     )
     force_answer: bool = Field(
         default=False,
@@ -60,7 +58,6 @@ class Solution:
     completion: Completion
     reading: Reading
     probability: float | None  # of the answer's tokens
-    least_sure: float  # the mean probability of a token, in the stretch where that is lowest
     forced: bool = False
 
 
@@ -84,10 +81,7 @@ class Attempt:
 
 def solve(model: ModelView, request: Request, method: Method) -> Exchange[list[Attempt]]:
     """An attempt for each reply. Samples are seeded by index, so batching changes nothing."""
-    seed = request.parameters.seed
-    request = request.overriding(
-        details=True, seed=secrets.randbits(53) if seed in (None, -1) else seed
-    )
+    request = request.overriding(details=True)
     attempts = [Attempt(method.break_ties) for _ in range(len(request.prompts) * request.samples)]
     if method.samples == 1:
         for attempt, solution in zip(
@@ -95,17 +89,21 @@ def solve(model: ModelView, request: Request, method: Method) -> Exchange[list[A
         ):
             attempt.add(solution)
         return attempts
-    unsettled = list(zip(request.prompts, attempts, strict=True))
+    seeds = [choose_seed(request.parameters.seed) for _ in attempts]  # the same in every wave
+    unsettled = list(range(len(attempts)))
     while unsettled:
-        drawn = unsettled[0][1].vote.drawn
+        drawn = attempts[unsettled[0]].vote.drawn
         count = min(method.samples_per_wave, method.samples - drawn)
         wave = replace(
-            request, prompts=tuple(prompt for prompt, _ in unsettled), first_sample=drawn
+            request,
+            prompts=[request.prompts[n] for n in unsettled],
+            seeds=tuple(seeds[n] for n in unsettled),
+            first_sample=drawn,
         )
         solutions = yield from _draw(model, wave.overriding(num_return_sequences=count), method)
         for index, solution in enumerate(solutions):
-            unsettled[index // count][1].add(solution)
-        unsettled = [entry for entry in unsettled if not entry[1].vote.is_settled(method.samples)]
+            attempts[unsettled[index // count]].add(solution)
+        unsettled = [n for n in unsettled if not attempts[n].vote.is_settled(method.samples)]
     return attempts
 
 
@@ -133,6 +131,7 @@ def _draw(model: ModelView, request: Request, method: Method) -> Exchange[list[S
             details=True,
             stop_sequences=["\n", "}."],
             adapter_id=request.parameters.adapter_id,
+            cache_salt=request.parameters.cache_salt,
         )
         endings = yield Request(tuple(prompts.values()), greedy, keep_stop=True)
         for index, ending in zip(prompts, endings, strict=True):
@@ -144,13 +143,7 @@ def _read(model: ModelView, completion: Completion) -> Solution:
     text = completion.text[completion.text_start :]
     reading = read_solution(text)
     found = None if reading.answer is None else _probability(model, completion, text, *reading.span)
-    return Solution(completion, reading, found, _least_sure(completion))
-
-
-def _least_sure(completion: Completion) -> float:
-    logprobs = [token.logprob or 0.0 for token in completion.tokens] or [0.0]
-    size = min(_STRETCH, len(logprobs))
-    return math.exp(np.convolve(logprobs, np.ones(size), "valid").min() / size)
+    return Solution(completion, reading, found)
 
 
 def _complete(model: ModelView, solution: Solution, ending: Completion) -> Solution:
@@ -167,7 +160,7 @@ def _complete(model: ModelView, solution: Solution, ending: Completion) -> Solut
         return replace(solution, completion=whole)
     reading = replace(solution.reading, answer=answer)
     probability = _probability(model, ending, ending.text, 0, end)
-    return Solution(whole, reading, probability, solution.least_sure, forced=True)
+    return Solution(whole, reading, probability, forced=True)
 
 
 def _probability(

@@ -1,32 +1,16 @@
 """LoRA adapters on the native runners. They are not merged, so any mix shares a batch."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.base.errors import UnsupportedError, brief
-from causeway.checkpoint.adapter import PLAIN_INITS, Adapter
+from causeway.base.errors import UnsupportedError
+from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.names import is_of_text, short_name
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.program import Linear, Program
 
 _DOWN = ".lora_A.weight"
 _UP = ".lora_B.weight"
-_VARIANTS = ("lora_bias", "layer_replication", "target_parameters")
-
-
-def check_plain(config: Mapping[str, Any]) -> None:
-    """Refuse any adapter but one that adds a scaled product of two matrices."""
-    for key, value in config.items():
-        variant = key in _VARIANTS or key.startswith("use_") or key.endswith("_config")
-        if (
-            (key == "peft_type" and value != "LORA")
-            or (key == "init_lora_weights" and value not in PLAIN_INITS)
-            or (variant and value and key not in ("use_rslora", "eva_config"))
-        ):
-            raise UnsupportedError(f"its adapter sets {key} to {brief(value)}")
 
 
 class Lora:

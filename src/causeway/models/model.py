@@ -1,21 +1,19 @@
 """A checkpoint as the native runners see it: a program, its tensors and its adapters."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from causeway.base.errors import UnsupportedError
+from causeway.base.errors import UnsupportedError, brief
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.formats import read_tensors
 from causeway.checkpoint.formats.quantized import dequantized
+from causeway.checkpoint.names import refuse_unused
 from causeway.checkpoint.pooling import MODULES
 from causeway.checkpoint.tensors import Patched, Resized, Tensor
 from causeway.models.families import describe, text_config
-from causeway.models.lora import Lora, check_plain
+from causeway.models.lora import Lora
 from causeway.models.program import Program
 from causeway.models.weights import Weights
-
-logger = logging.getLogger("causeway")
 
 _TRAINED_ROWS = ".trainable_tokens_delta"
 
@@ -24,7 +22,8 @@ def program_of(checkpoint: Checkpoint) -> Program:
     """From configs alone. Raises UnsupportedError if no native runner could be exact."""
     program = describe(checkpoint.config)
     for adapter in checkpoint.adapters.values():
-        check_plain(adapter.config)
+        for key, value in adapter.variants():
+            raise UnsupportedError(f"its adapter sets {key} to {brief(value)}")
     return program
 
 
@@ -33,6 +32,7 @@ class Model:
     program: Program
     weights: Weights
     loras: dict[int, Lora]  # by adapter number
+    has_head: bool = True
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, exact: bool = False) -> "Model":
@@ -44,11 +44,9 @@ class Model:
         tables = (f"{program.embedding.name}.weight", "lm_head.weight")
         is_wrapped = "text_config" in checkpoint.config  # two configs may disagree on the tie
         is_headless = tables[1] not in weights.tensors
-        if is_headless and not program.tied and checkpoint.base.has(MODULES):
-            logger.warning(
-                "%s has no head, so only its embeddings mean anything", checkpoint.base.name
-            )
-        if program.tied or (is_headless and (is_wrapped or checkpoint.base.has(MODULES))):
+        refuse_unused(checkpoint.base.name, weights.tensors.keys() - program.tensors())
+        only_embeds = is_headless and not program.tied and checkpoint.base.has(MODULES)
+        if program.tied or only_embeds or (is_headless and is_wrapped):
             weights.tie(*tables)
         if rows := checkpoint.edits.vocabulary:
             weights.replace({name: Resized.of(weights.tensors[name], rows) for name in tables})
@@ -62,7 +60,7 @@ class Model:
             program = describe({**text_config(checkpoint.config), "vocab_size": sizes.pop()})
         for lora in loras.values():
             lora.check_fits(program)
-        return cls(program, weights, loras)
+        return cls(program, weights, loras, has_head=not only_embeds)
 
 
 def _tensors(checkpoint: Checkpoint, exact: bool) -> Mapping[str, Tensor]:
@@ -79,6 +77,7 @@ def _put_in(lora: Lora, weights: Weights, tables: tuple[str, str]) -> bool:
     saved = dict(lora.replacements)
     trained = {name: saved.pop(name) for name in list(saved) if name.endswith(_TRAINED_ROWS)}
     is_tied = weights.tensors.get(tables[0]) is weights.tensors.get(tables[1])
+    refuse_unused(lora.adapter.folder.name, saved.keys() - weights.tensors.keys())
     weights.replace(saved)
     if not trained:
         return bool(saved)
@@ -91,5 +90,8 @@ def _put_in(lora: Lora, weights: Weights, tables: tuple[str, str]) -> bool:
             raise UnsupportedError(f"its adapter trains rows of {module}")
         table = weights.tensors[name]
         patched = Patched(table.dtype, table.shape, table, indices, rows)
-        weights.replace(dict.fromkeys(tables if is_tied else [name], patched))
+        weights.replace({name: patched})
+    # In PEFT a tied head follows the embeddings' rows, but the embeddings never follow the head's.
+    if is_tied and f"lm_head{_TRAINED_ROWS}" not in trained:
+        weights.replace({tables[1]: weights.tensors[tables[0]]})
     return True

@@ -22,6 +22,9 @@ class Norm:
     centred: bool = False  # a layer norm, with a bias; otherwise an RMS norm
     offset: float = 0.0  # added to the stored weight
 
+    def tensors(self) -> set[str]:
+        return {f"{self.name}.{kind}" for kind in ("weight", "bias")[: 1 + self.centred]}
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -52,6 +55,11 @@ class Linear:
     cap: float = 0.0
     transposed: bool = False  # stored as [inputs, outputs]
     scale: float = 1.0  # of the result
+
+    def tensors(self) -> set[str]:
+        kinds = ("weight", "bias")[: 1 + self.bias]
+        own = {f"{name}.{kind}" for name in self.parts for kind in kinds}
+        return own | (self.norm.tensors() if self.norm else set())
 
 
 @dataclass(frozen=True)
@@ -130,6 +138,25 @@ class Program:
     def short_rope_length(self) -> int | None:
         ropes = (op.rope for op in self.operations if isinstance(op, Attend) and op.rope)
         return next((rope.short_length for rope in ropes), None)
+
+    def tensors(self) -> set[str]:
+        """Return the name of every tensor that the program reads."""
+        names = set()
+        for op in (*self.operations, self.head):
+            match op:
+                case Embed():
+                    names.add(f"{op.name}.weight")
+                case Linear():
+                    names |= op.tensors()
+                case Attend():
+                    norms = filter(None, (op.query_norm, op.key_norm))
+                    names |= {name for norm in norms for name in norm.tensors()}
+                case AddNorm():
+                    names |= op.norm.tensors()
+                case Experts():
+                    names |= {f"{op.router}.weight", *op.norm.tensors()}
+                    names |= {n for expert in op.experts for one in expert for n in one.tensors()}
+        return names
 
     def weight_bytes(self, quantize: str | None, size: float) -> int:
         """`size` is the bytes of a weight that is not quantised. Tables stay at 8 bits or more."""

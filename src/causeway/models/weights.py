@@ -1,8 +1,6 @@
 """A checkpoint's tensors under the names that a program uses."""
 
-import logging
 import math
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,9 +11,6 @@ from causeway.checkpoint.names import is_of_text, short_name
 from causeway.checkpoint.tensors import STORAGE, Rows, Tensor
 from causeway.models.program import Linear, Norm
 
-logger = logging.getLogger("causeway")
-
-_BUFFER = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")  # derived, not learned
 _COMPARED_ROWS = 1024
 
 Floats = NDArray[np.float32]
@@ -23,22 +18,15 @@ Floats = NDArray[np.float32]
 
 class Weights:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = {
-            short_name(k): v for k, v in tensors.items() if is_of_text(k) and not _BUFFER.search(k)
-        }
-        self._unused = set(self.tensors)
+        self.tensors = {short_name(k): v for k, v in tensors.items() if is_of_text(k)}
 
     def tie(self, embedding: str, head: str) -> None:
         """Make two names one tensor, whichever was stored, unless both were and they differ."""
         stored = [self.tensors[name] for name in (embedding, head) if name in self.tensors]
-        if len(stored) == 2 and not _equal(*stored):
-            logger.warning("the config ties %s to %s, but they differ: using both", head, embedding)
-        elif stored:
+        if len(stored) == 1 or (stored and _equal(*stored)):
             self.tensors[embedding] = self.tensors[head] = stored[0]
 
     def replace(self, tensors: Mapping[str, Tensor]) -> None:
-        if new := tensors.keys() - self.tensors.keys():
-            raise UnsupportedError(f"its adapter adds the tensor {min(new)}")
         self.tensors |= tensors
 
     def main_dtype(self) -> str:
@@ -59,7 +47,6 @@ class Weights:
                 f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}: "
                 "save the config that belongs to these weights"
             )
-        self._unused.discard(name)
         return tensor
 
     def of_linear(self, op: Linear, inputs: int) -> tuple[list[Tensor], list[Floats]]:
@@ -76,12 +63,6 @@ class Weights:
     def of_norm(self, norm: Norm, width: int) -> tuple[Floats, Floats | None]:
         weight = self.take(f"{norm.name}.weight", width).floats() + np.float32(norm.offset)
         return weight, self.take(f"{norm.name}.bias", width).floats() if norm.centred else None
-
-    def warn_of_unused(self) -> None:
-        if self._unused:
-            count = len(self._unused)
-            example = min(self._unused)
-            logger.warning("%d tensors are no part of this model, such as %r", count, example)
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -194,6 +194,8 @@ def stream(request: Request) -> Stream:
                 "input_length": ending.prompt_length,
                 "seed": ending.seed,
             }
+            if ending.trimmed_tokens:
+                event["trimmed_tokens"] = ending.trimmed_tokens
         yield event
 
     return Stream(request.overriding(details=True), events, wording)

@@ -40,6 +40,7 @@ class Rules:
     score_from: int | None = None  # the first token of the prompt that is scored; at least 1
     keep_logits: bool = False
     adapter: int = 0
+    cache_salt: str = ""  # only sequences with the same salt share cached blocks
     keep_hidden: bool = False  # the last hidden state, after the final norm
     long_rope: bool = False  # set by the scheduler: see `Capacity.short_rope_length`
 
@@ -54,7 +55,8 @@ class Query(NamedTuple):
     """What is wanted of one position's logits: a token sampled, or a given `token` scored."""
 
     token: int | None = None
-    banned: tuple[int, ...] = ()  # tokens that may not be sampled here
+    # Tokens, and what is added to their logits before any penalty. Minus infinity bans a token.
+    biases: tuple[tuple[int, float], ...] = ()
     allowed: bytes = b""  # if not empty, a bit for each token that may be, lowest first
 
 
@@ -98,6 +100,7 @@ class Capacity:
     paged_length: int | None = None
     # With LongRoPE, a sequence that outgrows this is computed again, with other frequencies.
     short_rope_length: int | None = None
+    has_head: bool = True  # without one, a model gives hidden states and nothing else
     idle_blocks: int | None = None  # that the prefix cache keeps while unused; None for any number
 
 

@@ -1,6 +1,5 @@
 """Which runner serves a checkpoint, and why. `inspect` and loading both follow this."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
@@ -11,8 +10,6 @@ from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.runners import cpu, discovery, gpu, transformers
 from causeway.runners.base import Resident, Runner
 from causeway.runners.plan import Plan
-
-logger = logging.getLogger("causeway")
 
 T = TypeVar("T")
 
@@ -106,6 +103,11 @@ def _follow(
     device = _device_of(options)
     if options.quantize and options.dtype != "auto":
         raise LoadError("quantize and dtype both set the precision: leave one of them out")
+    if checkpoint.has_unfamiliar_code and "trust_remote_code" not in options.model_fields_set:
+        raise LoadError(
+            f"{name} needs code of its own to run: {REMOTE_CODE_HINT}. To run it as a plain "
+            f"{checkpoint.config.get('model_type')} instead, set trust_remote_code=False"
+        )
     wants_draft = options.draft_model not in ("auto", "none")
     if wants_draft and not options.speculate:
         raise LoadError("draft_model is for speculation, which is off: leave one of them out")
@@ -116,13 +118,9 @@ def _follow(
             raise UnsupportedError("it does not fit on one GPU")
         if checkpoint.config.get("quantization_config") and not (options.quantize or plan.fits()):
             raise UnsupportedError("its weights fit only as they were quantised")
-        result = use(native, _with_draft(native, plan))
+        return use(native, _with_draft(native, plan))
     except UnsupportedError as refusal:
         reason = str(refusal)
-    else:
-        if checkpoint.has_own_code:
-            logger.warning("%s has code of its own, which is not run: %s", name, REMOTE_CODE_HINT)
-        return result
     if wants_draft:
         raise LoadError(
             f"draft_model is for the native runner, which cannot serve {name}, as {reason}: "

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from causeway.base.errors import CausewayError
 from causeway.protocols.refusals import Refusal, Wording
 from causeway.server.gateway import Backend
+from causeway.server.origins import check_origin
 from causeway.server.wire import error_response, shutdown_refusal
 
 logger = logging.getLogger("causeway")
@@ -54,7 +55,7 @@ class Envelope:
             await send(message)
 
         try:
-            self._check_key(scope)
+            self._check_access(scope)
             await self._app(scope, receive, stamp)
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError):
@@ -72,10 +73,12 @@ class Envelope:
     def _is_open(self, scope: Scope) -> bool:
         return scope["method"] in ("GET", "HEAD") and _route(scope) in self._open_paths
 
-    def _check_key(self, scope: Scope) -> None:
+    def _check_access(self, scope: Scope) -> None:
         key = self._backend.settings.api_key
-        if key is None or self._is_open(scope):
-            return
+        if self._is_open(scope):
+            return None
+        if key is None:
+            return check_origin(scope, self._backend.settings)
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]

@@ -1,18 +1,23 @@
 """The server's settings, and what the hosting platforms imply for those left unset."""
 
+import difflib
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ByteSize, Field
 
 from causeway.base.errors import LoadError
+from causeway.base.options import read_settings, variable_for
 from causeway.base.validation import Integer, Number
 from causeway.protocols.limits import Limits, limit
 
 # Where a platform mounts the model, and the port that it then calls.
 MOUNTS = {"/repository": 5000, "/opt/ml/model": 8080}
 _REVISION_VARIABLES = ("HF_REVISION", "HF_MODEL_REVISION", "REVISION")
+_KEY = "[!-~]([ -~]*[!-~])?"
 _SAGEMAKER = "/opt/ml"
 _PORT_VARIABLES = ("AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT", "PORT")
 
@@ -49,6 +54,11 @@ class Settings(Limits):
         title="a list of origins",
         description="Let this origin's pages call. Repeatable.",
     )
+    allowed_host: Annotated[list[str], BeforeValidator(_split)] = Field(
+        default=[],
+        title="a list of host names",
+        description="On loopback with no key, also answer to this name, as a proxy's. Repeatable.",
+    )
     max_body_bytes: ByteSize = Field(
         default=ByteSize(8 * 2**20),
         gt=0,
@@ -64,6 +74,21 @@ class Settings(Limits):
         title="a number of seconds above 0",
         description="Health fails while one step has taken longer. Default: 300.",
     )
+
+
+def read_server_settings(given: Mapping[str, Any]) -> Settings:
+    """Refuse to serve without a key if the environment shows that one was meant."""
+    variable = variable_for("api_key")
+    key = given.get("api_key")
+    key = os.environ.get(variable) if key is None else key
+    if key is None and (alike := difflib.get_close_matches(variable, os.environ, 1, 0.9)):
+        raise LoadError(f"{alike[0]} is set, but the key's variable is {variable}: rename it")
+    if key is not None and not re.fullmatch(_KEY, str(key)):  # the message must not show it
+        raise LoadError(
+            f"the API key (--api-key or {variable}) is empty, or is not printable ASCII without "
+            "white space at its ends: set it right, or unset it to serve with no key"
+        )
+    return read_settings(Settings, given)
 
 
 def _mount() -> str | None:

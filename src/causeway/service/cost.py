@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from causeway.base.errors import RequestError
 from causeway.base.machine import format_bytes
+from causeway.runners.base import Rules
+from causeway.service.request import Request
 
 
 @dataclass(frozen=True)
@@ -41,25 +43,15 @@ class Cost:
     """A running total over a request's prompts, which raises as soon as it is over the budget."""
 
     def __init__(
-        self,
-        budget: Budget,
-        prices: Prices,
-        *,
-        samples: int,
-        alternatives: int | None,
-        logits: int,
-        biases: int,
-        has_grammar: bool,
-        keeps_hidden: bool = False,
+        self, budget: Budget, prices: Prices, request: Request, vocabulary: int, has_grammar: bool
     ) -> None:
-        """`alternatives` is None if no token is scored, and `logits` 0 if none are kept."""
         self._budget = budget
         self._prices = prices
-        self._samples = samples
-        self._alternatives = alternatives
-        self._logits = logits
-        self._per_scored = prices.scored_token + keeps_hidden * _HIDDEN_STATE
-        self._fixed = _REPLY + biases * _BIAS + has_grammar * _GUIDE
+        self._samples = request.samples
+        self._logits = vocabulary * request.keep_logits
+        self._size = "the text's length" if request.score_from else "the prompts' length"
+        self._size += ", or raise stride" * bool(request.score_from and not request.keep_hidden)
+        self._fixed = _REPLY + has_grammar * _GUIDE
         # Each by the factor that a caller could lower.
         self._memory: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
@@ -68,24 +60,32 @@ class Cost:
     def memory(self) -> int:
         return self._memory.total()
 
-    def add(self, length: int, new_tokens: int, scored: int, is_window: bool = False) -> None:
-        """A prompt of `length` tokens, of which the last `scored` are scored."""
+    def add(self, rules: Rules) -> None:
+        """Charge all the samples of one prompt."""
         prices = self._prices
         samples = self._samples
-        size = "the text's length, or raise stride" if is_window else "the prompts' length"
-        detailed = scored + (0 if self._alternatives is None else new_tokens)
+        length = rules.prompt_length
+        new_tokens = rules.max_new_tokens
+        scored = length - (rules.score_from or length)
+        detailed = 0 if rules.alternatives is None else new_tokens
+        sampling = rules.sampling
+        biases = sum(
+            map(len, (sampling.logit_bias, sampling.suppress_tokens, sampling.bad_words_ids))
+        )
+        per_scored = prices.scored_token + rules.keep_hidden * _HIDDEN_STATE
+        alternatives = (scored + detailed) * (rules.alternatives or 0)
         memory = {
-            "the number of prompts": self._fixed,
-            size: length * _PROMPT_TOKEN + scored * self._per_scored,
-            "max_new_tokens": new_tokens * _NEW_TOKEN + (detailed - scored) * prices.scored_token,
-            "top_n_tokens (logprobs)": detailed * (self._alternatives or 0) * prices.alternative,
+            "the number of prompts": self._fixed + biases * _BIAS,
+            self._size: length * _PROMPT_TOKEN + scored * per_scored,
+            "max_new_tokens": new_tokens * _NEW_TOKEN + detailed * prices.scored_token,
+            "top_n_tokens (logprobs)": alternatives * prices.alternative,
             "the text's length, or set return_logits to false": (
                 length * self._logits * prices.logit
             ),
         }
         self._memory.update({factor: samples * amount for factor, amount in memory.items()})
         # Samples share their prompt, unless it is scored.
-        self._tokens[size] += length + (samples - 1) * scored
+        self._tokens[self._size] += length + (samples - 1) * scored
         self._tokens["max_new_tokens"] += samples * new_tokens
 
         budget = self._budget

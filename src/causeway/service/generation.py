@@ -18,10 +18,10 @@ class Generation:
     It does nothing until it is iterated or started. Leaving early cancels what remains.
     """
 
-    def __init__(self, engines: Replicas, admission: Admission) -> None:
+    def __init__(self, engines: Replicas, admission: Admission, memory: int) -> None:
         self._engines = engines
         self._admission = admission
-        self.memory = 0  # that it holds from its start until it is cancelled
+        self.memory = memory  # that it holds from its start until it is cancelled
         self.sequences: list[Sequence] = []
         self.replies: list[Reply] = []
 

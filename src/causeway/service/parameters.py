@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from causeway.base.errors import RequestError, brief, unknown
-from causeway.base.sampling import Sampling
+from causeway.base.sampling import FILTERS, Sampling
 from causeway.base.validation import Integer, Number, switch, validate, whole_number
 from causeway.text.grammars import Grammar, read_grammar
 from causeway.text.messages import read_content
@@ -14,6 +14,9 @@ from causeway.text.messages import read_content
 MOST_ALTERNATIVES = 100
 NEW_TOKENS = 256  # where nothing names a length
 CHAT_SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+
+
+_Bias = Annotated[float, Field(allow_inf_nan=True, le=1e30)]  # minus infinity bans a token
 
 
 def _listed(value: object) -> object:
@@ -25,12 +28,29 @@ def alternatives_count(description: str, default: int | None = None) -> Any:
     return Field(default=default, ge=0, le=MOST_ALTERNATIVES, title=title, description=description)
 
 
+def cache_salt_field() -> Any:
+    return Field(
+        default=None,
+        max_length=1024,
+        title="a string of at most 1024 characters",
+        description="Only requests with the same salt share cached prompts.",
+    )
+
+
+def _pairs(value: object) -> object:
+    """transformers also takes `sequence_bias` as a map from tuples of tokens."""
+    return list(value.items()) if isinstance(value, Mapping) else value
+
+
 class Parameters(Sampling):
     """`given()` tells which were set. The rest come from a handler's or a checkpoint's defaults."""
 
     max_new_tokens: Integer | None = whole_number(0, "Most tokens to generate.")
     max_length: Integer | None = whole_number(
         1, "Most tokens in the prompt and the reply together."
+    )
+    min_length: Integer | None = whole_number(
+        0, "End tokens are forbidden until the prompt and the reply are this long."
     )
     max_time: Number | None = Field(
         default=None, gt=0, title="a number of seconds above 0", description="Most seconds to take."
@@ -43,6 +63,25 @@ class Parameters(Sampling):
     )
     stop_token_ids: list[Integer] | None = Field(
         default=None, title="a list of token ids", description="End tokens, beside the model's."
+    )
+    begin_suppress_tokens: list[Integer] = Field(
+        default=[], title="a list of token ids", description="Tokens that may not open the reply."
+    )
+    sequence_bias: Annotated[
+        list[tuple[Annotated[list[Integer], Field(min_length=1)], _Bias]], BeforeValidator(_pairs)
+    ] = Field(
+        default=[],
+        title="a list of pairs, each a non-empty list of token ids and a number",
+        description="Added to the last token of each run, where the others have just occurred.",
+    )
+    forced_bos_token_id: Integer | None = whole_number(0, "Follows a prompt of one token.")
+    forced_eos_token_id: Annotated[list[Integer], BeforeValidator(_listed)] | None = Field(
+        default=None,
+        title="a token id or a list of them",
+        description="The last token of a reply that reaches its limit.",
+    )
+    thinking_token_budget: Integer | None = whole_number(
+        0, "A reasoning model's thought is closed after this many tokens."
     )
     ignore_eos: bool | None = switch("The model's end tokens do not end the reply.")
     include_stop_str_in_output: bool | None = switch(
@@ -81,6 +120,7 @@ class Parameters(Sampling):
     adapter_id: str | None = Field(
         default=None, title="an adapter's name", description="Which LoRA adapter answers."
     )
+    cache_salt: str | None = cache_salt_field()
     chat_template_kwargs: dict[str, Any] | None = Field(
         default=None, title="an object", description="Variables for the chat template."
     )
@@ -108,6 +148,14 @@ class Parameters(Sampling):
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
 
+    def over(self, defaults: "Parameters") -> "Parameters":
+        """Fill in from `defaults` whatever these parameters neither set nor contradict."""
+        given = self.given()
+        asks_to_sample: dict[str, Any] = {"do_sample": True} if given.keys() & FILTERS else {}
+        return Parameters.model_construct(
+            **unset_defaults(given, defaults.given()) | asks_to_sample | given
+        )
+
 
 ALIASES = {
     "max_tokens": "max_new_tokens",
@@ -118,27 +166,46 @@ ALIASES = {
     "stop_strings": "stop_sequences",
 }
 
-# Settings of transformers and TGI that are not implemented, and the value that turns each off.
+# Setting one of these parameters sets aside the default of another.
+_CONTRADICTS = {
+    **dict.fromkeys(FILTERS, "do_sample"),
+    "max_length": "max_new_tokens",
+    "grammar": "response_format",
+    "response_format": "grammar",
+}
+
+# transformers' ways of choosing tokens that Causeway lacks, and the value that turns each off.
+UNSUPPORTED_DECODING: dict[str, object] = {
+    **dict.fromkeys(["num_beams", "encoder_repetition_penalty", "guidance_scale"], 1),
+    **dict.fromkeys(["penalty_alpha", "epsilon_cutoff", "eta_cutoff"], 0),
+    **dict.fromkeys(["force_words_ids", "constraints", "dola_layers", "top_h"], None),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"], None),
+    "encoder_no_repeat_ngram_size": 0,
+    "token_healing": False,
+}
+# Those, with the other settings of transformers and TGI that are accepted only when they are off.
 NEUTRAL: dict[str, object] = {
-    **dict.fromkeys(["num_beams", "num_beam_groups", "best_of", "length_penalty"], 1),
-    **dict.fromkeys(["encoder_repetition_penalty", "guidance_scale"], 1),
-    **dict.fromkeys(["min_length", "diversity_penalty", "penalty_alpha", "epsilon_cutoff"], 0),
-    **dict.fromkeys(["eta_cutoff", "encoder_no_repeat_ngram_size"], 0),
-    **dict.fromkeys(["watermark", "early_stopping", "token_healing", "stream"], False),
+    **UNSUPPORTED_DECODING,
+    **dict.fromkeys(["num_beam_groups", "best_of", "length_penalty"], 1),
+    "diversity_penalty": 0,
+    **dict.fromkeys(["watermark", "early_stopping", "stream"], False),
     **dict.fromkeys(["output_scores", "output_logits", "output_attentions"], False),
     **dict.fromkeys(["output_hidden_states", "return_dict_in_generate"], False),
     **dict.fromkeys(["remove_invalid_values", "clean_up_tokenization_spaces"], False),
-    **dict.fromkeys(["force_words_ids", "constraints", "sequence_bias", "dola_layers"], None),
-    **dict.fromkeys(["begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"], None),
-    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config", "top_h"], None),
-    **dict.fromkeys(["tools", "tool_choice"], None),
-    **dict.fromkeys(["handle_long_generation", "prefix"], None),
+    **dict.fromkeys(["tools", "tool_choice", "handle_long_generation", "prefix"], None),
 }
 INERT = frozenset(
     {"use_cache", "pad_token_id", "bos_token_id", "options", "cache_implementation", "low_memory"}
     | {"renormalize_logits", "prompt_lookup_num_tokens", "batch_size"}
 )
 KNOWN = frozenset({*Parameters.model_fields, *ALIASES, *NEUTRAL, *INERT})
+
+
+def unset_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that `own` neither sets nor contradicts, under any parameter's names."""
+    names = {ALIASES.get(key, key) for key, value in own.items() if value is not None}
+    names |= {_CONTRADICTS[name] for name in names & _CONTRADICTS.keys()}
+    return {key: value for key, value in defaults.items() if ALIASES.get(key, key) not in names}
 
 
 def is_neutral(name: str, value: object) -> bool:

@@ -78,7 +78,8 @@ class Reply:
         self._logits: NDArray[np.float32] | None = None
         self._hidden: NDArray[np.float32] | None = None
         self._scored = 0
-        self.prompt_tokens = [table[prompt.tokens[0]]] if rules.score_from == 1 else []
+        is_all_scored = rules.score_from == prompt.private + 1
+        self.prompt_tokens = [table[prompt.tokens[prompt.private]]] if is_all_scored else []
 
     def scored(self, pick: Pick) -> None:
         length = len(self.prompt.tokens)
@@ -134,7 +135,7 @@ class Reply:
         cutter = self._cutter
         tail = "" if cutter.stop else cutter.add(self._detokenizer.flush())
         self._pieces.append(tail + cutter.flush())
-        opening = self.prompt.text + cutter.stripped if self._full_text else ""
+        opening = self.prompt.echo + cutter.stripped if self._full_text else ""
         completion = Completion(
             text=opening + "".join(self._pieces),
             finish_reason=_REASONS[sequence.ending],
@@ -145,7 +146,8 @@ class Reply:
             error=sequence.error,
             stop=cutter.stop,
             text_start=len(opening),
-            prompt_text=self.prompt.text,
+            prompt=self.prompt,
+            trimmed_tokens=self.prompt.trimmed,
             prompt_ids=self.prompt.tokens,
             cached_length=sequence.cached,
             queued_seconds=(sequence.started or now) - sequence.submitted,

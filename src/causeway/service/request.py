@@ -6,7 +6,7 @@ from typing import Any
 
 from causeway.service.parameters import Parameters
 from causeway.text.grammars import Grammar
-from causeway.text.prompts import Prompt
+from causeway.text.prompts import Prompt, Trim
 from causeway.text.stops import Strip
 
 
@@ -15,11 +15,12 @@ class Request:
     prompts: Sequence[Prompt]
     parameters: Parameters = field(default_factory=Parameters)
     defaults: Parameters = field(default_factory=Parameters)  # the dialect's
-    trim: bool = False  # shorten a prompt that overflows the context, in place of refusing it
+    trim: Trim = "nothing"
     strip: Strip = "none"
     keep_stop: bool = False  # leave in the text the stop string that ended it
     score_from: tuple[int, ...] | None = None  # for each prompt, the first token to score
     first_sample: int = 0  # the index of each prompt's first reply, which keys its randomness
+    seeds: tuple[int, ...] | None = None  # for each prompt, in place of the parameters' one
     grammar: Grammar | None = None  # in place of the parameters' own
     markers: tuple[str, ...] = ()  # special tokens to leave in the text
     # Of each position that predicts a scored token, and of the last.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from causeway.base.errors import CausewayError, RequestError
 from causeway.engine.sequence import GRAMMAR_FAILED, NO_TOKEN_ALLOWED
+from causeway.text.prompts import Encoded
 
 FinishReason = Literal["stop", "length", "error", "cancelled"]
 
@@ -46,7 +47,12 @@ class Completion:
     prompt_tokens: list[Token] = field(default_factory=list, repr=False)  # if they were scored
     logits: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
     hidden: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
-    prompt_text: str = field(default="", repr=False, compare=False)
+    trimmed_tokens: int = 0  # that were cut from the prompt
+    prompt: Encoded | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def prompt_text(self) -> str:
+        return self.prompt.text if self.prompt else ""
 
     def raise_error(self) -> "Completion":
         """Raise if generation broke part-way or was cancelled; otherwise return this completion."""

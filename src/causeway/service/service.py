@@ -6,40 +6,34 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
-from causeway.base.errors import LoadError, must_be
+from causeway.base.errors import LoadError, RequestError, must_be
 from causeway.base.machine import free_memory
 from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.pooling import MODULES, Pooling
 from causeway.checkpoint.tokenizer import Codec, read_tokenizer
-from causeway.engine.bans import BadWords
 from causeway.engine.replicas import Replicas
-from causeway.engine.sequence import Sequence
 from causeway.runners.base import Resident
 from causeway.runners.choice import load_replicas
 from causeway.service.admission import Admission
 from causeway.service.cost import BYTES_PER_CHARACTER, Budget, Cost, Prices
-from causeway.service.defaults import ModelDefaults, Resolved
+from causeway.service.decoding import Decoding
+from causeway.service.defaults import ModelDefaults
 from causeway.service.exchange import Exchange, Finished, T, advance
 from causeway.service.generation import Generation
-from causeway.service.reply import Reply, TokenTable
 from causeway.service.request import Request
-from causeway.text.detokenizer import Detokenizer
-from causeway.text.grammars import Grammar
-from causeway.text.guides import Compiler, Guide
-from causeway.text.prompts import Chat, Encoded, Prompter
-from causeway.text.stops import Cutter
+from causeway.service.sequences import SequenceMaker
+from causeway.text.prompts import Prompter
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("causeway")
 
 _LEAST_REQUEST_MEMORY = 64 * 2**20
-_PREDICTED_CHARACTERS = 2**17  # that guesses are taken from
 
 
 class Service:
@@ -61,9 +55,8 @@ class Service:
         self.vocabulary = Vocabulary(files)
         if checkpoint.draft:
             _check_same_tokenizer(checkpoint.draft, files.codec)
-        self._tokens = TokenTable(self.vocabulary)
-        generation = checkpoint.generation_config()
-        self.defaults = ModelDefaults(checkpoint.config, generation, self.vocabulary.eos)
+        overrides = options.override_generation_config
+        self.defaults = ModelDefaults(checkpoint, overrides, self.vocabulary.eos)
 
         runners = load_replicas(checkpoint, options, [] if residents is None else residents)
         self.residents = [runner.resident for runner in runners if runner.resident]
@@ -76,6 +69,7 @@ class Service:
         self.prompter = Prompter(
             self.vocabulary, template, self.capacity.vocabulary, self.capacity.context
         )
+        self._sequences = SequenceMaker(self.prompter, self.defaults.end_tokens)
         self.engines = Replicas(runners)
         memory = options.max_request_memory or max(free_memory() // 4, _LEAST_REQUEST_MEMORY)
         self._budget = Budget(memory, options.max_request_tokens)
@@ -95,55 +89,27 @@ class Service:
 
         With `prices`, it is held to the budget. A program's own calls of `LLM` are not.
         """
-        resolved = Resolved(request, self.defaults, self.prompter)
-        parameters = resolved.parameters
         adapter = self._adapter_number(request.parameters.adapter_id)
-        bad_words = BadWords(resolved.sampling)
+        decoding = Decoding(request, self.defaults, self.prompter, adapter)
         grammar = request.grammar or request.parameters.constraint()
-        markers: Collection[str] = request.markers or (self._thought_marks if grammar else ())
-        if parameters.skip_special_tokens is False:
-            markers = self.vocabulary.special_texts
-        keeps_stop = parameters.include_stop_str_in_output
-        keeps_stop = request.keep_stop if keeps_stop is None else keeps_stop
-        predicted = parameters.predicted_text()[:_PREDICTED_CHARACTERS]
-        prediction = self.vocabulary.encode(predicted, framed=False) if predicted else []
-        generation = Generation(self.engines, self._admission)
-        cost = resolved.cost(self._budget, prices, bool(grammar)) if prices else None
-        prompts = self._encode(request, resolved, cost)
-        generation.memory = cost.memory if cost else 0
-        group = object()
-        for index, encoded in enumerate(prompts):
-            is_chat = isinstance(request.prompts[index], Chat)
-            for sample in range(request.samples):
-                rules = resolved.rules(encoded, index, sample, adapter)
-                reply = Reply(
-                    len(generation.sequences),
-                    encoded,
-                    rules,
-                    bool(parameters.return_full_text),
-                    Cutter(parameters.stop_sequences or (), request.strip, keeps_stop),
-                    self._tokens,
-                    Detokenizer(self.vocabulary, encoded.continues or bool(grammar), markers),
-                )
-                guide = self._guide(grammar, is_chat, encoded.text) if grammar else None
-                sequence = Sequence(encoded.tokens, rules, reply, guide, bad_words, group)
-                sequence.prediction = prediction[: rules.max_new_tokens]
-                generation.replies.append(reply)
-                generation.sequences.append(sequence)
-        return generation
+        if not self.capacity.has_head and (request.keep_logits or not request.keep_hidden):
+            raise RequestError(f"{self.public_name} has no language-model head: use it to embed")
 
-    def _encode(self, request: Request, resolved: Resolved, cost: Cost | None) -> list[Encoded]:
-        """It stops at the first prompt that takes the request over its budget."""
-        if cost and request.score_from:  # windows, whose lengths are known without decoding them
-            for index, window in enumerate(request.prompts):
-                resolved.charge(cost, index, len(cast(Sized, window)))
-            cost = None
+        table_size = self.capacity.vocabulary
+        cost = prices and Cost(self._budget, prices, request, table_size, bool(grammar))
+        fit = decoding.fit()
         prompts = []
         for index, prompt in enumerate(request.prompts):
-            prompts.append(self.prompter.encode(prompt, resolved.fit()))
+            encoded = self.prompter.encode(prompt, fit)
+            prompts.append((encoded, rules := decoding.rules(index, encoded)))
             if cost:
-                resolved.charge(cost, index, len(prompts[-1].tokens))
-        return prompts
+                cost.add(rules)  # it raises at the first prompt that is over the budget
+
+        generation = Generation(self.engines, self._admission, cost.memory if cost else 0)
+        for reply, sequence in self._sequences.make(request, decoding, grammar, prompts):
+            generation.replies.append(reply)
+            generation.sequences.append(sequence)
+        return generation
 
     def complete(self, exchange: Exchange[T], prices: Prices | None = None) -> T:
         """Serve an exchange's requests one after another, and wait for its reply."""
@@ -162,6 +128,7 @@ class Service:
             options.quantize,
             self.prompter.template.source,
             list(options.adapters),
+            *filter(None, [options.override_generation_config]),
         ]
         folders = [checkpoint.base, *(adapter.folder for adapter in checkpoint.adapters.values())]
         folders += filter(None, [checkpoint.tokenizer])
@@ -171,26 +138,8 @@ class Service:
     @functools.cached_property
     def pooling(self) -> Pooling:
         folder = self.checkpoint.folder
-        return Pooling.read(folder if folder.has(MODULES) else self.checkpoint.base)
-
-    @functools.cached_property
-    def _compiler(self) -> Compiler:
-        ends = self.defaults.end_tokens
-        return Compiler(self.vocabulary, self.capacity.vocabulary, ends, self._thought_marks)
-
-    @property
-    def _thought_marks(self) -> tuple[str, ...]:
-        thoughts = self.prompter.template.reply_format.thoughts
-        return self.vocabulary.special_in("".join(one.start + one.end for one in thoughts))
-
-    def _guide(self, grammar: Grammar, is_chat: bool, prompt: str) -> Guide:
-        """A reasoning model's thinking is not constrained; its answer is."""
-        form = self.prompter.template.reply_format
-        if opened := next((marks for marks in form.thoughts if marks.is_open(prompt)), None):
-            grammar = grammar.after_thinking(opened, opened=True)
-        elif is_chat and form.thinking and not form.thinking.is_closed(prompt):
-            grammar = grammar.after_thinking(form.thinking, opened=False)
-        return self._compiler.guide(grammar)
+        folder = folder if folder.has(MODULES) else self.checkpoint.base
+        return Pooling.read(folder, self.checkpoint.config)
 
     def _adapter_number(self, name: str | None) -> int:
         numbers = self.checkpoint.adapter_numbers

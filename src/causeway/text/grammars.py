@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from causeway.base.errors import RequestError, must_be
+from causeway.text.keywords import misspelling
 from causeway.text.optional_runs import longest_optional_run
 from causeway.text.reasoning import Thinking
 from causeway.text.schemas import narrowed
@@ -28,9 +29,10 @@ class Grammar:
     lark: str
     parts: tuple[tuple[str, str], ...] = ()  # each one's name and Lark
     field: str = "grammar"  # what the client called it
+    marks: str = ""  # a text with the special tokens that it may spell out
 
     def inside(self, lark: str, name: str, *others: tuple[str, str]) -> "Grammar":
-        return Grammar(lark, (*self.parts, (name, self.lark), *others), self.field)
+        return Grammar(lark, (*self.parts, (name, self.lark), *others), self.field, self.marks)
 
     def or_else(self, other: "Grammar") -> "Grammar":
         return other.inside("start: @first | @other", "other", *self.parts, ("first", self.lark))
@@ -39,7 +41,7 @@ class Grammar:
         """A free thought first, if the prompt `opened` one or the model does."""
         thought = "thought /\\s{0,4}/"
         thinking = thought if opened else f"({json.dumps(marks.start)} {thought})?"
-        end = re.sub(r"([][|/])", r"\\\1", marks.end)
+        end = lark_regex(marks.end)
         return self.inside(f"start: {thinking} @answer\nthought[lazy]: /(.|\\n)*{end}/", "answer")
 
     def serialise(self) -> str:
@@ -59,12 +61,21 @@ class Grammar:
         return text
 
 
+def lark_regex(text: str) -> str:
+    """Escape a text for a regular expression between Lark's slashes."""
+    return re.sub(r"([][|/\\(){}.*+?^$])", r"\\\1", text).replace("\n", "\\n")
+
+
 def json_lark(schema: Any, field: str) -> str:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         is_too_large = len(json.dumps(schema)) > LARGEST  # and so refused, by `serialise`
+        if not is_too_large and (problem := misspelling(schema)):
+            raise RequestError(f"{field} {problem}", field)
         laid_out = ({**schema} if is_too_large else narrowed({**schema})) | {"x-guidance": _LAYOUT}
         return f"start: %json {json.dumps(laid_out, allow_nan=False)}"
+    except RequestError:
+        raise
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         raise must_be(field, "a JSON schema", schema) from None
 
@@ -78,7 +89,7 @@ def read_grammar(given: Any, field: str) -> Grammar | None:
     if kind == "text":
         return None
     if kind in ("json", "json_schema", "json_object"):
-        if kind == "json_schema" and isinstance(value, Mapping) and "schema" in value:
+        if isinstance(value, Mapping) and "schema" in value:  # OpenAI's wrapper, with a name
             value = value["schema"]
         lark = json_lark(
             {"type": "object"} if value is None and kind == "json_object" else value, field

@@ -19,7 +19,6 @@ _STACK = 256 * 2**20
 # Raised so that a long choice does not meet it in the middle of a reply. The limit on a step's
 # items is left alone: it is what keeps an ambiguous grammar from holding up the engine.
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=LARGEST)
-_ANCHOR = "\x02"  # put before a text, so that no tokenizer adds its opening space
 
 
 class _Tokens:
@@ -35,13 +34,10 @@ class _Tokens:
         self.tokens = [vocabulary.bytes_of(token) for token in range(size)]
         special = (token for token in {*vocabulary.special, end_token} if token < size)
         self.special_token_ids = [t for t in special if vocabulary.text_of(t) not in marks]
-        self._skipped = len(vocabulary.codec.encode(_ANCHOR))
         self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        tokens = self._vocabulary.codec.encode(_ANCHOR + data.decode(errors="replace"))[
-            self._skipped :
-        ]
+        tokens = self._vocabulary.encode_continuation(data.decode(errors="replace"))
         plain = all(t < len(self.tokens) and t not in self.special_token_ids for t in tokens)
         if plain and b"".join(self.tokens[token] for token in tokens) == data:
             return tokens

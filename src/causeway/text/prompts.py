@@ -1,11 +1,11 @@
 """The three kinds of prompt, and how each becomes tokens that fit the context."""
 
 import bisect
-import logging
+import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from causeway.base.errors import PromptTooLongError, RequestError, must_be
 from causeway.text.detokenizer import decode
@@ -13,12 +13,18 @@ from causeway.text.messages import Message, read_message
 from causeway.text.template import CONTINUE, ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 
-logger = logging.getLogger("causeway")
+# What may be cut from a prompt that overflows the context.
+Trim = Literal["nothing", "earlier turns", "anything"]
+
+_INSTRUCTING = ("system", "developer")
+_GAP = " ... "  # stands for the middle of a message that was cut
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: tuple[Message, ...]
+    # The caller's own prompt, if an operator's system prompt was added, which they must not see.
+    as_sent: "str | Chat | None" = None
 
     @classmethod
     def parse(cls, messages: object, name: str = "messages") -> "Chat":
@@ -31,8 +37,8 @@ class Chat:
         return cls(({"role": "user", "content": text},))
 
     def with_system(self, system: str) -> "Chat":
-        """Unless it has a system message of its own."""
-        if self.messages[0]["role"] in ("system", "developer"):
+        """Put a system message first, unless the chat has its own."""
+        if self.messages[0]["role"] in _INSTRUCTING:
             return self
         return replace(self, messages=({"role": "system", "content": system}, *self.messages))
 
@@ -45,7 +51,8 @@ class Fit:
     """How long a prompt may be, and what becomes of a longer one."""
 
     longest: int
-    trim_to: int | None = None  # the length that an overlong prompt is cut to; None refuses it
+    trim: Trim = "nothing"
+    trim_to: int = 0  # the length that an overlong prompt is cut to
     truncate: int | None = None  # the caller's own limit, which keeps the last tokens
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
 
@@ -53,8 +60,26 @@ class Fit:
 @dataclass(frozen=True)
 class Encoded:
     tokens: list[int]
-    text: str
+    spell: Callable[[], str]  # token ids are decoded only if their text is wanted
     continues: bool  # whether the reply carries on this text, or opens a turn of its own
+    trimmed: int = 0  # tokens that were cut to fit the context
+    private: int = 0  # the first tokens, which hold an operator's system prompt
+    public_text: str | None = None  # the text without that system prompt, if there is one
+
+    @functools.cached_property
+    def text(self) -> str:
+        return self.spell()
+
+    @property
+    def echo(self) -> str:
+        """The text that the caller may be shown."""
+        return self.text if self.public_text is None else self.public_text
+
+
+class _Tokenized(NamedTuple):
+    spell: Callable[[], str]
+    tokens: list[int]  # only the first and the last ones, if the prompt is far too long
+    length: int  # of the whole prompt; an estimate if it is above len(tokens)
 
 
 class Prompter:
@@ -67,39 +92,45 @@ class Prompter:
         self.context = context
 
     def encode(self, prompt: Prompt, fit: Fit) -> Encoded:
-        text, tokens, is_whole = self._tokenize(prompt, fit.variables, self.context)
+        spell, tokens, length = self._tokenize(prompt, fit.variables, self.context)
         if not tokens:
             raise RequestError("the prompt is empty: give at least one token of text", "prompt")
         if fit.truncate:
             tokens = self._keep_end(tokens, fit.truncate)
-        if len(tokens) > fit.longest:
-            tokens = self._shorten(prompt, tokens, is_whole, fit)
+            length = min(length, fit.truncate)
+        if length > fit.longest:
+            tokens = self._shorten(prompt, tokens, length, fit)
         self.check_tokens("prompt", tokens)
         has_text = not self.vocabulary.special.issuperset(tokens)
         opens_turn = isinstance(prompt, Chat) and not fit.variables.get(CONTINUE)
-        return Encoded(tokens, text, has_text and not opens_turn)
+        encoded = Encoded(tokens, spell, has_text and not opens_turn, length - len(tokens))
+        if not isinstance(prompt, Chat) or prompt.as_sent is None:
+            return encoded
+        public = self._tokenize(Chat(prompt.messages[1:]), fit.variables, self.context)
+        private = len(tokens) - shared_length(tokens[::-1], public.tokens[::-1])
+        sent = prompt.as_sent if isinstance(prompt.as_sent, str) else public.spell()
+        return replace(encoded, private=private, public_text=sent)
 
     def tokenize(self, prompt: Prompt, variables: Mapping[str, Any]) -> tuple[str, list[int]]:
-        """A prompt's text and tokens, at any length."""
-        return self._tokenize(prompt, variables, sys.maxsize)[:2]
+        """Return a prompt's text and tokens, at any length."""
+        spell, tokens, _ = self._tokenize(prompt, variables, sys.maxsize)
+        return spell(), tokens
 
-    def _tokenize(
-        self, prompt: Prompt, variables: Mapping[str, Any], count: int
-    ) -> tuple[str, list[int], bool]:
-        """And whether that is all of it. Far beyond `count` tokens, only the end is worked out."""
+    def _tokenize(self, prompt: Prompt, variables: Mapping[str, Any], count: int) -> _Tokenized:
+        """A prompt that is far longer than `count` tokens is tokenised only at its end."""
         if isinstance(prompt, Chat):
             messages = _latest(prompt.messages, count)
             text = self.template.render(messages, variables)
-            tokens, is_whole = self.vocabulary.encode_end(text, count, framed=False)
-            return text, tokens, is_whole and len(messages) == len(prompt.messages)
+            tokens, length = self.vocabulary.encode_end(text, count, framed=False)
+            return _Tokenized(lambda: text, tokens, length * len(prompt.messages) // len(messages))
         if isinstance(prompt, tuple):
             self.check_tokens("prompt", prompt)
-            return decode(self.vocabulary, prompt), list(prompt), True
-        tokens, is_whole = self.vocabulary.encode_end(prompt, count)
+            return _Tokenized(lambda: decode(self.vocabulary, prompt), list(prompt), len(prompt))
+        tokens, length = self.vocabulary.encode_end(prompt, count)
         bos = self.vocabulary.bos
         # A text that the caller templated has its own BOS, after the one that was just added.
         doubled = self.vocabulary.codec.opening == [bos] and tokens[:2] == [bos, bos]
-        return prompt, tokens[1:] if doubled else tokens, is_whole
+        return _Tokenized(lambda: prompt, tokens[doubled:], length - doubled)
 
     def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -107,63 +138,69 @@ class Prompter:
                 allowed = f"made of token ids from 0 to {self.table_size - 1}"
                 raise must_be(name, allowed, token)
 
-    def _shorten(self, prompt: Prompt, tokens: list[int], is_whole: bool, fit: Fit) -> list[int]:
-        before = f"{'' if is_whole else 'over '}{len(tokens)}"
-        if fit.trim_to is None:
-            raise PromptTooLongError(
-                f"the prompt has {before} tokens, which leaves no room in the context of "
-                f"{self.context}: shorten it, or set truncate to keep only its last tokens",
-                "prompt",
-            )
-        if isinstance(prompt, Chat) and not fit.truncate:
-            tokens = self._drop_turns(prompt, fit, fit.trim_to)
-        if len(tokens) > fit.longest or not isinstance(prompt, Chat):
-            tokens = self._keep_end(tokens, fit.trim_to)
-        logger.warning("trimmed a prompt from %s to %d tokens to fit", before, len(tokens))
-        return tokens
+    def _shorten(self, prompt: Prompt, tokens: list[int], length: int, fit: Fit) -> list[int]:
+        if fit.truncate or (fit.trim == "anything" and not isinstance(prompt, Chat)):
+            return self._keep_end(tokens, fit.trim_to or fit.longest)
+        if fit.trim != "nothing" and isinstance(prompt, Chat):
+            trimmed = self._trim_chat(prompt, fit)
+            if len(trimmed) <= fit.longest:
+                return trimmed
+        raise PromptTooLongError(
+            f"the prompt has {'about ' * (length > len(tokens))}{length} tokens, which leaves no "
+            f"room in the context of {self.context}: shorten it, or set truncate to keep only its "
+            "last tokens",
+            "prompt",
+        )
 
     def _keep_end(self, tokens: list[int], count: int) -> list[int]:
         if len(tokens) > count > 1 and tokens[0] == self.vocabulary.bos:
             return [tokens[0], *tokens[1 - count :]]  # models degrade badly without a BOS
         return tokens[-count:]
 
-    def _drop_turns(self, chat: Chat, fit: Fit, count: int) -> list[int]:
-        """Drop the oldest turns. If the newest alone overflows the context, cut its start."""
+    def _trim_chat(self, chat: Chat, fit: Fit) -> list[int]:
+        """Drop the oldest turns. If the newest still overflows, cut its longest text's middle."""
         messages = _latest(chat.messages, self.context)
-        system = messages[:1] if messages[0]["role"] == "system" else ()
-        turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [len(system)]
+        turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [0]
 
         def tokens_of(kept: Sequence[Message]) -> list[int]:
-            return self._tokenize(Chat((*system, *kept)), fit.variables, self.context)[1]
+            return self._tokenize(Chat(tuple(kept)), fit.variables, self.context).tokens
 
-        first = bisect.bisect(turns, False, key=lambda i: len(tokens_of(messages[i:])) <= count)
-        kept = messages[turns[min(first, len(turns) - 1)] :]
+        def fits(turn: int) -> bool:
+            return len(tokens_of(_from_turn(messages, turn))) <= fit.trim_to
+
+        first = min(bisect.bisect(turns, False, key=fits), len(turns) - 1)
+        kept = list(_from_turn(messages, turns[first]))
         tokens = tokens_of(kept)
-        if len(tokens) <= fit.longest or not kept:
+        spoken = [i for i, m in enumerate(kept) if m["role"] not in _INSTRUCTING]
+        if len(tokens) <= fit.longest or fit.trim != "anything" or not spoken:
             return tokens
 
-        def tokens_with(content: list[int]) -> list[int]:
-            text = decode(self.vocabulary, content).lstrip("\ufffd")
-            return tokens_of([{**kept[0], "content": text}, *kept[1:]])
+        # An instruction usually opens a message and a question closes it, so both ends stay.
+        longest = max(spoken, key=lambda i: len(kept[i]["content"]))
+        text = kept[longest]["content"]
 
-        content, is_whole = self.vocabulary.encode_end(kept[0]["content"], self.context, False)
-        if not is_whole:
-            content = content[-self.context :]
-            tokens = tokens_with(content)
-        while len(tokens) > count and (content := content[len(tokens) - count :]):
-            tokens = tokens_with(content)
-        return tokens
+        def keeping(characters: int) -> list[int]:
+            ends = text[:characters] + _GAP + text[-characters:]
+            kept[longest] = {**kept[longest], "content": ends}
+            return tokens_of(kept)
+
+        sizes = range(1, min(len(text) // 2, 8 * fit.trim_to))
+        size = bisect.bisect(sizes, False, key=lambda size: len(keeping(size)) > fit.trim_to)
+        return keeping(size) if size else tokens
 
 
 def shared_length(*sequences: Sequence[Any]) -> int:
-    """Of the opening that they all have."""
+    """Return the length of the prefix that all the sequences have."""
     columns = enumerate(zip(*sequences, strict=False))
     return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))
 
 
+def _from_turn(messages: tuple[Message, ...], start: int) -> tuple[Message, ...]:
+    """Return the messages from `start` on, after every earlier system or developer message."""
+    return (*(m for m in messages[:start] if m["role"] in _INSTRUCTING), *messages[start:])
+
+
 def _latest(messages: tuple[Message, ...], count: int) -> tuple[Message, ...]:
-    """The system turn, and enough of the last turns to overflow `count` tokens at one a message."""
+    """Drop the turns that could not fit in `count` tokens even at one token a message."""
     older = range(len(messages) - count - 1, 0, -1)
-    start = next((i for i in older if messages[i]["role"] == "user"), 0)
-    has_system = start > 0 and messages[0]["role"] == "system"
-    return (*messages[:has_system], *messages[start:])
+    return _from_turn(messages, next((i for i in older if messages[i]["role"] == "user"), 0))

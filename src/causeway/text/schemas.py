@@ -48,6 +48,16 @@ class _Branch:
     tags: dict[str, set[str]]  # the values of each property that lists them
 
 
+def subschemas(node: Schema) -> Iterator[Any]:
+    for key, value in node.items():
+        if key in _LISTS and isinstance(value, list):
+            yield from value
+        elif key in _MAPS and isinstance(value, dict):
+            yield from value.values()
+        elif key in _ONE:
+            yield value
+
+
 def narrowed(root: Schema) -> Schema:
     return _Narrower(root).visit(root) or root
 

@@ -12,6 +12,7 @@ from causeway.checkpoint.tokenizer import TokenizerFiles
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT = 2**18  # characters
 _CUT_MARGIN = 256
+_ANCHOR = "\x02"  # no tokenizer merges it with what follows
 _one_long_text = threading.Lock()  # at a time, as a tokenizer takes 200 times a text's size
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
@@ -50,6 +51,10 @@ class Vocabulary:
             tokens = self.codec.encode(text)
         return [*self.codec.opening, *tokens, *self.codec.closing] if framed else tokens
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encode a text as it would stand in the middle of a reply, with no opening space."""
+        return self.codec.encode(_ANCHOR + text)[len(self.codec.encode(_ANCHOR)) :]
+
     def check_length(self, characters: int) -> None:
         """Of what a request asks to have tokenised whole."""
         if characters > self.longest_text:
@@ -58,19 +63,22 @@ class Vocabulary:
                 f"{self.longest_text}: send it in parts, or raise max_request_memory"
             )
 
-    def encode_end(self, text: str, count: int, framed: bool = True) -> tuple[list[int], bool]:
-        """A text's tokens, and whether they are all there.
+    def encode_end(self, text: str, count: int, framed: bool = True) -> tuple[list[int], int]:
+        """Return a text's tokens and their number.
 
-        A text far longer than `count` tokens gives its first, and over `count` of its last.
+        A text far longer than `count` tokens gives only its first token and over `count` of its
+        last ones, with an estimate of the number.
         """
         size = max(_LONG_TEXT // 4, 6 * count)
         while 2 * size < len(text):
             # Tokens near the cut may differ from the whole text's.
             end = self.encode(text[-size:], framed)[_CUT_MARGIN:]
             if len(end) > count:
-                return [*self.encode(text[:_CUT_MARGIN], framed)[:1], *end], False
+                estimate = (len(end) + _CUT_MARGIN) * len(text) // size
+                return [*self.encode(text[:_CUT_MARGIN], framed)[:1], *end], estimate
             size *= 2
-        return self.encode(text, framed), True
+        tokens = self.encode(text, framed)
+        return tokens, len(tokens)
 
     def bytes_of(self, token: int) -> bytes:
         """What a token adds in the middle of a text. Nothing, if the tokenizer lacks it."""

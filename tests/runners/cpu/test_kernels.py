@@ -32,7 +32,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tiny_folder, monkeypat
         Chunk(0, 0, (5,), (10**6,), ()),
         Chunk(0, 0, (5,), (0,), (Query(),) * 2),
         Chunk(0, 0, (5,), (0,), (Query(10**6),)),
-        Chunk(0, 0, (5,), (0,), (Query(banned=(10**6,)),)),
+        Chunk(0, 0, (5,), (0,), (Query(biases=((10**6, 1.0),)),)),
     ],
 )
 def test_a_step_out_of_bounds_raises(tiny_folder, chunk):

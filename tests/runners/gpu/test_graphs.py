@@ -108,5 +108,5 @@ def test_a_whole_step_reads_nothing_back_until_it_is_collected(monkeypatch):
     runner = GpuRunner(network, triton_operations(True), Capacity(152_064, 4096, 99), False)
     busy = Sampling(top_p=0.9, typical_p=0.9, frequency_penalty=1, logit_bias={5: 1})
     runner.open(0, Rules(3, 9, busy, alternatives=2), [1, 2, 3], [7])
-    runner.launch([Chunk(0, 3, (PENDING,), (7,), (Query(None, (4,), b"\xff"),))])
+    runner.launch([Chunk(0, 3, (PENDING,), (7,), (Query(None, ((4, -1.0),), b"\xff"),))])
     assert sum(tensor.numel() for tensor in downloads[0]) < 10

@@ -47,13 +47,12 @@ class Traffic(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
 def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(name, tmp_path):
     from causeway.runners.torch.slots import Slots
-    from causeway.runners.transformers.attention import PagedAttention
 
     llm, steps = LLM(architectures.build(tmp_path, name), runner="torch", speculate=False), []
     runner = llm._service.runner
     runner.model.to("meta")
     runner.device = torch.device("meta")
-    runner._forward.use(PagedAttention(16))
+    runner._forward.use(runner._forward.attention.resized(16))
     runner._slots = Slots(runner.capacity.sequences, 640, runner.device)
     launch = runner.launch
 

@@ -1,8 +1,10 @@
 """PyTorch's .bin files, read by torch, which is let run none of their code."""
 
+import importlib.metadata
 import importlib.util
 import zipfile
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,11 +38,24 @@ class _Mapped(ShardTensor):
             return np.array(rows.contiguous().view(torch.uint8).numpy()).view(RAW[self.dtype])
 
 
+def check_safe(path: Path) -> None:
+    """Refuse a pickle under a torch whose `weights_only` can still run code (CVE-2025-32434)."""
+    if not importlib.util.find_spec("torch"):
+        return
+    version = importlib.metadata.version("torch")
+    if tuple(map(int, version.split(".")[:2])) < (2, 6):
+        raise LoadError(
+            f"{path} is a pickle, which could run code under torch {version}: "
+            "save the model as safetensors, or upgrade torch to 2.6 or later"
+        )
+
+
 def _read_shard(shard: Shard) -> dict[str, ShardTensor]:
     import torch
 
     path = shard.path
     refuse_lfs_pointer(path)
+    check_safe(path)
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {

@@ -15,12 +15,13 @@ from causeway.jobs.typed import parquet, workbook
 # Each takes the path, the columns, the records, and the input if it is a Parquet file.
 Writer = Callable[[Path, Sequence[str], Iterable[dict[str, Any]], Path | None], None]
 WRITERS: dict[str, Writer] = {".parquet": parquet.write, ".xlsx": workbook.write}
-_LIBRARIES = {".parquet": "pyarrow", ".xlsx": "openpyxl"}
+_LIBRARIES = {".parquet": ["pyarrow"], ".xlsx": ["openpyxl", "ssf"]}
 
 
 def require_library(suffix: str) -> None:
-    if suffix in _LIBRARIES and not importlib.util.find_spec(_LIBRARIES[suffix]):
-        raise CausewayError(f"a {suffix} file needs {_LIBRARIES[suffix]}: {install_hint('tables')}")
+    for library in _LIBRARIES.get(suffix, ()):
+        if not importlib.util.find_spec(library):
+            raise CausewayError(f"a {suffix} file needs {library}: {install_hint('tables')}")
 
 
 def spool_of(output: Path) -> Path:

@@ -1,20 +1,19 @@
-"""Excel's .xlsx, through openpyxl."""
+"""Excel's .xlsx, through openpyxl. A cell is read as the sheet shows it, by SheetJS's rules."""
 
 import contextlib
 import datetime
-import logging
+import functools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import iterparse
 
-from causeway.base.errors import brief, first_line
-from causeway.jobs.rows import InputError, Row, as_text
-from causeway.jobs.tables import headers_among, name_columns, trimmed
-
-logger = logging.getLogger("causeway")
+from causeway.base.errors import first_line
+from causeway.jobs.rows import InputError, Row, Shown, as_text
+from causeway.jobs.tables import SAMPLE, Header
 
 MOST_ROWS = 2**20 - 1  # under the header
 _LONGEST_CELL = 32_767
@@ -23,11 +22,15 @@ _EXACT = 10**15  # Excel keeps 15 digits of a number
 _ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
 
-Grid = list[tuple[int, list[Any]]]  # the rows that are not empty, with their numbers
+_CUT = " [cut: the .rows.jsonl file has this text whole]"
+# Excel shows these two in the reader's own locale, so they are left as ISO dates.
+_PLAIN_FORMATS = ("General", "@", "mm-dd-yy", "m/d/yy h:mm")
+
+Grid = dict[int, dict[int, Any]]  # the cells that are not empty, by row and column
 
 
 def _grids(path: Path) -> dict[str, tuple[bool, Grid]]:
-    """Each sheet, and whether it is hidden. A formula is its saved result, or else its text."""
+    """Return each sheet's cells, and whether the sheet is hidden."""
     import openpyxl
 
     sheets = {}
@@ -41,24 +44,62 @@ def _grids(path: Path) -> dict[str, tuple[bool, Grid]]:
         for sheet, written in zip(results.worksheets, formulas.worksheets, strict=True):
             for one in (sheet, written):
                 one.reset_dimensions()  # some programs save wrong ones
-            rows = (
-                list(map(_value, *pair)) for pair in zip(sheet.rows, written.values, strict=True)
-            )
-            grid = [(line, cells) for line, row in enumerate(rows, 1) if (cells := trimmed(row))]
+            grid: Grid = {}
+            for line, pair in enumerate(zip(sheet.rows, written.values, strict=True), 1):
+                for column, (cell, source) in enumerate(zip(*pair, strict=True), 1):
+                    if source is not None and as_text(value := _value(cell, source)).strip():
+                        grid.setdefault(line, {})[column] = value
+            _fill_merged(sheet, grid)
             sheets[sheet.title] = (sheet.sheet_state != "visible", grid)
     return sheets
 
 
+def _fill_merged(sheet: Any, grid: Grid) -> None:
+    """Give a merged cell to each row that it covers. openpyxl's streaming mode does not."""
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            if element.tag.endswith("}mergeCell"):
+                column, top, _, bottom = range_boundaries(element.get("ref"))
+                for line in range(top + 1, bottom + 1) if column in grid.get(top, ()) else ():
+                    if line in grid:  # a row with nothing else in it is only part of a tall one
+                        grid[line][column] = grid[top][column]
+            element.clear()
+
+
+@functools.cache
+def _formatter() -> Any:
+    import ssf
+
+    return ssf.SSF(errors="raise", locale_support=False)
+
+
 def _value(cell: Any, written: Any) -> Any:
-    if cell.value is None and cell.data_type != "str":  # which marks a result of ""
-        return getattr(written, "text", written)
-    if isinstance(cell.value, str):
-        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), cell.value)
-    return cell.value
+    value = cell.value
+    if cell.data_type == "e":
+        shown = Shown(value)
+        shown.problem = f"is the error {value}: mend it in the workbook"
+    elif value is None and cell.data_type != "str":  # which marks a result of ""
+        shown = Shown(getattr(written, "text", written))
+        shown.problem = "is a formula with no result: open the workbook, and save it again"
+    elif isinstance(value, str):
+        return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value)
+    elif value is None or isinstance(value, bool) or cell.number_format in _PLAIN_FORMATS:
+        return value
+    else:
+        try:
+            shown = Shown(_formatter().format(cell.number_format, value).strip())
+        except Exception:  # the library raises nothing narrower
+            shown = Shown(as_text(value))
+            shown.problem = f"has the format {cell.number_format!r}, which is unknown: change it"
+        shown.value = value
+        shown.number_format = cell.number_format
+    return shown
 
 
-def read(path: Path, wanted: Sequence[str], sheet: str | None) -> list[Row]:
-    """The one sheet that has a wanted column, or the one that is named."""
+def read(path: Path, wanted: Header, sheet: str | None) -> list[Row]:
+    """Return the rows of the one sheet that has a wanted column, or of the one that is named."""
     try:
         sheets = _grids(path)
     except Exception as error:  # zipfile's, XML's and openpyxl's own
@@ -69,38 +110,40 @@ def read(path: Path, wanted: Sequence[str], sheet: str | None) -> list[Row]:
     if sheet is not None and sheet not in sheets:
         raise InputError(f"{path} has no sheet {sheet!r}: give --sheet one of {list(sheets)}")
     grids = {n: grid for n, (hidden, grid) in sheets.items() if n == sheet or not (sheet or hidden)}
-    texts = {n: [list(map(as_text, cells)) for _, cells in grid[:200]] for n, grid in grids.items()}
-    found = {n: max(headers_among(rows, wanted), default=None) for n, rows in texts.items()}
-    headers = {name: header[1] for name, header in found.items() if header}
+    tops = {name: min(grid, default=1) for name, grid in grids.items()}
+    texts = {
+        name: [[as_text(v) for v in grid.get(tops[name] + n, {}).values()] for n in range(SAMPLE)]
+        for name, grid in grids.items()
+    }
+    headers = {name: at for name, rows in texts.items() if (at := wanted.find(rows)) is not None}
     if len(headers) > 1:
         raise InputError(
             f"{path} has tables on the sheets {list(headers)}: choose one with --sheet"
         )
     if not headers:
-        widest = max((row for rows in texts.values() for row in rows[:20]), key=len, default=[])
-        raise InputError(
-            f"{path} has no column named {' or '.join(wanted)}; its first row is {brief(widest)}: "
-            "give it a header, or choose a column with --column"
-        )
+        raise wanted.missing(max(texts.values(), key=lambda rows: max(map(len, rows)), default=[]))
     ((name, above),) = headers.items()
-    return list(_rows(grids[name][above:], wanted, str(path)))
+    table = {line: cells for line, cells in grids[name].items() if line >= tops[name] + above}
+    return list(_rows(table, wanted))
 
 
-def _rows(grid: Grid, wanted: Sequence[str], name: str) -> Iterator[Row]:
-    margin = min(
-        next(n for n, cell in enumerate(cells) if as_text(cell).strip()) for _, cells in grid
-    )
-    (_, header), *body = ((line, cells[margin:]) for line, cells in grid)
-    width = max(len(cells) for _, cells in [(0, header), *body])
-    columns = name_columns([*map(as_text, header), *[""] * (width - len(header))], wanted, name)
+def _rows(grid: Grid, wanted: Header) -> Iterator[Row]:
+    (_, header), *body = grid.items()
+    places = sorted({column for cells in grid.values() for column in cells})
+    names = wanted.columns([as_text(header.get(n)) for n in range(places[0], places[-1] + 1)])
+    columns = {place: names[place - places[0]] for place in places}
     for line, cells in body:
         if cells != header:
-            yield Row(line, dict(zip(columns, cells + [None] * width, strict=False)))
+            yield Row(line, {name: cells.get(place) for place, name in columns.items()})
 
 
 def _cell(sheet: Any, value: Any) -> Any:
     from openpyxl.cell import WriteOnlyCell
 
+    if isinstance(value, Shown) and value.value is not None:
+        cell = WriteOnlyCell(sheet, value.value)
+        cell.number_format = value.number_format
+        return cell
     is_number = (
         isinstance(value, int | float | Decimal) and value == value and -_EXACT < value < _EXACT
     )
@@ -108,7 +151,9 @@ def _cell(sheet: Any, value: Any) -> Any:
     if value is None or is_number or (is_time and not getattr(value, "tzinfo", None)):
         return value
     text = _ILLEGAL.sub(lambda found: ascii(found[0])[1:-1], as_text(value))
-    cell = WriteOnlyCell(sheet, text[:_LONGEST_CELL])
+    if len(text) > _LONGEST_CELL:
+        text = text[: _LONGEST_CELL - len(_CUT)] + _CUT
+    cell = WriteOnlyCell(sheet, text)
     cell.data_type = "s"  # or one that opens with "=" would be a formula
     return cell
 
@@ -121,15 +166,6 @@ def write(
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()
     sheet.append([_cell(sheet, name) for name in columns])
-    cut = 0
     for record in records:
-        values = [record.get(name) for name in columns]
-        cut += sum(len(as_text(value)) > _LONGEST_CELL for value in values)
-        sheet.append([_cell(sheet, value) for value in values])
+        sheet.append([_cell(sheet, record.get(name)) for name in columns])
     book.save(path)
-    if cut:
-        logger.warning(
-            "%d cells were cut to Excel's %d characters: the .rows.jsonl file has them whole",
-            cut,
-            _LONGEST_CELL,
-        )

@@ -2,7 +2,7 @@
 
 from causeway.models.families.llama import Decoder
 from causeway.models.program import Program
-from causeway.models.rope import make_rope
+from causeway.models.rope import ORIGINAL, make_rope
 from causeway.models.settings import Settings
 
 
@@ -36,6 +36,7 @@ def gemma2(settings: Settings) -> Program:
 def gemma3(settings: Settings) -> Program:
     settings.assume(vocab_size=262_208, max_position_embeddings=131_072)
     settings.assume(rope_theta=1e6, rope_local_base_freq=1e4)
+    settings.require(ORIGINAL, None)  # transformers reads it for some spellings of RoPE only
     decoder = _gemma(settings, period=settings.size("sliding_window_pattern", 6))
     decoder.head_norms = True
     local = make_rope(settings.number("rope_local_base_freq"), None, decoder.shape)

@@ -93,7 +93,7 @@ class Decoder:
         if heads % shape.key_heads:
             raise LoadError("num_key_value_heads in config.json must divide num_attention_heads")
         scaling = settings.get("rope_scaling")
-        if scaling and "long_factor" in scaling and (original := settings.get(ORIGINAL)):
+        if scaling and (original := settings.get(ORIGINAL)):  # it overrules the scaling's own
             scaling = {**scaling, ORIGINAL: original}
         share = settings.number("partial_rotary_factor", 1)
         rope = make_rope(settings.number("rope_theta"), scaling, shape, share)
@@ -172,7 +172,8 @@ class Decoder:
             gate, up, down = (f"{at}.experts.{number}.{name}" for name in mixture.matrices)
             parts = dict.fromkeys((gate, up), self.shape.inner)
             widen = Linear(BRANCH, INNER, parts, activation=self.activation, gated=True)
-            experts.append((widen, Linear(INNER, BRANCH, {down: self.shape.width})))
+            narrow = Linear(INNER, BRANCH, {down: self.shape.width}, scale=self.branch_scale)
+            experts.append((widen, narrow))
         return Experts(norm, f"{at}.gate", experts, mixture.chosen, mixture.normalised)
 
     def _project_out(

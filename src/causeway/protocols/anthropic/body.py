@@ -30,6 +30,7 @@ class Body(Value):
     top_p: Number | None = Field(default=None, title="a number")
     top_k: Integer | None = Field(default=None, title="a whole number")
     seed: Integer | None = Field(default=None, title="a whole number")
+    cache_salt: str | None = Field(default=None, title="a string")
     tools: list[dict[str, Any]] = Field(default=[], title="a list of tools")
     tool_choice: dict[str, Any] = Field(default={}, title="an object")
     thinking: dict[str, Any] = Field(default={}, title="an object")
@@ -55,6 +56,7 @@ def chat_body(given: Json) -> Json:
         "top_p",
         "top_k",
         "seed",
+        "cache_salt",
     }
     return body.model_dump(include=shared) | {
         "messages": messages,
@@ -63,6 +65,7 @@ def chat_body(given: Json) -> Json:
         "tool_choice": _choice(body.tool_choice),
         "parallel_tool_calls": not body.tool_choice.get("disable_parallel_tool_use"),
         "chat_template_kwargs": {"enable_thinking": kind != "disabled"} if kind else None,
+        "thinking_token_budget": body.thinking.get("budget_tokens"),
         "reasoning_effort": body.output_config.get("effort"),
         "response_format": form,
     }
@@ -74,7 +77,7 @@ def _tool(tool: Json) -> Json:
             "tools that Anthropic runs or defines are not supported: give each an input_schema",
             "tools",
         )
-    described = {key: tool[key] for key in ("name", "description") if key in tool}
+    described = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
     return {"type": "function", "function": described | {"parameters": tool.get("input_schema")}}
 
 

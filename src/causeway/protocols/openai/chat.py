@@ -112,8 +112,11 @@ class ChatCall(Call):
         if tools.callable or (tools.offered and template.abilities(True).tools):
             variables["tools"] = tools.offered
         self._form = template.reply_format
-        markers = self._vocabulary.special_in(self._form.marks(calls=bool(tools.callable)))
         grammar = tools.grammar(request.parameters.constraint())
+        if not grammar and tools.strict:
+            self._form = replace(self._form, is_strict=True)
+            grammar = tools.strict_grammar(self._form)
+        markers = self._vocabulary.special_in(self._form.marks(calls=bool(tools.callable)))
         request = replace(request, grammar=grammar, markers=markers)
         self.request = request.overriding(chat_template_kwargs=variables)
         self._history = ascii(chat.messages) if tools.callable else ""

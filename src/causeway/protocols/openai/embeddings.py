@@ -7,17 +7,18 @@ from pydantic import Field
 
 from causeway.base.validation import validate
 from causeway.embedding import Embedding, embed
-from causeway.protocols.base import Context, Incoming, Whole
-from causeway.protocols.openai.bodies import adapter_named
+from causeway.protocols.base import Context, Incoming, Json, Whole, whole
+from causeway.protocols.limits import Limits
+from causeway.protocols.openai.bodies import adapter_named, without_inert
 from causeway.protocols.shapes import Prompts, Shape
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
+from causeway.service.view import ModelView
 
 
 class _Fields(Embedding):
     model: str | None = Field(default=None, title="a string")
     encoding_format: Literal["float", "base64"] = Field(default="float", title="float or base64")
-    user: str | None = Field(default=None, title="a string")
 
 
 class Body(_Fields):
@@ -36,13 +37,21 @@ class Reply(Shape):
 
 def embeddings(context: Context, incoming: Incoming) -> Exchange[Whole]:
     """The last hidden state, pooled as the checkpoint says, or else the last token's."""
-    body = dict(incoming.body)
+    return whole(exchange(incoming.body, context.model, context.limits))
+
+
+def exchange(given: Json, model: ModelView, limits: Limits | None = None) -> Exchange[Json]:
+    body = without_inert(given)
     texts, _ = parse_texts(body.pop("input", None), "input")
-    context.limits.check("the number of inputs", len(texts), "max_prompts")
+    if limits:
+        limits.check("the number of inputs", len(texts), "max_prompts")
+    if most := body.pop("truncate_prompt_tokens", None):  # vLLM's name, where -1 is the context
+        body.setdefault("truncate", model.prompter.context if most == -1 else most)
     fields = validate(_Fields, body, "parameter")
-    adapter = fields.adapter_id or adapter_named(fields.model, context.model)
-    asked = fields.model_copy(update={"adapter_id": adapter})
-    vectors, tokens = yield from embed(context.model, texts, asked)
+    adapter = fields.adapter_id or adapter_named(fields.model, model)
+    vectors, tokens = yield from embed(
+        model, texts, fields.model_copy(update={"adapter_id": adapter})
+    )
     as_text = fields.encoding_format == "base64"
     data = [
         {
@@ -53,5 +62,4 @@ def embeddings(context: Context, incoming: Incoming) -> Exchange[Whole]:
         for index, vector in enumerate(vectors)
     ]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    name = adapter or context.model.public_name
-    return Whole({"object": "list", "data": data, "model": name, "usage": usage})
+    return {"object": "list", "data": data, "model": adapter or model.public_name, "usage": usage}

@@ -18,6 +18,7 @@ from causeway.protocols.shapes import Shape
 from causeway.service.exchange import Exchange
 from causeway.service.generation import Generation
 from causeway.service.results import Completion, Delta, Token
+from causeway.text.prompts import Trim
 
 # Each kind of block's prefix for an id, and the name of its events.
 _KINDS = {
@@ -170,6 +171,7 @@ class _Response:
                 "input_tokens_details": {
                     "cached_tokens": done.cached_length,
                     "cache_write_tokens": 0,
+                    **({"trimmed_tokens": done.trimmed_tokens} if done.trimmed_tokens else {}),
                 },
                 "output_tokens": len(done.tokens),
                 "output_tokens_details": {"reasoning_tokens": _tokens_to_end_of(thoughts, done)},
@@ -189,9 +191,8 @@ def responses(context: Context, incoming: Incoming) -> Answer:
     """It keeps no state: send the whole conversation as `input`."""
     body, chat = read_body(incoming.body)
     call = ChatCall(chat, context.model)
-    call.request = replace(call.request, trim=body.truncation == "auto").overriding(
-        num_return_sequences=1
-    )
+    trim: Trim = "anything" if body.truncation == "auto" else "nothing"
+    call.request = replace(call.request, trim=trim).overriding(num_return_sequences=1)
     response = _Response(body, call)
     if call.streams:
         return Stream(call.request, response.events, response.wording, named=True)

@@ -66,7 +66,7 @@ def _tool(tool: Json) -> Json:
             f"only function tools are supported, got {brief(tool.get('type'))}: leave it out",
             "tools",
         )
-    keys = ("name", "description", "parameters")
+    keys = ("name", "description", "parameters", "strict")
     return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}
 
 

@@ -66,7 +66,6 @@ def load(plan: Plan) -> CpuRunner:
     packer = Packer(kernels, pool, options, earlier=plan.loaded)
     runner = _runner(model, packer, pool, cache, capacity)
     runner.resident = plan.resident(packer.packed)
-    model.weights.warn_of_unused()
     runner.description = (
         f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
         f"{' and '.join(sorted(packer.formats))} weights"
@@ -107,7 +106,10 @@ def _runner(
     assembled = Assembler(packer.kernels, model, packer).assemble(pool, cache)
     program = model.program
     capacity = replace(
-        capacity, vocabulary=program.shape.vocabulary, short_rope_length=program.short_rope_length
+        capacity,
+        vocabulary=program.shape.vocabulary,
+        short_rope_length=program.short_rope_length,
+        has_head=model.has_head,
     )
     return CpuRunner(packer.kernels, pool, assembled, capacity)
 

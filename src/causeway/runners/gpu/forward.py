@@ -35,6 +35,7 @@ class Network:
 
     def __init__(self, model: Model, loader: Loader) -> None:
         self.program = model.program
+        self.has_head = model.has_head
         self.device = loader.device
         self.dtype = loader.dtype
         self._operations = [(op, self._load(op, loader)) for op in self.program.operations]

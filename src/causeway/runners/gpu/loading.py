@@ -53,7 +53,6 @@ class _Loaded:
             raise UnsupportedError("the native runner fails its self-check on this GPU")
         loader = Loader(model, device, dtype, bits, plan.loaded)
         network = Network(model, loader)
-        model.weights.warn_of_unused()
         return cls(network, rung, loader.matrices)
 
     @property
@@ -68,6 +67,7 @@ class _Loaded:
             capacity,
             vocabulary=program.shape.vocabulary,
             short_rope_length=program.short_rope_length,
+            has_head=self.network.has_head,
         )
         return GpuRunner(self.network, self.operations, capacity, self.rung is Rung.GRAPHS)
 

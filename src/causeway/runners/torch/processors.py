@@ -72,8 +72,9 @@ class Processors:
         self._biases = list(biased.values())
         self._biased = upload.ints([list(biased), [len(tokens) for tokens, _ in self._biases]])
 
-        banned = [(n, token) for n, row in enumerate(rows) for token in _banned(row)]
-        self._banned = upload.ints(np.reshape(banned, (-1, 2)).T)
+        first = [(n, *bias) for n, row in enumerate(rows) for bias in _first_biases(row)]
+        self._first_places = upload.ints([[n for n, _, _ in first], [t for _, t, _ in first]])
+        self._first_biases = upload.floats([bias for _, _, bias in first])
 
         masks = {n: row.query.allowed for n, row in enumerate(rows) if row.query.allowed}
         words = -(-max(map(len, masks.values()), default=0) // 4)
@@ -84,15 +85,16 @@ class Processors:
 
     def apply(self, logits: torch.Tensor) -> None:
         """logits: [rows, vocabulary], changed in place."""
+        if self._first_biases.array.size:
+            rows, tokens = self._first_places.tensor
+            places = rows * logits.shape[1] + tokens
+            logits.view(-1).index_add_(0, places, self._first_biases.tensor)
         if self._penalties:
             self._penalties.apply(logits)
         if self._biases:
             tokens, values = (torch.cat(parts) for parts in zip(*self._biases, strict=True))
             rows, counts = self._biased.tensor
             logits[rows.repeat_interleave(counts, output_size=len(tokens)), tokens] += values
-        if self._banned.array.size:
-            rows, tokens = self._banned.tensor
-            logits.view(-1).index_fill_(0, rows * logits.shape[1] + tokens, -math.inf)
         if self._masked.array.size:
             bits = self._masks.tensor[..., None] >> torch.arange(32, device=logits.device) & 1
             bits = bits.flatten(1)
@@ -101,7 +103,8 @@ class Processors:
             logits[rows] = logits[rows].masked_fill(bits == 0, -math.inf)
 
 
-def _banned(row: Row) -> tuple[int, ...]:
+def _first_biases(row: Row) -> list[tuple[int, float]]:
+    """Return the biases that come before the penalties."""
     rules = row.rules
     too_soon = row.length - rules.prompt_length < rules.sampling.min_new_tokens
-    return (*row.query.banned, *rules.end_tokens) if too_soon else row.query.banned
+    return [*row.query.biases, *((token, -math.inf) for token in rules.end_tokens if too_soon)]

@@ -8,6 +8,7 @@ import torch
 
 from causeway.base.errors import LoadError, install_hint
 from causeway.checkpoint.adapter import Adapter, base_name
+from causeway.checkpoint.names import refuse_unused
 from causeway.runners.transformers.loading import explained
 from causeway.runners.transformers.renaming import under_own_names
 
@@ -86,8 +87,11 @@ class Adapters:
         known = peft.get_peft_model_state_dict(
             self._peft, adapter_name=name, save_embedding_layers=False
         )
-        if stray := [key for key in saved if "lora_" in key and key not in known]:
-            raise adapter.misfit(stray[0])
+        own = {base_name(key) for key in (*known, *model.state_dict())}
+        stray = [base_name(key) for key in saved if base_name(key) not in own]
+        if factors := [key for key in stray if "lora_" in key]:
+            raise adapter.misfit(factors[0])
+        refuse_unused(adapter.folder.name, stray)
 
 
 def _is_plain(name: str, layer: Any) -> bool:
@@ -119,8 +123,9 @@ def _check_leaves_base_alone(
         base_name(k).replace(".original_module.", "."): v for k, v in model.state_dict().items()
     }
     own = adapter.config.get("modules_to_save") or []
-    rewrites = str(adapter.config.get("init_lora_weights")).startswith(("pissa", "olora", "corda"))
-    rewrites |= adapter.least_vocabulary > len(model.get_input_embeddings().weight)
+    if setting := adapter.unshareable_setting():
+        raise _cannot_share(adapter, f"may change the base model itself, with {setting}")
+    rewrites = adapter.least_vocabulary > len(model.get_input_embeddings().weight)
     for key, tensor in saved.items():
         shared = base.get(base_name(key))
         copied = shared is not None and any(f"{module}." in key for module in own)
@@ -128,7 +133,11 @@ def _check_leaves_base_alone(
             shared is not None
             and (shared.shape != tensor.shape or not (copied or shared.equal(tensor.to(shared))))
         ):
-            raise LoadError(
-                f"the adapter {adapter.folder.name} changes the base model itself, at {key}, so it "
-                "cannot share it: load that adapter as the model, with no others"
-            )
+            raise _cannot_share(adapter, f"changes the base model itself, at {key}")
+
+
+def _cannot_share(adapter: Adapter, reason: str) -> LoadError:
+    return LoadError(
+        f"the adapter {adapter.folder.name} {reason}, so it cannot share it: "
+        "load that adapter as the model, with no others"
+    )

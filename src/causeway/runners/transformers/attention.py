@@ -1,8 +1,10 @@
 """Paged attention, which lets a ragged batch pass through transformers' code as a single row."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from transformers import AttentionInterface
 
 from causeway.base.errors import UnsupportedError
@@ -12,6 +14,7 @@ from causeway.runners.gpu.operations import TWINS, Operations
 from causeway.runners.torch.layout import Layout
 
 IMPLEMENTATION = "causeway"
+_WITH_MASKS = "causeway_with_masks"
 _BOOKKEEPING = {"position_ids", "cache_position"}  # tensors that attention is handed but ignores
 
 
@@ -27,9 +30,17 @@ class PagedAttention:
         self._pools: list[tuple[torch.Tensor, torch.Tensor]] = []  # each [slots, heads, size]
         self._layout: Layout | None = None
         self.layers_run = 0
+        # Each layer's, learnt from the masks of the first call. Making masks waits for the device.
+        self.windows: list[int | None] = []
+
+    @property
+    def implementation(self) -> str:
+        return IMPLEMENTATION if self.windows else _WITH_MASKS
 
     def resized(self, blocks: int) -> "PagedAttention":
-        return PagedAttention(blocks, self.run, self._per_key)
+        larger = PagedAttention(blocks, self.run, self._per_key)
+        larger.windows = self.windows
+        return larger
 
     def begin(self, layout: Layout) -> None:
         self._layout = layout
@@ -55,6 +66,9 @@ class PagedAttention:
         if self.layers_run == len(self._pools):
             keys, values = (x.new_empty(self._slots, *x.shape[1:]) for x in (key, value))
             self._pools.append((keys, values))
+        if self.layers_run == len(self.windows):
+            self.windows.append(window)
+        window = self.windows[self.layers_run]
         pools = self._pools[self.layers_run]
         self.shapes.add((query.shape[1], key.shape[1], key.shape[2], value.shape[2]))
         self.layers_run += 1
@@ -69,8 +83,21 @@ class PagedAttention:
         return self.run.tile_tokens(self._per_key)
 
 
-def _window(module: Any, arguments: dict[str, Any]) -> int | None:
-    """Some models tell attention their window. The others leave it to a mask, which we replace."""
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for the mask that a model asks transformers for."""
+
+    window: int | None
+
+
+def _mask(local_size: int | None = None, **_: Any) -> _Mask:
+    return _Mask(local_size)
+
+
+def _window(module: Any, mask: Any, arguments: dict[str, Any]) -> int | None:
+    """Return the window of the layer's mask. Transformers 4 makes none, so its config decides."""
+    if isinstance(mask, _Mask):
+        return mask.window
     window: int | None = arguments.get("sliding_window")
     config = getattr(module, "config", None)
     if "sliding_window" in arguments or not getattr(config, "use_sliding_window", True):
@@ -85,7 +112,7 @@ def _interface(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | None = None,
+    attention_mask: Any = None,
     **arguments: Any,
 ) -> tuple[torch.Tensor, None]:
     """The cache comes by way of the module, since some models pass no arguments down to here."""
@@ -95,10 +122,13 @@ def _interface(
     result = module.paged_attention.attend(
         *(x[0].transpose(0, 1) for x in (query, key, value)),
         arguments.get("scaling") or query.shape[-1] ** -0.5,
-        _window(module, arguments),
+        _window(module, attention_mask, arguments),
         arguments.get("softcap"),
     )
     return result[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _interface)
+AttentionInterface.register(_WITH_MASKS, _interface)
+if hasattr(transformers, "AttentionMaskInterface"):
+    transformers.AttentionMaskInterface.register(_WITH_MASKS, _mask)

@@ -11,7 +11,7 @@ from causeway.base.errors import UnsupportedError
 from causeway.runners.base import Chunk
 from causeway.runners.torch.layout import Layout
 from causeway.runners.torch.slots import Slots
-from causeway.runners.transformers.attention import IMPLEMENTATION, PagedAttention
+from causeway.runners.transformers.attention import PagedAttention
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -44,7 +44,7 @@ class Forward:
     def paged(self, layout: Layout) -> torch.Tensor:
         assert self.attention is not None
         self.attention.begin(layout)
-        with self._paging():
+        with self._paging(self.attention.implementation):
             logits, _ = self._call(
                 slice(None) if layout.outputs is None else layout.outputs,
                 input_ids=layout.tokens[None],
@@ -95,11 +95,11 @@ class Forward:
         return logits[rows] if self.hidden is None else logits, output
 
     @contextlib.contextmanager
-    def _paging(self) -> Iterator[None]:
+    def _paging(self, implementation: str) -> Iterator[None]:
         usual = [config._attn_implementation for config in self._configs]
         try:
             for config in self._configs:
-                config._attn_implementation_internal = IMPLEMENTATION
+                config._attn_implementation_internal = implementation
             yield
         finally:
             for config, name in zip(self._configs, usual, strict=True):

@@ -17,7 +17,7 @@ from causeway.checkpoint.config import context_length
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
 from causeway.checkpoint.formats.shards import ShardTensor, unchanged
-from causeway.checkpoint.names import LEFTOVERS
+from causeway.checkpoint.names import LEFTOVERS, refuse_unused
 from causeway.checkpoint.tensors import RAW
 from causeway.runners.base import BLOCK
 from causeway.runners.plan import Needs
@@ -27,6 +27,7 @@ from causeway.runners.torch.stored import from_stored
 _IS_V4 = transformers.__version__.startswith("4.")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 8192  # of a model that has no limit, such as Mamba or BLOOM
+_UNSTATED_KEY_WIDTHS = 32 * 1024
 
 
 @contextlib.contextmanager
@@ -109,6 +110,21 @@ def _without_weights(checkpoint: Checkpoint, config: Any, options: Options, devi
     return model
 
 
+def _key_widths(config: Any) -> int:
+    """Estimate the width of a token's keys over all layers. Loading measures it where it can."""
+
+    def width(layer: Any) -> int:
+        heads = layer.num_attention_heads
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        return int((getattr(layer, "num_key_value_heads", None) or heads) * size)
+
+    try:
+        layers = getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers
+        return max(1, sum(map(width, layers)))
+    except Exception:  # architectures spell their sizes in many ways, and this is only a guess
+        return _UNSTATED_KEY_WIDTHS
+
+
 def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Needs:
     """The memory that a model needs, from a copy of it that has no weights."""
     config = load_config(checkpoint, options)
@@ -118,13 +134,10 @@ def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Nee
     quantization = checkpoint.config.get("quantization_config")
     weight_size = (quantization.get("bits") or 4) / 8 if quantization else size
     weight_size = {"int8": 1, "int4": 0.5, None: weight_size}[options.quantize]
-    heads = getattr(text, "num_attention_heads", None) or 1
-    head_size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 1024) // heads
-    keys = (getattr(text, "num_key_value_heads", None) or heads) * head_size
     stated = next((getattr(text, key) for key in _CONTEXT_KEYS if getattr(text, key, 0)), 0)
     return Needs(
         int(model.num_parameters() * weight_size),
-        2 * getattr(text, "num_hidden_layers", 32) * keys * BLOCK * size,
+        2 * _key_widths(text) * BLOCK * size,
         context_length(checkpoint.config, stated)
         if stated > 0
         else options.max_context or _UNSTATED_CONTEXT,
@@ -190,4 +203,11 @@ def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
             f"{name} has no tensor {missing[0]} ({len(missing)} are missing): check that "
             "config.json belongs to these weights, and that they are of a causal language model"
         )
+    # Some versions of transformers also list the parts of a quantised weight, which they did read.
+    known = {key.removesuffix(".weight") for key in model.state_dict()}
+    is_quantized = getattr(model, "is_quantized", False)
+    unexpected = report["unexpected_keys"]
+    refuse_unused(
+        name, (k for k in unexpected if not (is_quantized and k.partition(".weight")[0] in known))
+    )
     return model.eval()

@@ -1,14 +1,17 @@
 """Offering tools to a model, and making it call one."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from causeway.base.errors import RequestError, must_be
 from causeway.text.grammars import LARGEST, Grammar, json_lark
 from causeway.text.messages import function_of
+from causeway.text.tools.splitter import ReplyFormat
+from causeway.text.tools.strict import text_with_calls
 
+_ANY = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -18,6 +21,12 @@ class Tools:
     callable: dict[str, Any]  # each one's parameters, by its name
     required: bool
     several: bool
+
+    @property
+    def strict(self) -> set[str]:
+        """The names of the callable tools whose arguments must fit their schemas."""
+        functions = (tool["function"] for tool in self.offered)
+        return {one["name"] for one in functions if one.get("strict")} & self.callable.keys()
 
     @classmethod
     def read(cls, tools: Sequence[Any], choice: Any, parallel: bool) -> "Tools":
@@ -46,20 +55,32 @@ class Tools:
             return otherwise
         return self._calls().or_else(otherwise) if otherwise else self._calls()
 
+    def strict_grammar(self, form: ReplyFormat) -> Grammar:
+        """Return the grammar of a reply that is free to call, or not to."""
+        strict = self.strict
+        schemas = [schema if name in strict else _ANY for name, schema in self.callable.items()]
+        lark = text_with_calls(form, list(self.callable), self.several)
+        return Grammar(lark, _argument_grammars(schemas), "tools", form.marks(calls=True))
+
     def _calls(self) -> Grammar:
         """A bare JSON list, which needs no special token."""
         heads = (f'{{"name": {json.dumps(name)}, "arguments": ' for name in self.callable)
         calls = " | ".join(f'{json.dumps(head)} @tool_{n} "}}"' for n, head in enumerate(heads))
         start = 'start: "[" call ' + ('(", " call)* ' if self.several else "") + '"]"'
-        parts = []
-        size = 0
-        for n, schema in enumerate(self.callable.values()):
-            if isinstance(schema, dict) and schema:
-                schema = {"type": "object", **schema}
-            parts.append((f"tool_{n}", json_lark(schema or _NO_ARGUMENTS, "tools")))
-            if (size := size + len(parts[-1][1])) > LARGEST:  # it will be refused
-                break
-        return Grammar(f"{start}\ncall: {calls}", tuple(parts), "tools")
+        parts = _argument_grammars(self.callable.values())
+        return Grammar(f"{start}\ncall: {calls}", parts, "tools")
+
+
+def _argument_grammars(schemas: Iterable[Any]) -> tuple[tuple[str, str], ...]:
+    parts = []
+    size = 0
+    for n, schema in enumerate(schemas):
+        if isinstance(schema, dict) and schema:
+            schema = {"type": "object", **schema}
+        parts.append((f"tool_{n}", json_lark(schema or _NO_ARGUMENTS, "tools")))
+        if (size := size + len(parts[-1][1])) > LARGEST:  # it will be refused
+            break
+    return tuple(parts)
 
 
 def _with_parameters(tool: Any, field: str) -> Any:

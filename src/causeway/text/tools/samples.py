@@ -56,10 +56,11 @@ def _write(call: str, before: str = "", between: str = "", after: str = "", tag:
     return before + between.join(calls) + after
 
 
+HERMES = _write("<tool_call>\n{object}\n</tool_call>")  # Qwen's too
 # Read after the template's own. A fine-tune may have learnt another, and some templates show none.
 USUAL = (
     _write("{object}"),  # Llama 3, and every call that a grammar forces
-    _write("<tool_call>{object}</tool_call>"),  # Hermes, Qwen
+    HERMES,
     _write(
         "<tool_call><function={name}>{tags}</function></tool_call>",
         tag="<parameter={key}>\n{value}\n</parameter>",

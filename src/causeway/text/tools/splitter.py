@@ -10,7 +10,7 @@ from causeway.text.stops import Cutter
 from causeway.text.tools import channels, samples
 from causeway.text.tools.arguments import Calls, ToolCall
 from causeway.text.tools.reader import Reader, Reading
-from causeway.text.tools.syntax import Syntax, learn
+from causeway.text.tools.syntax import Syntax, learn, with_json_arguments
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class ReplyFormat:
 
     thinking: Thinking | None = None
     sample: str | None = None  # the calls of `samples.py`
+    is_strict: bool = False  # calls come only in the one syntax that `strict.py` constrains
 
     @property
     def thoughts(self) -> list[Thinking]:
@@ -27,7 +28,10 @@ class ReplyFormat:
     @property
     def syntaxes(self) -> list[Syntax]:
         own = [self.sample] if self.sample and self.thinking != reasoning.CHANNELS else []
-        return list(filter(None, map(learn, [*own, *samples.USUAL])))
+        if not self.is_strict:
+            return list(filter(None, map(learn, [*own, *samples.USUAL])))
+        known = filter(None, map(learn, [*own, samples.HERMES]))
+        return [] if self.thinking == reasoning.CHANNELS else [with_json_arguments(next(known))]
 
     def marks(self, calls: bool) -> str:
         """A text with every token that must stay in a reply to be parsed, though it is special."""

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from causeway.text.tools.arguments import AsJson, AsKeywords, Calls, InTags, WithQuoteMark
@@ -34,6 +34,7 @@ class Syntax:
     arguments: Arguments
     between: Pattern
     tail: list[Pattern]  # a model may stop after any of these
+    frame: tuple[str, str]  # what stands before and after the arguments of a lone call
 
     def read(self, reader: Reader, calls: Calls) -> Reading[bool]:
         """Whether calls stand here. If not, the reader is left past what only looked like one."""
@@ -76,6 +77,22 @@ def learn(sample: str) -> Syntax | None:
         arguments,
         Pattern(middle[0] if middle else tail + head),
         [Pattern(unit) for unit in UNIT.findall(tail) if unit.strip()],
+        _frame(text) if isinstance(arguments, AsObjects) else (head, tail),
+    )
+
+
+def _frame(text: str) -> tuple[str, str]:
+    """Return the frame of a call that is a JSON object, which has its name inside it."""
+    first, *others = re.finditer(_JSON, text)
+    return text[: first.start()], text[(others or [first])[-1].end() :]
+
+
+def with_json_arguments(syntax: Syntax) -> Syntax:
+    """Return the syntax with each call in a frame of its own, around arguments in JSON."""
+    head, tail = syntax.frame
+    units = [Pattern(unit) for unit in UNIT.findall(tail) if unit.strip()]
+    return replace(
+        syntax, head=Pattern(head), arguments=AsJson(), between=Pattern(tail + head), tail=units
     )
 
 

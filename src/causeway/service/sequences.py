@@ -1,0 +1,98 @@
+"""Making the engine's sequences for a request, each with its listener, grammar and processors."""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from causeway.engine.sequence import Sequence
+from causeway.runners.base import Rules
+from causeway.service.decoding import Decoding
+from causeway.service.reply import Reply, TokenTable
+from causeway.service.request import Request
+from causeway.service.thinking import ThinkingBudget
+from causeway.text.detokenizer import Detokenizer
+from causeway.text.grammars import Grammar
+from causeway.text.guides import Compiler, Guide
+from causeway.text.prompts import Chat, Encoded, Prompter
+from causeway.text.reasoning import Thinking
+from causeway.text.stops import Cutter
+
+_PREDICTED_CHARACTERS = 2**17  # that guesses are taken from
+
+
+class SequenceMaker:
+    def __init__(self, prompter: Prompter, end_tokens: Collection[int]) -> None:
+        self._template = prompter.template
+        self._vocabulary = prompter.vocabulary
+        self._tokens = TokenTable(prompter.vocabulary)
+        # By the special tokens that its grammars may spell out.
+        self._compiler = functools.cache(
+            functools.partial(Compiler, prompter.vocabulary, prompter.table_size, end_tokens)
+        )
+
+    def make(
+        self,
+        request: Request,
+        decoding: Decoding,
+        grammar: Grammar | None,
+        prompts: Iterable[tuple[Encoded, Rules]],
+    ) -> Iterator[tuple[Reply, Sequence]]:
+        """Yield them prompt by prompt, and within a prompt sample by sample."""
+        p = decoding.parameters
+        vocabulary = self._vocabulary
+        markers: Collection[str] = request.markers or (self._spelt(grammar) if grammar else ())
+        if p.skip_special_tokens is False:
+            markers = vocabulary.special_texts
+        keeps_stop = p.include_stop_str_in_output
+        keeps_stop = request.keep_stop if keeps_stop is None else keeps_stop
+        predicted = p.predicted_text()[:_PREDICTED_CHARACTERS]
+        prediction = vocabulary.encode(predicted, framed=False) if predicted else []
+        group = object()
+        for index, (prompt, first) in enumerate(prompts):
+            is_chat = isinstance(request.prompts[index], Chat)
+            for sample in range(request.samples):
+                rules = replace(first, sample=first.sample + sample)
+                reply = Reply(
+                    index * request.samples + sample,
+                    prompt,
+                    rules,
+                    bool(p.return_full_text),
+                    Cutter(p.stop_sequences or (), request.strip, keeps_stop),
+                    self._tokens,
+                    Detokenizer(vocabulary, prompt.continues or bool(grammar), markers),
+                )
+                guide = self._guide(grammar, is_chat, prompt) if grammar else None
+                processors = list(decoding.processors(rules, bool(grammar)))
+                if p.thinking_token_budget is not None:
+                    processors.append(self._thinking_budget(p.thinking_token_budget, prompt))
+                sequence = Sequence(prompt.tokens, rules, reply, guide, processors, group)
+                sequence.prediction = prediction[: rules.max_new_tokens]
+                yield reply, sequence
+
+    def _spelt(self, grammar: Grammar) -> tuple[str, ...]:
+        """Return the special tokens that count as text under a grammar."""
+        thoughts = self._template.reply_format.thoughts
+        marks = "".join(one.start + one.end for one in thoughts)
+        return self._vocabulary.special_in(marks + grammar.marks)
+
+    def _opened_thought(self, prompt: Encoded) -> Thinking | None:
+        thoughts = self._template.reply_format.thoughts
+        return next((marks for marks in thoughts if marks.is_open(prompt.text)), None)
+
+    def _guide(self, grammar: Grammar, is_chat: bool, prompt: Encoded) -> Guide:
+        """Constrain a reasoning model's answer, and leave its thinking free."""
+        compiler = self._compiler(self._spelt(grammar))
+        thinking = self._template.reply_format.thinking
+        if opened := self._opened_thought(prompt):
+            grammar = grammar.after_thinking(opened, opened=True)
+        elif is_chat and thinking and not thinking.is_closed(prompt.text):
+            grammar = grammar.after_thinking(thinking, opened=False)
+        return compiler.guide(grammar)
+
+    def _thinking_budget(self, budget: int, prompt: Encoded) -> ThinkingBudget:
+        opened = self._opened_thought(prompt)
+        marks = opened or self._template.reply_format.thoughts[0]
+        closing = self._vocabulary.encode_continuation(marks.end)
+        return ThinkingBudget(
+            self._vocabulary, marks, closing, budget, len(prompt.tokens), bool(opened)
+        )
