@@ -52,7 +52,7 @@ class Card:
 
     def limit(self, model: Path, row: Row) -> float:
         program = describe(json.loads((model / "config.json").read_text()))
-        table = program.shape.vocabulary * program.shape.width
+        table = program.vocabulary * program.output.width
         multiplied = program.count_weights() - (0 if program.tied else table)
         if row.new_tokens == 1:
             return self.peak / (2 * (multiplied - table))

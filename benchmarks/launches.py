@@ -86,11 +86,8 @@ def tally_step(network: Network, run: Operations, pieces: list[tuple[int, int]])
     for slot, (start, count) in enumerate(pieces):
         blocks = (0,) * (blocks_for(start + count) - start // BLOCK)
         chunks.append(Chunk(slot, start, (0,) * count, blocks, (Query(),)))
-    shape = network.program.shape
     slots = Slots(len(pieces), max(map(sum, pieces)), META)
-    staged = StagedLayout(
-        slots, chunks, upload := Upload(), run.tile_tokens(shape.heads // shape.key_heads)
-    )
+    staged = StagedLayout(slots, chunks, upload := Upload(), network.tile_tokens(run))
     upload.send(META)
     layout = staged.arrive()
     with contextlib.ExitStack() as stack:

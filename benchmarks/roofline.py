@@ -34,11 +34,10 @@ class Roofline:
         if row.editing or row.quantize or program.has_experts:
             return None
         needs = plan(checkpoint, Options()).needs
-        shape = program.shape
         weights = program.count_weights()
-        table = shape.vocabulary * shape.width
+        table = program.vocabulary * program.output.width
         layers = weights - table * (1 if program.tied else 2)
-        per_position = 4 * shape.layers * shape.heads * shape.head_size
+        per_position = 4 * sum(op.heads * op.head_size for op in program.attention)
         if row.new_tokens == 1:
             return self.peak / (2 * layers + per_position * row.prompt / 2)
         context = row.prompt + row.new_tokens / 2

@@ -61,8 +61,8 @@ class BundleReader {
   using Input = std::conditional_t<std::is_same_v<Layout, Paired>, Bf16, float>;
 
  public:
-  BundleReader(const AttentionLayer& layer, const Cache& cache, const Bundle& bundle)
-      : layer_(layer), cache_(cache), bundle_(bundle), group_(layer.heads / cache.heads) {}
+  BundleReader(const AttentionLayer& layer, const Bundle& bundle)
+      : layer_(layer), cache_(*layer.cache), bundle_(bundle), group_(layer.heads / cache_.heads) {}
 
   void gather_queries(Rows qkv) {
     for (int query = 0; query < bundle_.count; ++query) {
@@ -103,13 +103,9 @@ class BundleReader {
     return bundle_.tokens->chunk->blocks[std::min(block, (bundle_.end - 1) / kBlock)];
   }
 
-  auto* keys(int block) const {
-    return cache_.keys<Layout>(layer_.layer, block_id(block), bundle_.key_head);
-  }
+  auto* keys(int block) const { return cache_.keys<Layout>(block_id(block), bundle_.key_head); }
 
-  auto* values(int block) const {
-    return cache_.values<Layout>(layer_.layer, block_id(block), bundle_.key_head);
-  }
+  auto* values(int block) const { return cache_.values<Layout>(block_id(block), bundle_.key_head); }
 
   // Pages are fetched in the order that they lie in, half a span ahead: a half page for each half
   // page that is used. That has a span's values in by the time that its keys are done with.
@@ -212,11 +208,11 @@ std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
 
 void Attender::run(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out) {
   write_cache(layer, tokens, qkv);
-  cache_.with_layout([&]<class Layout>() { attend<Layout>(layer, tokens, qkv, out); });
+  layer.cache->with_layout([&]<class Layout>() { attend<Layout>(layer, tokens, qkv, out); });
 }
 
 void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv) {
-  const int size = cache_.head_size;
+  const int size = layer.cache->head_size;
   std::atomic<bool> finite = true;
   pool_.for_rows(tokens.size(), [&](int row, int) {
     auto prepare = [&](float* x, int heads, const std::optional<Norm>& norm) {
@@ -224,12 +220,12 @@ void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> t
       for (int i = 0; layer.rope && i < heads * size; i += size) layer.rope->rotate(row, x + i);
     };
     prepare(qkv[row], layer.heads, layer.query_norm);
-    prepare(qkv[row] + layer.heads * size, cache_.heads, layer.key_norm);
+    prepare(qkv[row] + layer.heads * size, layer.cache->heads, layer.key_norm);
     const Token& token = tokens[row];
-    for (int head = 0; head < cache_.heads; ++head) {
+    for (int head = 0; head < layer.cache->heads; ++head) {
       const float* key = qkv[row] + (layer.heads + head) * size;
-      if (!cache_.put(layer.layer, token.chunk->blocks[token.position / kBlock], head,
-                      token.position % kBlock, key, key + cache_.heads * size))
+      if (!layer.cache->put(token.chunk->blocks[token.position / kBlock], head,
+                            token.position % kBlock, key, key + layer.cache->heads * size))
         finite = false;
     }
   });
@@ -240,8 +236,8 @@ void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> t
 template <class Layout>
 void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv,
                       Rows out) {
-  const std::vector<Bundle> bundles = make_bundles(layer, cache_.heads, tokens);
-  const int width = round_up(cache_.head_size, kPanel);
+  const std::vector<Bundle> bundles = make_bundles(layer, layer.cache->heads, tokens);
+  const int width = round_up(layer.cache->head_size, kPanel);
   const size_t stride = Partial::stride(width);
   float* space = nullptr;
   auto partial = [&](size_t index) {
@@ -254,7 +250,7 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens
     space = partials_.reserve<float>(2 * pool_.threads() * kBundle * stride);
     pool_.run(bundles.size(), [&](int index, int thread) {
       const Bundle& bundle = bundles[index];
-      BundleReader<Layout> reader(layer, cache_, bundle);
+      BundleReader<Layout> reader(layer, bundle);
       reader.gather_queries(qkv);
       const Partial total = partial(2 * thread), next = partial(2 * thread + 1);
       reader.read_span(first_span(bundle), total);
@@ -279,7 +275,7 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens
     }
     space = partials_.reserve<float>(tasks.size() * kBundle * stride);
     pool_.run(tasks.size(), [&](int index, int) {
-      BundleReader<Layout> reader(layer, cache_, *tasks[index].first);
+      BundleReader<Layout> reader(layer, *tasks[index].first);
       reader.gather_queries(qkv);
       reader.read_span(tasks[index].second, partial(index));
     });
@@ -290,7 +286,7 @@ void Attender::attend(const AttentionLayer& layer, std::span<const Token> tokens
       for (int span = first_span(bundle) + 1; span < end_span(bundle); ++span) {
         total.merge(partial(++index), bundle.count);
       }
-      BundleReader<Layout>(layer, cache_, bundle).write(total, out);
+      BundleReader<Layout>(layer, bundle).write(total, out);
     });
   }
 }

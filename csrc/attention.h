@@ -13,7 +13,7 @@
 namespace causeway {
 
 struct AttentionLayer {
-  int layer;
+  std::shared_ptr<Cache> cache;
   int heads;  // of queries; the cache knows how many keys and values have
   float scale;
   int window;  // how many positions a token sees, itself included; 0 for all
@@ -24,7 +24,7 @@ struct AttentionLayer {
 
 class Attender {
  public:
-  Attender(Pool& pool, Cache& cache) : pool_(pool), cache_(cache) {}
+  explicit Attender(Pool& pool) : pool_(pool) {}
 
   // qkv: [tokens, queries then keys then values], changed in place. out: [tokens, heads *
   // head_size]. Every key is stored before any is read, so a chunk may use blocks that another is
@@ -38,7 +38,6 @@ class Attender {
   void attend(const AttentionLayer& layer, std::span<const Token> tokens, Rows qkv, Rows out);
 
   Pool& pool_;
-  Cache& cache_;
   Scratch partials_;
 };
 

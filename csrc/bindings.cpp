@@ -37,7 +37,7 @@ void make_sequence(Sequence* place, nb::handle rules, std::vector<int> tokens,
   sequence.blocks = std::move(blocks);
   read(rules, "prompt_length", sequence.prompt_length);
   read(rules, "adapter", sequence.adapter);
-  read(rules, "long_rope", sequence.long_rope);
+  read(rules, "is_long", sequence.long_rope);
   sequence.alternatives = nb::cast<std::optional<int>>(rules.attr("alternatives")).value_or(-1);
 
   Sampling& sampling = sequence.sampling;
@@ -187,24 +187,26 @@ void bind_operations(nb::module_& m) {
       .value("GELU", Activation::kGelu)
       .value("RELU", Activation::kRelu);
   nb::class_<Embed>(m, "Embed")
-      .def(nb::init<Register, Table, float, bool>(), "target"_a, "table"_a, "scale"_a,
-           "by_position"_a);
+      .def(nb::init<Register, Table, float, bool, bool>(), "target"_a, "table"_a, "scale"_a,
+           "by_position"_a, "accumulate"_a);
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<Register, Register, Table, std::vector<float>, MaybeNorm, Activation, bool,
                     float, float, bool, std::map<int, LowRank>>(),
            "source"_a, "target"_a, "weight"_a, "bias"_a, "norm"_a.none(), "activation"_a, "gated"_a,
            "cap"_a, "scale"_a, "accumulate"_a, "adapters"_a);
   nb::class_<AttentionLayer>(m, "AttentionLayer")
-      .def(nb::init<int, int, float, int, float, std::shared_ptr<Rope>, MaybeNorm, MaybeNorm>(),
-           "layer"_a, "heads"_a, "scale"_a, "window"_a, "cap"_a, "rope"_a.none(),
+      .def(nb::init<std::shared_ptr<Cache>, int, float, int, float, std::shared_ptr<Rope>,
+                    MaybeNorm, MaybeNorm>(),
+           "cache"_a, "heads"_a, "scale"_a, "window"_a, "cap"_a, "rope"_a.none(),
            "query_norm"_a.none(), "key_norm"_a.none());
   nb::class_<Attend>(m, "Attend")
       .def(nb::init<Register, Register, AttentionLayer>(), "source"_a, "target"_a, "layer"_a);
   nb::class_<AddNorm>(m, "AddNorm")
       .def(nb::init<Register, Register, Norm>(), "source"_a, "target"_a, "norm"_a);
   nb::class_<Experts>(m, "Experts")
-      .def(nb::init<Register, Norm, Table, std::vector<std::pair<Linear, Linear>>, int, bool>(),
-           "hidden"_a, "norm"_a, "router"_a, "experts"_a, "chosen"_a, "normalised"_a);
+      .def(nb::init<Register, Register, Norm, Table, std::vector<std::pair<Linear, Linear>>, int,
+                    bool>(),
+           "source"_a, "target"_a, "norm"_a, "router"_a, "experts"_a, "chosen"_a, "normalised"_a);
   nb::class_<KeepOutputs>(m, "KeepOutputs").def(nb::init<std::vector<Register>>(), "registers"_a);
 }
 
@@ -226,14 +228,11 @@ void bind(nb::module_& m) {
   bind_weights(m);
   bind_operations(m);
   nb::class_<Cache>(m, "Cache")
-      .def(nb::init<int, int, int, int, bool>(), "layers"_a, "blocks"_a, "heads"_a, "head_size"_a,
-           "exact"_a)
-      .def_static("block_bytes", &Cache::block_bytes, "layers"_a, "heads"_a, "head_size"_a,
-                  "exact"_a);
+      .def(nb::init<int, int, int, bool>(), "blocks"_a, "heads"_a, "head_size"_a, "exact"_a);
   nb::class_<Model>(m, "Model")
-      .def(nb::init<std::shared_ptr<Pool>, std::shared_ptr<Cache>, std::vector<int>,
-                    std::vector<Operation>, Linear>(),
-           "pool"_a, "cache"_a, "widths"_a, "operations"_a, "head"_a)
+      .def(nb::init<std::shared_ptr<Pool>, bool, std::vector<int>, std::vector<Operation>, Register,
+                    Norm, std::optional<Linear>>(),
+           "pool"_a, "exact"_a, "widths"_a, "operations"_a, "output"_a, "norm"_a, "head"_a.none())
       .def("forward", &forward, "sequences"_a, "chunks"_a)
       .def("hidden", [](const Model& model, int output) { return to_bytes(model.hidden(output)); })
       .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);

@@ -12,28 +12,24 @@ namespace causeway {
 constexpr int kBlock = kPanel;  // tokens in a block
 constexpr int kMaxHeadSize = 256;
 
-// Each layer, block and head has a page, laid out so that attention is two ordinary products:
+// One attention layer's cache. Each block and head has a page, laid out so that attention is two
+// ordinary products:
 //
 //   | keys: one panel, a column per token | values: a panel per 32 dimensions, an input per token |
 //
-// Pages go [layers, runs, heads, kRunBlocks]. A head's consecutive blocks are then one stream,
+// Pages go [runs, heads, kRunBlocks]. A head's consecutive blocks are then one stream,
 // which the hardware prefetches twice as fast as software can, and little memory is touched before
 // it is used.
 //
 // Only finite numbers are stored. A stale entry, given no weight, then adds exactly nothing.
 class Cache {
  public:
-  Cache(int layers, int blocks, int heads, int head_size, bool exact)
-      : layers(layers),
-        blocks(blocks),
+  Cache(int blocks, int heads, int head_size, bool exact)
+      : blocks(blocks),
         heads(heads),
         head_size(head_size),
         exact(exact),
-        pages_(round_up(blocks, kRunBlocks) * block_bytes(layers, heads, head_size, exact)) {}
-
-  static size_t block_bytes(int layers, int heads, int head_size, bool exact) {
-    return size_t(layers) * heads * 2 * half_page(head_size) * (exact ? 4 : 2);
-  }
+        pages_(round_up(blocks, kRunBlocks) * 2 * half_page(head_size) * heads * (exact ? 4 : 2)) {}
 
   // Calls visit<Layout>() with the layout of its panels.
   template <class Visit>
@@ -43,24 +39,23 @@ class Cache {
   }
 
   template <class Layout>
-  auto* keys(int layer, int block, int head) const {
-    size_t run = size_t(layer) * ceil_div(blocks, kRunBlocks) + block / kRunBlocks;
+  auto* keys(int block, int head) const {
+    size_t run = block / kRunBlocks;
     size_t page = (run * heads + head) * kRunBlocks + block % kRunBlocks;
     return reinterpret_cast<typename Layout::Element*>(pages_.data()) +
            page * 2 * half_page(head_size);
   }
 
   template <class Layout>
-  auto* values(int layer, int block, int head) const {
-    return keys<Layout>(layer, block, head) + half_page(head_size);
+  auto* values(int block, int head) const {
+    return keys<Layout>(block, head) + half_page(head_size);
   }
 
   // Returns whether they were finite. `key` and `value` may be read up to a vector past their ends.
-  bool put(int layer, int block, int head, int token, const float* key, const float* value) {
+  bool put(int block, int head, int token, const float* key, const float* value) {
     with_layout([&]<class Layout>() {
-      scatter(key, keys<Layout>(layer, block, head),
-              [&](int d) { return Layout::index(d, token); });
-      scatter(value, values<Layout>(layer, block, head), [&](int d) {
+      scatter(key, keys<Layout>(block, head), [&](int d) { return Layout::index(d, token); });
+      scatter(value, values<Layout>(block, head), [&](int d) {
         return d / kPanel * kPanel * kBlock + Layout::index(token, d % kPanel);
       });
     });
@@ -71,7 +66,7 @@ class Cache {
     return sum(faults) == 0;
   }
 
-  const int layers, blocks, heads, head_size;
+  const int blocks, heads, head_size;
   const bool exact;
 
  private:

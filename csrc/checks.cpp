@@ -44,7 +44,8 @@ void Model::check(const Operation& operation) const {
             "a norm does not fit its input");
   }
   if (const auto* op = std::get_if<Experts>(&operation)) {
-    const int width = widths_.at(op->hidden), count = op->experts.size();
+    const int width = widths_.at(op->source), count = op->experts.size();
+    require(widths_.at(op->target) == width, "experts do not fit their output");
     require(
         fits(op->norm, width) && op->router->inputs() == width && op->router->outputs() == count,
         "a router does not fit its experts");
@@ -60,16 +61,15 @@ void Model::check(const Operation& operation) const {
   }
   if (const auto* op = std::get_if<Attend>(&operation)) {
     const AttentionLayer& layer = op->layer;
-    const int size = cache_->head_size;
-    require(layer.layer >= 0 && layer.layer < cache_->layers, "the cache has no such layer");
+    const int size = layer.cache->head_size, key_heads = layer.cache->heads;
     require(size <= kMaxHeadSize && layer.window >= 0, "heads are too large");
-    require(layer.heads > 0 && layer.heads % cache_->heads == 0, "heads do not form equal groups");
-    require(widths_.at(op->source) == (layer.heads + 2 * cache_->heads) * size &&
+    require(layer.heads > 0 && layer.heads % key_heads == 0, "heads do not form equal groups");
+    require(widths_.at(op->source) == (layer.heads + 2 * key_heads) * size &&
                 widths_.at(op->target) == layer.heads * size,
             "attention does not fit its registers");
     require(!layer.rope || 2 * layer.rope->pairs() <= size, "RoPE is wider than a head");
     require((fits(layer.query_norm, size) || fits(layer.query_norm, layer.heads * size)) &&
-                (fits(layer.key_norm, size) || fits(layer.key_norm, cache_->heads * size)),
+                (fits(layer.key_norm, size) || fits(layer.key_norm, key_heads * size)),
             "a norm does not fit its heads");
     const Operation* begin = operations_.data();
     require(
@@ -87,8 +87,11 @@ void Model::check(const Chunk& chunk) const {
   require(count > 0 && chunk.start >= 0, "a chunk is empty");
   require(chunk.outputs >= 0 && chunk.outputs <= count, "a chunk has more outputs than tokens");
   require(end <= std::ssize(chunk.blocks) * kBlock, "a chunk has too few blocks");
-  for (int block : chunk.blocks) require(block >= 0 && block < cache_->blocks, "no such block");
+  const auto [lowest, highest] = std::ranges::minmax(chunk.blocks);
   for (const Operation& operation : operations_) {
+    if (const auto* attend = std::get_if<Attend>(&operation)) {
+      require(lowest >= 0 && highest < attend->layer.cache->blocks, "no such block");
+    }
     const auto* embed = std::get_if<Embed>(&operation);
     if (!embed) continue;
     const int size = embed->table->outputs();

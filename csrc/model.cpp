@@ -15,18 +15,22 @@ Rows reserve_rows(Scratch& scratch, size_t rows, int width) {
 
 }  // namespace
 
-Model::Model(std::shared_ptr<Pool> pool, std::shared_ptr<Cache> cache, std::vector<int> widths,
-             std::vector<Operation> operations, Linear head)
+Model::Model(std::shared_ptr<Pool> pool, bool exact, std::vector<int> widths,
+             std::vector<Operation> operations, Register output, Norm norm,
+             std::optional<Linear> head)
     : pool_(std::move(pool)),
-      cache_(std::move(cache)),
       widths_(std::move(widths)),
       operations_(std::move(operations)),
+      output_(output),
+      norm_(std::move(norm)),
       head_(std::move(head)),
-      multiplier_(*pool_, cache_->exact),
-      attender_(*pool_, *cache_),
+      multiplier_(*pool_, exact),
+      attender_(*pool_),
       registers_(widths_.size()),
       register_space_(widths_.size()) {
-  check(head_, true);
+  if (norm_.width() != widths_.at(output_))
+    throw std::invalid_argument("the last norm does not fit");
+  if (head_) check(*head_, true);
   for (const Operation& operation : operations_) {
     check(operation);
     const auto* attend = std::get_if<Attend>(&operation);
@@ -55,11 +59,11 @@ void Model::forward(std::vector<Chunk> chunks) {
 }
 
 Rows Model::logits(int first, int count) {
-  if (first < 0 || count < 1 || first + count > std::ssize(tokens_)) {
+  if (!head_ || first < 0 || count < 1 || first + count > std::ssize(tokens_)) {
     throw std::out_of_range("the last step has no such outputs");
   }
-  Rows logits = reserve_rows(logits_, count, vocabulary());
-  project(head_, std::span(tokens_).subspan(first, count), registers_[head_.source].from(first),
+  Rows logits = reserve_rows(logits_, count, head_->weight->outputs());
+  project(*head_, std::span(tokens_).subspan(first, count), registers_[head_->source].from(first),
           logits);
   return logits;
 }
@@ -68,20 +72,18 @@ std::vector<float> Model::hidden(int output) const {
   if (output < 0 || output >= std::ssize(tokens_)) {
     throw std::out_of_range("the last step has no such output");
   }
-  const float* row = registers_[head_.source][output];
-  std::vector<float> state(row, row + widths_[head_.source]);
-  if (head_.norm) head_.norm->apply(row, state.data());
+  std::vector<float> state(norm_.width());
+  norm_.apply(registers_[output_][output], state.data());
   return state;
 }
 
-// A token's embedding starts a register; a position's is added to it.
 void Model::run(const Embed& op) {
   const int width = op.table->inputs();
   Rows lines = reserve_rows(lines_, pool_->threads(), width);
   pool_->for_rows(tokens_.size(), [&](int row, int thread) {
     float *line = lines[thread], *to = registers_[op.target][row];
     op.table->copy_row(op.by_position ? tokens_[row].position : tokens_[row].id, line);
-    for (int i = 0; i < width; ++i) to[i] = line[i] * op.scale + (op.by_position ? to[i] : 0);
+    for (int i = 0; i < width; ++i) to[i] = line[i] * op.scale + (op.accumulate ? to[i] : 0);
   });
 }
 
@@ -94,10 +96,11 @@ void Model::run(const Attend& op) {
 }
 
 void Model::run(const AddNorm& op) {
-  pool_->for_rows(tokens_.size(), [&](int row, int) {
-    float *from = registers_[op.source][row], *to = registers_[op.target][row];
-    op.norm.apply(from, from);
-    for (int i = 0; i < op.norm.width(); ++i) to[i] += from[i];
+  Rows lines = reserve_rows(lines_, pool_->threads(), op.norm.width());
+  pool_->for_rows(tokens_.size(), [&](int row, int thread) {
+    float *line = lines[thread], *to = registers_[op.target][row];
+    op.norm.apply(registers_[op.source][row], line);
+    for (int i = 0; i < op.norm.width(); ++i) to[i] += line[i];
   });
 }
 
@@ -105,8 +108,9 @@ void Model::run(const AddNorm& op) {
 // the order of their numbers, so its sum does not depend on the batch.
 void Model::run(const Experts& op) {
   const int width = op.norm.width();
-  const Rows hidden = registers_[op.hidden], normed = reserve_rows(normed_, tokens_.size(), width);
-  pool_->for_rows(tokens_.size(), [&](int row, int) { op.norm.apply(hidden[row], normed[row]); });
+  const Rows source = registers_[op.source], target = registers_[op.target],
+             normed = reserve_rows(normed_, tokens_.size(), width);
+  pool_->for_rows(tokens_.size(), [&](int row, int) { op.norm.apply(source[row], normed[row]); });
   route(op, normed);
   for (size_t expert = 0; expert < routes_.size(); ++expert) {
     const auto& routes = routes_[expert];
@@ -120,7 +124,7 @@ void Model::run(const Experts& op) {
     project(narrow, rows, inner, y);
     pool_->for_rows(rows.size(), [&](int at, int) {
       const auto [row, weight] = routes[at];
-      for (int i = 0; i < width; ++i) hidden[row][i] += weight * y[at][i];
+      for (int i = 0; i < width; ++i) target[row][i] += weight * y[at][i];
     });
   }
 }

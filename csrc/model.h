@@ -12,12 +12,12 @@ namespace causeway {
 // A register is an activation: [rows of the batch, its width] floats.
 using Register = int;
 
-// target += scale * table[token or position]
+// target (+)= scale * table[token or position]
 struct Embed {
   Register target;
   std::shared_ptr<Matrix> table;
   float scale;
-  bool by_position;
+  bool by_position, accumulate;
 };
 
 // An adapter's change to a matrix: up · down, with its scale folded in.
@@ -47,9 +47,9 @@ struct AddNorm {
   Norm norm;
 };
 
-// hidden += Σ weight · expert(norm(hidden)), over the experts that the router scores highest.
+// target += Σ weight · expert(norm(source)), over the experts that the router scores highest.
 struct Experts {
-  Register hidden;
+  Register source, target;
   Norm norm;
   std::shared_ptr<Matrix> router;
   std::vector<std::pair<Linear, Linear>> experts;  // the first's target is the second's source
@@ -66,19 +66,18 @@ using Operation = std::variant<Embed, Linear, Attend, AddNorm, Experts, KeepOutp
 
 class Model {
  public:
-  // `operations` leave in the head's source register one row for each output of the batch.
-  Model(std::shared_ptr<Pool> pool, std::shared_ptr<Cache> cache, std::vector<int> widths,
-        std::vector<Operation> operations, Linear head);
+  // `operations` leave in `output` one row for each output of the batch. Unless `exact`, products
+  // may round their inputs.
+  Model(std::shared_ptr<Pool> pool, bool exact, std::vector<int> widths,
+        std::vector<Operation> operations, Register output, Norm norm, std::optional<Linear> head);
 
   void forward(std::vector<Chunk> chunks);
 
   // Logits for some outputs of the last forward step; valid until the next call.
   Rows logits(int first, int count);
 
-  // What the head multiplies for one of those outputs: its row, after the last norm.
+  // The last hidden state of one of those outputs: its row, after the last norm.
   std::vector<float> hidden(int output) const;
-
-  int vocabulary() const { return head_.weight->outputs(); }
 
  private:
   void check(const Linear& op, bool is_head) const;
@@ -96,10 +95,11 @@ class Model {
   Rows adapt(const Linear& op, std::span<const Token> tokens, Rows x);
 
   std::shared_ptr<Pool> pool_;
-  std::shared_ptr<Cache> cache_;
   std::vector<int> widths_;
   std::vector<Operation> operations_;
-  Linear head_;
+  Register output_;
+  Norm norm_;
+  std::optional<Linear> head_;
   std::vector<Rope*> ropes_;
   Multiplier multiplier_;
   Attender attender_;

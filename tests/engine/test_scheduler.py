@@ -79,7 +79,7 @@ def add(engine, prompt, new_tokens, group=None, **rules):
 def drain(engine):
     while engine.busy:
         engine.step()
-    assert engine.scheduler.blocks.free == engine.scheduler.blocks.size
+    assert engine.scheduler.memory.free_blocks == engine.scheduler.memory.blocks
     assert not engine.runner.tables
 
 
@@ -247,5 +247,5 @@ def test_cancelling_frees_blocks_at_once():
     for sequence in (waiting, running, running):
         engine.end(sequence, Ending.CANCELLED)
     assert not engine.busy
-    assert engine.scheduler.blocks.free == 4
+    assert engine.scheduler.memory.free_blocks == 4
     assert running.listener.endings == waiting.listener.endings == 1

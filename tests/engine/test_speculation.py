@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from causeway import LLM
-from causeway.engine.proposers.lookup import NgramIndex
+from causeway.engine.proposers.lookup import Repetition
 from tests.support import SMOLLM2, watch_steps
 
 TEXT = "The ferry leaves the north pier at seven, and returns before the tide turns at noon."
@@ -52,7 +52,7 @@ def test_guesses_stop_at_the_limit_and_at_an_end_token(scripted):
 
 def test_it_backs_off_where_matches_mislead():
     text = np.random.default_rng(0).integers(0, 30, 3000).tolist()  # every pair recurs, by chance
-    lookup, guessed = NgramIndex(tokens := text[:2000]), 0
+    lookup, guessed = Repetition(tokens := text[:2000]), 0
     for token in text[2000:]:
         guessed += len(lookup.propose(min_chance=0.15).tokens)
         tokens.append(token)

@@ -15,7 +15,9 @@ class Canary:
         if self._is_running or sequence.listener is self:
             return None
         self._is_running = True
-        return Sequence([0], Rules(prompt_length=1, max_new_tokens=1), self)
+        # A model without a head makes no token, so a failed embedding is followed by another.
+        embeds = not sequence.rules.needs_logits
+        return Sequence([0], Rules(1, max_new_tokens=int(not embeds), keep_hidden=embeds), self)
 
     def scored(self, pick: Pick) -> None:
         pass

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from causeway.base.errors import DeviceLostError, first_line
 from causeway.engine.canary import Canary
+from causeway.engine.memory import Memory
 from causeway.engine.proposers import PROPOSERS
 from causeway.engine.scheduler import Batch, Scheduler
 from causeway.engine.sequence import Ending, Sequence
@@ -30,7 +31,9 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         proposers = (make(runner) for make in PROPOSERS)
-        self.scheduler = Scheduler(runner.capacity, proposers, runner.close)
+        self.scheduler = Scheduler(
+            runner.capacity, Memory(runner.capacity, runner.close), proposers
+        )
         self.fault: str | None = None  # why it can serve nothing more
         self.canary = Canary()
         self._in_flight: _Launched | None = None
@@ -84,25 +87,23 @@ class Engine:
 
     def _isolate(self, batch: Batch, error: str | None) -> None:
         """Run a failed batch's chunks one at a time, to find the sequence that is the cause."""
-        cache_is_sound = self._in_flight is None
+        unrun = dict(batch)
+        following = self._in_flight.batch if self._in_flight else {}
         self._in_flight = None
         for sequence, chunk in batch.items():
-            if sequence.ending is None:
-                if len(batch) > 1:
-                    error = self._finish(self._launch({sequence: chunk}))
-                if error is not None:
-                    self.end(sequence, Ending.ERROR, error)
-                    if canary := self.canary.after_failure_of(sequence):
-                        self.add(canary)
-                    cache_is_sound = False
-                    break
-            elif len(chunk.tokens) > 1:  # others may count on the blocks that it was to fill
-                cache_is_sound = False
+            if sequence.ending is not None:  # others may count on the blocks that it was to fill
                 break
+            if len(batch) > 1:
+                error = self._finish(self._launch({sequence: chunk}))
+            if error is not None:
+                self.end(sequence, Ending.ERROR, error)
+                if canary := self.canary.after_failure_of(sequence):
+                    self.add(canary)
+                break
+            del unrun[sequence]
         else:  # each passed alone, so the batch was too large
             self.scheduler.shrink(sum(len(chunk.tokens) for chunk in batch.values()))
-        if not cache_is_sound:
-            self.scheduler.start_over()
+        self.scheduler.abandon([*unrun.values(), *following.values()])
 
     def _launch(self, batch: Batch) -> _Launched:
         began = time.perf_counter()

@@ -5,10 +5,11 @@ the sequence's tokens, and the draft tokens that lie between those and the posit
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass
 
+from causeway.engine.ngrams import occurrence_before, spell
 from causeway.runners.base import Query
 
 Processor = Callable[[list[int], Tokens[int], Query], Query]
@@ -41,29 +42,21 @@ class SequenceBias:
 
 
 class NoRepeatNgram:
-    """Bans a token that would repeat an n-gram. It indexes one sequence's tokens as they arrive."""
+    """Bans each token that would repeat an n-gram of one sequence."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._positions: dict[int, list[int]] = {}
-        self._indexed = 0
+        self._text = ""
 
     def __call__(self, tokens: list[int], drafts: Tokens[int], query: Query) -> Query:
-        return _banning(query, self._repeats(tokens, drafts))
-
-    def _repeats(self, tokens: list[int], drafts: Tokens[int]) -> Iterator[int]:
-        for position in range(self._indexed, len(tokens)):
-            self._positions.setdefault(tokens[position], []).append(position)
-        self._indexed = len(tokens)
-        if self._size == 1:
-            yield from (*self._positions, *drafts)
-            return
-        text = [*tokens, *drafts] if drafts else tokens
-        tail = text[1 - self._size :]
-        for position in (*self._positions.get(text[-1], ()), *range(len(tokens), len(text))):
-            end = position + 1
-            if len(tail) <= end < len(text) and text[end - len(tail) : end] == tail:
-                yield text[end]
+        self._text += spell(tokens[len(self._text) :])
+        text = self._text + spell(drafts)
+        start = text[max(0, len(text) + 1 - self._size) :]
+        banned = set()
+        end = len(text)
+        while (end := occurrence_before(text, start, end)) >= 0:
+            banned.add(ord(text[end]))
+        return _banning(query, banned)
 
 
 @dataclass(frozen=True)

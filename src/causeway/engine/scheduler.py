@@ -1,13 +1,13 @@
 """Which sequences run in the next step, and with how many tokens each."""
 
-import sys
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from causeway.engine.blocks import BlockPool
 from causeway.engine.costs import StepCosts
+from causeway.engine.memory import Memory
 from causeway.engine.proposers.base import Offer, Proposer
 from causeway.engine.sequence import Sequence
 from causeway.engine.waiting import Waiting
@@ -22,18 +22,14 @@ _LOOKAHEAD = 32  # waiting requests that are searched for one that fits the free
 class Scheduler:
     """Requests get equal shares of the slots, and otherwise are served in the order they came.
 
-    The oldest sequence is never preempted, so every one finishes.
+    A request's oldest sequence is the last to be preempted, so every request finishes.
     """
 
-    def __init__(
-        self, capacity: Capacity, proposers: Iterable[Proposer], close_slot: Callable[[int], None]
-    ) -> None:
+    def __init__(self, capacity: Capacity, memory: Memory, proposers: Iterable[Proposer]) -> None:
         self._capacity = capacity
+        self.memory = memory
         self.proposers = list(proposers)
         self.costs = StepCosts(capacity.step_overhead_rows)
-        self._close_slot = close_slot
-        self._free_slots = list(reversed(range(capacity.sequences)))
-        self.blocks = BlockPool(capacity.blocks, capacity.idle_blocks)
         self.waiting = Waiting()
         self.running: list[Sequence] = []  # oldest first
         self._shares: Counter[object] = Counter()  # running sequences, by request
@@ -42,8 +38,7 @@ class Scheduler:
         self._steps_since_resize = 0
 
     def add(self, sequence: Sequence) -> None:
-        if self._short_room(sequence) < 0:
-            sequence.lengthen_rope()
+        self.memory.classify(sequence)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -52,13 +47,14 @@ class Scheduler:
         self.waiting.discard(sequence)
 
     def next_batch(self) -> Batch:
-        if self._capacity.short_rope_length is not None:
-            for sequence in [s for s in self.running if self._short_room(s) < 0]:
-                self._preempt(sequence)
+        """Schedule the decodes, then chunks of prefill, then draft tokens."""
+        memory = self.memory
+        for sequence in [s for s in self.running if memory.room(s) < 0]:
+            self._preempt(sequence)
         while self._should_make_way():
             self._preempt_one()
         for sequence in [s for s in self.running if s.needed > len(s.blocks) * BLOCK]:
-            while sequence.slot >= 0 and not self.blocks.grow(sequence, sequence.needed):
+            while sequence.slot >= 0 and not memory.grow(sequence, sequence.needed):
                 self._preempt_one()
 
         budget = self._budget()
@@ -66,25 +62,24 @@ class Scheduler:
         counts = dict.fromkeys(decodes[:budget], 1)
         for sequence in counts:
             if sequence.needed // BLOCK > sequence.published:
-                self._publish(sequence, sequence.needed)
+                memory.publish(sequence, sequence.needed)
         prefills = [s for s in self.running if s.needed - s.computed > 1]
         counts |= self._prefill(prefills, budget - len(counts))
         drafts = self._propose(list(counts), budget - sum(counts.values()))
         return {s: s.chunk(count, drafts.get(s, ())) for s, count in counts.items()}
 
     def batch_after(self, in_flight: Batch) -> Batch:
-        """The step after one that is still running, if it does not depend on that one's tokens.
+        """Schedule the next step while one is still running, so that host and device overlap.
 
-        Empty otherwise, and where draft tokens pay better. It preempts no sequence.
+        It is empty if it would need that step's tokens, or a preemption, or if drafts pay better.
         """
         running = self.running
-        budget = self._step_tokens
         if (
             not self._capacity.overlaps
             or self._speculates(len(running))
-            or min(self.blocks.free, budget) < len(running)
+            or min(self.memory.free_blocks, self._step_tokens) < len(running)
             or self._should_make_way()
-            or any(self._short_room(s) < 1 for s in running)
+            or any(self.memory.room(s) < 1 for s in running)
             or not all(s in in_flight and s.can_run_ahead(in_flight[s]) for s in running)
         ):
             return {}
@@ -92,25 +87,28 @@ class Scheduler:
         for sequence in running:
             if not sequence.has_one_token_left:
                 if sequence.needed % BLOCK == 0:
-                    self.blocks.grow(sequence, sequence.needed + 1)
-                    self.blocks.publish(sequence, sequence.needed)
+                    self.memory.grow(sequence, sequence.needed + 1)
+                    self.memory.publish(sequence, sequence.needed)
                 batch[sequence] = sequence.pending_chunk()
         admitted = self._prefill([], self._budget() - len(batch))
         return batch | {sequence: sequence.chunk(count) for sequence, count in admitted.items()}
 
     def shrink(self, tokens: int) -> None:
-        """A step of that many tokens was too large for the runner."""
+        """Halve the token budget, after a step of `tokens` was too large for the runner."""
         self._step_tokens = max(1, tokens // 2)
         self._steps_since_resize = 0
 
-    def start_over(self) -> None:
-        """Forget the cache, which a step that failed has left half written."""
+    def abandon(self, chunks: Iterable[Chunk]) -> None:
+        """Take back chunks that were scheduled and did not run. The rest of the cache stays."""
+        unfilled = {block for chunk in chunks for block in chunk.blocks}
+        self.memory.retract(unfilled)
         for sequence in self.running[::-1]:
-            self._preempt(sequence)
-        self.blocks = BlockPool(self.blocks.size, self._capacity.idle_blocks)
+            sequence.published = min(sequence.published, sequence.computed // BLOCK)
+            if unfilled.intersection(sequence.blocks[: sequence.computed // BLOCK]):
+                self._preempt(sequence)
 
     def _budget(self) -> int:
-        """The next step's, in tokens."""
+        """Return the next step's token budget."""
         self._steps_since_resize += 1
         if self._steps_since_resize == _REGROW_STEPS:
             self._step_tokens = min(2 * self._step_tokens, self._capacity.step_tokens)
@@ -118,7 +116,7 @@ class Scheduler:
         return self._step_tokens
 
     def _prefill(self, prefills: list[Sequence], budget: int) -> dict[Sequence, int]:
-        """Tokens for the prefills under way, and then for sequences that it admits.
+        """Share out tokens to the prefills under way, and then to newly admitted sequences.
 
         A prompt that would take all the rest of the step gives up half to much shorter ones.
         """
@@ -126,9 +124,9 @@ class Scheduler:
 
         def schedule(sequence: Sequence, most: int) -> int:
             left = sequence.needed - sequence.computed
-            counts[sequence] = min(left, most) if self._is_paged(sequence) else left
+            counts[sequence] = min(left, most) if self.memory.is_paged(sequence) else left
             # Published before they are filled, so that samples of a prompt share them at once.
-            self._publish(sequence, sequence.computed + counts[sequence])
+            self.memory.publish(sequence, sequence.computed + counts[sequence])
             return counts[sequence]
 
         under_way = iter(prefills)
@@ -143,29 +141,23 @@ class Scheduler:
         return counts
 
     def _shortest(self, prefills: list[Sequence], most: int) -> list[Sequence]:
-        """Of those and of the requests with nothing running, by the tokens left to compute."""
+        """Return the prefills with the fewest tokens left, counting requests not yet started."""
         left = {s: s.needed - s.computed for s in prefills}
-        left |= {s: s.needed - BLOCK * len(self.blocks.cached(s)) for s in self._newcomers()}
-        return sorted(
-            (s for s in left if left[s] <= most and self._is_paged(s)), key=left.__getitem__
-        )
-
-    def _publish(self, sequence: Sequence, end: int) -> None:
-        if end // BLOCK > sequence.published and self._is_paged(sequence):
-            self.blocks.publish(sequence, end)
+        left |= {s: s.needed - BLOCK * len(self.memory.cached(s)) for s in self._newcomers()}
+        short = (s for s in left if left[s] <= most and self.memory.is_paged(s))
+        return sorted(short, key=left.__getitem__)
 
     def _propose(self, sequences: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
-        """Draft tokens use only free blocks, and at most an equal share of the token budget."""
+        """Choose draft tokens. They use only free blocks, and equal shares of the budget."""
         drafts: dict[Sequence, list[int]] = {}
         share = budget // max(1, len(sequences))
         costs = self.costs if self._speculates(len(sequences)) else None
         rows = len(sequences)
 
         def reserve(sequence: Sequence, count: int) -> int:
-            count = min(count, share, sequence.draft_room, self._short_room(sequence))
-            if self._capacity.paged_length is not None:
-                count = min(count, self._capacity.paged_length - sequence.needed)
-            return count if count > 0 and self.blocks.grow(sequence, sequence.needed + count) else 0
+            count = min(count, share, sequence.draft_room, self.memory.room(sequence))
+            fits = count > 0 and self.memory.is_paged(sequence)
+            return count if fits and self.memory.grow(sequence, sequence.needed + count) else 0
 
         for proposer in self.proposers if share > 0 else ():
             undrafted = [s for s in sequences if s not in drafts] if drafts else sequences
@@ -184,71 +176,63 @@ class Scheduler:
         capacity = self._capacity
         return capacity.step_overhead_rows > 0 and sequences <= capacity.speculating_sequences
 
-    def _short_room(self, sequence: Sequence) -> int:
-        """Tokens that it can gain before LongRoPE's frequencies change for it."""
-        limit = self._capacity.short_rope_length
-        is_settled = limit is None or sequence.rules.long_rope
-        return sys.maxsize if is_settled else (limit or 0) - len(sequence.tokens)
-
-    def _is_paged(self, sequence: Sequence) -> bool:
-        limit = self._capacity.paged_length
-        return limit is None or sequence.needed <= limit
-
     def _newcomers(self) -> Iterator[Sequence]:
+        """Yield the next sequence of each request that has none running."""
         return (s for s in self.waiting.heads() if s.group not in self._shares)
 
     def _should_make_way(self) -> bool:
-        """Whether a request with nothing running has no room, while another has several slots."""
+        """Whether preempting some requests' extra samples would let a newcomer start."""
         if not self.waiting or len(self._shares) == len(self.running):
             return False
         newcomers = list(self._newcomers())
-        return len(newcomers) > len(self._free_slots) or any(map(self._shortfall, newcomers[:1]))
-
-    def _shortfall(self, sequence: Sequence) -> int:
-        return self.blocks.shortfall(sequence, reuse=self._is_paged(sequence))
+        if not newcomers:
+            return False
+        oldest = {s.group: s for s in reversed(self.running)}
+        extras = (s for s in self.running if s is not oldest[s.group])
+        shortfall = self.memory.shortfall(newcomers[0])
+        if shortfall and shortfall <= self.memory.freed_by(extras):
+            return True
+        fitting = (s for s in newcomers if not self.memory.shortfall(s))
+        return any(islice(fitting, len(self.memory.free_slots), None))
 
     def _admit_next(self) -> Sequence | None:
-        """From the request that has the fewest running."""
-        if not self.waiting or not self._free_slots:
+        """Admit a sequence that fits, of the request that has the fewest running."""
+        if not self.waiting or not self.memory.free_slots:
             return None
-        candidates = list(islice(self._newcomers(), _LOOKAHEAD)) or [
-            min(self.waiting.heads(), key=lambda s: self._shares[s.group])
-        ]
-        for sequence in candidates:
-            shortfall = self._shortfall(sequence)
-            if not shortfall and self._admit(sequence):
+        under_way = (s for s in self.waiting.heads() if s.group in self._shares)
+        cutoff = math.inf  # sequences that were submitted after this must wait
+        for sequence in (
+            *islice(self._newcomers(), _LOOKAHEAD),
+            *sorted(under_way, key=lambda s: self._shares[s.group]),
+        ):
+            if sequence.submitted <= cutoff and self._admit(sequence):
                 return sequence
-            # Once only later sequences are in its way, no more may pass, so it does not starve.
-            if shortfall <= self._blocks_held_after(sequence):
-                break
+            # Later sequences may pass one that waits for blocks, but never so many that it starves.
+            later = (s for s in self.running if s.submitted >= sequence.submitted)
+            if self.memory.shortfall(sequence) <= sum(len(s.blocks) for s in later):
+                cutoff = min(cutoff, sequence.submitted)
         return None
 
-    def _blocks_held_after(self, sequence: Sequence) -> int:
-        """By the running sequences that came later than this one."""
-        return sum(len(s.blocks) for s in self.running if s.submitted >= sequence.submitted)
-
     def _admit(self, sequence: Sequence) -> bool:
-        if not self._free_slots or not self.blocks.admit(sequence, reuse=self._is_paged(sequence)):
+        if not self.memory.admit(sequence):
             return False
         self.waiting.discard(sequence)
         self.running.append(sequence)
         self._shares[sequence.group] += 1
-        sequence.slot = self._free_slots.pop()
         if sequence.started is None:
             sequence.started = time.perf_counter()
             sequence.cached = sequence.computed
         return True
 
     def _preempt_one(self) -> None:
-        """The youngest sequence of the request that has the most running."""
+        """Preempt the youngest sequence of the request that has the most running."""
         self.preemptions += 1
         self._preempt(max(reversed(self.running), key=lambda s: self._shares[s.group]))
 
     def _preempt(self, sequence: Sequence) -> None:
-        """It goes to the head of the queue, and its keys and values are computed again later."""
+        """Put a sequence at the head of the queue. Its keys and values are computed again later."""
         self._release(sequence)
-        if self._short_room(sequence) < 0:
-            sequence.lengthen_rope()
+        self.memory.classify(sequence)
         self.waiting.put_back(sequence)
 
     def _release(self, sequence: Sequence) -> None:
@@ -256,8 +240,4 @@ class Scheduler:
         self._shares[sequence.group] -= 1
         if not self._shares[sequence.group]:
             del self._shares[sequence.group]
-        self.blocks.release(sequence)
-        self._close_slot(sequence.slot)
-        self._free_slots.append(sequence.slot)
-        sequence.slot = -1
-        sequence.is_open = False
+        self.memory.release(sequence)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from collections.abc import Sequence as Tokens
-from dataclasses import replace
 from enum import Enum
 from typing import Protocol, TypeVar
 
@@ -120,11 +119,6 @@ class Sequence:
     def can_speculate(self) -> bool:
         """Whether it is decoding, with no grammar that a guessed token would have to follow."""
         return self.draft_room > 0 and self.generated > 0 and not self.guide
-
-    def lengthen_rope(self) -> None:
-        """While it holds no blocks. It shares none with short sequences from here on."""
-        self.rules = replace(self.rules, long_rope=True)
-        self.digests = []
 
     def chunk(self, count: int, drafts: Tokens[int] = ()) -> Chunk:
         """The next `count` of its tokens, and then the draft tokens."""

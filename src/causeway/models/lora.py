@@ -32,9 +32,7 @@ class Lora:
     def check_fits(self, program: Program) -> None:
         linears = [op for op in (*program.operations, program.head) if isinstance(op, Linear)]
         shapes = {
-            name: (outputs, program.shape.width_of(op.source))
-            for op in linears
-            for name, outputs in op.parts.items()
+            name: (outputs, op.source.width) for op in linears for name, outputs in op.parts.items()
         }
         for name, (module, down, up) in self._factors.items():
             if program.has_experts and name not in shapes:

@@ -1,7 +1,7 @@
 """A checkpoint as the native runners see it: a program, its tensors and its adapters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from causeway.base.errors import UnsupportedError, brief
 from causeway.checkpoint.checkpoint import Checkpoint
@@ -32,7 +32,6 @@ class Model:
     program: Program
     weights: Weights
     loras: dict[int, Lora]  # by adapter number
-    has_head: bool = True
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, exact: bool = False) -> "Model":
@@ -41,26 +40,23 @@ class Model:
         loras = {number: Lora(adapter, alone) for number, adapter in checkpoint.adapters.items()}
         program = program_of(checkpoint)
         weights = Weights(_tensors(checkpoint, exact))
-        tables = (f"{program.embedding.name}.weight", "lm_head.weight")
-        is_wrapped = "text_config" in checkpoint.config  # two configs may disagree on the tie
-        is_headless = tables[1] not in weights.tensors
         refuse_unused(checkpoint.base.name, weights.tensors.keys() - program.tensors())
-        only_embeds = is_headless and not program.tied and checkpoint.base.has(MODULES)
-        if program.tied or only_embeds or (is_headless and is_wrapped):
+        tables = (f"{program.embedding.name}.weight", "lm_head.weight")
+        lacks_head = tables[1] not in weights.tensors and not program.tied
+        only_embeds = lacks_head and checkpoint.base.has(MODULES)
+        # A wrapper's two configs may disagree on the tie.
+        if program.tied or only_embeds or (lacks_head and "text_config" in checkpoint.config):
             weights.tie(*tables)
         if rows := checkpoint.edits.vocabulary:
-            weights.replace({name: Resized.of(weights.tensors[name], rows) for name in tables})
-        saved = 0 in loras and _put_in(loras[0], weights, tables)
-        if rows or saved:
+            weights.tensors |= {name: Resized.of(weights.tensors[name], rows) for name in tables}
+        if (0 in loras and _put_in(loras[0], weights, tables)) or rows:
             sizes = {weights.tensors[name].shape[0] for name in tables}
             if len(sizes) > 1:
-                raise UnsupportedError(
-                    "its adapter resizes only one of the embeddings and the head"
-                )
+                raise UnsupportedError("its adapter resizes only the embeddings, or only the head")
             program = describe({**text_config(checkpoint.config), "vocab_size": sizes.pop()})
         for lora in loras.values():
             lora.check_fits(program)
-        return cls(program, weights, loras, has_head=not only_embeds)
+        return cls(replace(program, head=None) if only_embeds else program, weights, loras)
 
 
 def _tensors(checkpoint: Checkpoint, exact: bool) -> Mapping[str, Tensor]:
@@ -78,11 +74,11 @@ def _put_in(lora: Lora, weights: Weights, tables: tuple[str, str]) -> bool:
     trained = {name: saved.pop(name) for name in list(saved) if name.endswith(_TRAINED_ROWS)}
     is_tied = weights.tensors.get(tables[0]) is weights.tensors.get(tables[1])
     refuse_unused(lora.adapter.folder.name, saved.keys() - weights.tensors.keys())
-    weights.replace(saved)
+    weights.tensors |= saved
     if not trained:
         return bool(saved)
     size = max(lora.adapter.least_vocabulary, *(weights.tensors[n].shape[0] for n in tables))
-    weights.replace({name: Resized.of(weights.tensors[name], size) for name in tables})
+    weights.tensors |= {name: Resized.of(weights.tensors[name], size) for name in tables}
     for name, rows in trained.items():
         module = name.removesuffix(_TRAINED_ROWS)
         indices = tuple(lora.adapter.trained_tokens(module))
@@ -90,8 +86,8 @@ def _put_in(lora: Lora, weights: Weights, tables: tuple[str, str]) -> bool:
             raise UnsupportedError(f"its adapter trains rows of {module}")
         table = weights.tensors[name]
         patched = Patched(table.dtype, table.shape, table, indices, rows)
-        weights.replace({name: patched})
+        weights.tensors |= {name: patched}
     # In PEFT a tied head follows the embeddings' rows, but the embeddings never follow the head's.
     if is_tied and f"lm_head{_TRAINED_ROWS}" not in trained:
-        weights.replace({tables[1]: weights.tensors[tables[0]]})
+        weights.tensors |= {tables[1]: weights.tensors[tables[0]]}
     return True

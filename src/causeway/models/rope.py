@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.errors import LoadError, UnsupportedError
-from causeway.models.program import Rope, Shape
+from causeway.models.program import Rope
+from causeway.models.settings import Settings
 
 Floats = NDArray[np.float32]
 ORIGINAL = "original_max_position_embeddings"
@@ -19,13 +20,21 @@ ORIGINAL = "original_max_position_embeddings"
 _IGNORED = ("attn_factor", "finetuned")
 
 
-def make_rope(
-    theta: float, scaling: Mapping[str, Any] | None, shape: Shape, share: float = 1.0
-) -> Rope:
-    """`share` of each head's dimensions, the first ones, rotate."""
-    size = int(shape.head_size * share)
-    if size % 2 or not 0 < size <= shape.head_size:
+def read_rope(settings: Settings, head_size: int, context: int) -> Rope:
+    settings.assume(rope_theta=10_000.0)
+    scaling = settings.get("rope_scaling")
+    if scaling and (original := settings.get(ORIGINAL)):  # it overrules the scaling's own
+        scaling = {**scaling, ORIGINAL: original}
+    size = int(head_size * settings.number("partial_rotary_factor", 1))
+    if size % 2 or not 0 < size <= head_size:
         raise UnsupportedError(f"its RoPE turns {size} of a head's dimensions")
+    return make_rope(settings.number("rope_theta"), size, scaling, context)
+
+
+def make_rope(
+    theta: float, size: int, scaling: Mapping[str, Any] | None = None, context: int = 0
+) -> Rope:
+    """Return the rotation of a head's first `size` dimensions."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
     frequencies: Floats = np.reciprocal(periods)
@@ -35,7 +44,7 @@ def make_rope(
         if value is not None and key not in _IGNORED
     }
     kind = unread.pop("rope_type", unread.pop("type", "default"))
-    original = unread.pop(ORIGINAL, shape.context)
+    original = unread.pop(ORIGINAL, context)
     scale = 1.0
     long: tuple[float, ...] = ()
     try:
@@ -44,9 +53,9 @@ def make_rope(
         elif kind == "llama3":
             frequencies = _llama3(frequencies, original, unread)
         elif kind == "yarn":
-            frequencies, scale = _yarn(frequencies, theta, original, shape.context, unread)
+            frequencies, scale = _yarn(frequencies, theta, original, context, unread)
         elif kind in ("longrope", "su"):
-            frequencies, stretched, scale = _longrope(periods, original, shape.context, unread)
+            frequencies, stretched, scale = _longrope(periods, original, context, unread)
             long = tuple(stretched.tolist())
         elif kind != "default":
             raise UnsupportedError(f"its RoPE scaling is {kind!r}")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from causeway.base.errors import LoadError, UnsupportedError
 from causeway.checkpoint.names import is_of_text, short_name
 from causeway.checkpoint.tensors import STORAGE, Rows, Tensor
-from causeway.models.program import Linear, Norm
+from causeway.models.program import Embed, Experts, Linear, Norm
 
 _COMPARED_ROWS = 1024
 
@@ -25,9 +25,6 @@ class Weights:
         stored = [self.tensors[name] for name in (embedding, head) if name in self.tensors]
         if len(stored) == 1 or (stored and _equal(*stored)):
             self.tensors[embedding] = self.tensors[head] = stored[0]
-
-    def replace(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors |= tensors
 
     def main_dtype(self) -> str:
         largest = max(self.tensors.values(), key=lambda t: math.prod(t.shape), default=None)
@@ -49,8 +46,16 @@ class Weights:
             )
         return tensor
 
-    def of_linear(self, op: Linear, inputs: int) -> tuple[list[Tensor], list[Floats]]:
-        """The matrices that it fuses, and their biases if it has any."""
+    def of_table(self, op: Embed) -> Tensor:
+        return self.take(f"{op.name}.weight", op.rows, op.target.width)
+
+    def of_router(self, op: Experts) -> Floats:
+        """A router stays in float32: it is small, and rounding it would choose other experts."""
+        return self.take(f"{op.router}.weight", len(op.experts), op.source.width).floats()
+
+    def of_linear(self, op: Linear) -> tuple[list[Tensor], list[Floats]]:
+        """Return the matrices that an operation fuses, and their biases if it has any."""
+        inputs = op.source.width
         matrices = [
             self.take(f"{name}.weight", *((inputs, size) if op.transposed else (size, inputs)))
             for name, size in op.parts.items()
@@ -60,7 +65,8 @@ class Weights:
         parts = op.parts.items() if op.bias else ()
         return matrices, [self.take(f"{name}.bias", size).floats() for name, size in parts]
 
-    def of_norm(self, norm: Norm, width: int) -> tuple[Floats, Floats | None]:
+    def of_norm(self, norm: Norm) -> tuple[Floats, Floats | None]:
+        width = norm.width
         weight = self.take(f"{norm.name}.weight", width).floats() + np.float32(norm.offset)
         return weight, self.take(f"{norm.name}.bias", width).floats() if norm.centred else None
 

@@ -42,7 +42,16 @@ class Rules:
     adapter: int = 0
     cache_salt: str = ""  # only sequences with the same salt share cached blocks
     keep_hidden: bool = False  # the last hidden state, after the final norm
-    long_rope: bool = False  # set by the scheduler: see `Capacity.short_rope_length`
+    is_long: bool = False  # it has outgrown `Capacity.short_length`
+
+    @property
+    def needs_logits(self) -> bool:
+        return bool(self.keep_logits or self.max_new_tokens or not self.keep_hidden)
+
+    @property
+    def namespace(self) -> bytes:
+        """All that changes the keys and values of the same tokens, or forbids sharing them."""
+        return ascii((self.adapter, self.is_long, self.cache_salt)).encode()
 
     def uniform(self, length: int) -> float:
         """The random number that draws the token after the sequence's first `length`."""
@@ -96,10 +105,10 @@ class Capacity:
     step_overhead_rows: float = 0
     speculating_sequences: int = 32  # with more running, draft tokens do not pay
     overlaps: bool = False  # takes a step with PENDING tokens while the one before it runs
-    # A longer sequence cannot use the paged cache: its prompt comes whole, and it shares no prefix.
-    paged_length: int | None = None
-    # With LongRoPE, a sequence that outgrows this is computed again, with other frequencies.
-    short_rope_length: int | None = None
+    # A sequence that outgrows this length is computed again, as RoPE's frequencies change for it.
+    short_length: int | None = None
+    pages_long: bool = True  # otherwise such a sequence's prompt comes whole, and shares no prefix
+    width: int = 8192  # of a hidden state
     has_head: bool = True  # without one, a model gives hidden states and nothing else
     idle_blocks: int | None = None  # that the prefix cache keeps while unused; None for any number
 

@@ -9,7 +9,8 @@ from causeway.base.errors import LoadError
 from causeway.base.machine import format_bytes
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.runners.base import BLOCK, Resident, blocks_for
+from causeway.models.program import Program
+from causeway.runners.base import BLOCK, Capacity, Resident, blocks_for
 
 logger = logging.getLogger("causeway")
 
@@ -19,6 +20,17 @@ _USEFUL_CONTEXT = 2048
 _USUAL_TOKENS = 2**17  # on a CPU, a cache larger than this, or than one context, must be asked for
 _LEAST_PREFIX_CACHE = 256 * 2**20
 _GPU_SHARE = 0.75  # of the memory beside the weights; the rest is for activations and logits
+
+
+def capacity_for(program: Program, capacity: Capacity) -> Capacity:
+    """Fill in what a native runner's capacity takes from its program."""
+    return replace(
+        capacity,
+        vocabulary=program.vocabulary,
+        width=program.output.width,
+        has_head=program.head is not None,
+        short_length=program.short_length,
+    )
 
 
 @dataclass(frozen=True)

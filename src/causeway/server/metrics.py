@@ -26,11 +26,11 @@ class Metrics:
             gauges |= {
                 "causeway_kv_blocks": (
                     "Blocks in the KV cache.",
-                    lambda: sum(scheduler.blocks.size for scheduler in engines.schedulers),
+                    lambda: sum(scheduler.memory.blocks for scheduler in engines.schedulers),
                 ),
                 "causeway_kv_blocks_used": (
                     "Blocks that sequences hold.",
-                    lambda: sum(scheduler.blocks.used for scheduler in engines.schedulers),
+                    lambda: sum(s.memory.blocks - s.memory.free_blocks for s in engines.schedulers),
                 ),
                 "causeway_preemptions": (
                     "Sequences preempted so far.",

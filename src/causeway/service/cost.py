@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from causeway.base.errors import RequestError
 from causeway.base.machine import format_bytes
-from causeway.runners.base import Rules
+from causeway.runners.base import Capacity, Rules
 from causeway.service.request import Request
 
 
@@ -27,7 +27,6 @@ AS_JSON = Prices(scored_token=1400, alternative=800, logit=48)
 BYTES_PER_CHARACTER = 200  # of a text, while the tokenizer works on it
 _REPLY = 8192
 _GUIDE = 2**19  # a reply's own copy of its grammar
-_HIDDEN_STATE = 4 * 8192  # of the widest models
 _BIAS = 24
 _PROMPT_TOKEN = 64
 _NEW_TOKEN = 160
@@ -43,12 +42,13 @@ class Cost:
     """A running total over a request's prompts, which raises as soon as it is over the budget."""
 
     def __init__(
-        self, budget: Budget, prices: Prices, request: Request, vocabulary: int, has_grammar: bool
+        self, budget: Budget, prices: Prices, request: Request, model: Capacity, has_grammar: bool
     ) -> None:
         self._budget = budget
         self._prices = prices
         self._samples = request.samples
-        self._logits = vocabulary * request.keep_logits
+        self._logits = model.vocabulary * request.keep_logits
+        self._hidden = 4 * model.width * request.keep_hidden
         self._size = "the text's length" if request.score_from else "the prompts' length"
         self._size += ", or raise stride" * bool(request.score_from and not request.keep_hidden)
         self._fixed = _REPLY + has_grammar * _GUIDE
@@ -72,7 +72,7 @@ class Cost:
         biases = sum(
             map(len, (sampling.logit_bias, sampling.suppress_tokens, sampling.bad_words_ids))
         )
-        per_scored = prices.scored_token + rules.keep_hidden * _HIDDEN_STATE
+        per_scored = prices.scored_token * rules.needs_logits + self._hidden
         alternatives = (scored + detailed) * (rules.alternatives or 0)
         memory = {
             "the number of prompts": self._fixed + biases * _BIAS,

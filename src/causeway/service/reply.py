@@ -88,7 +88,8 @@ class Reply:
         if pick.hidden is not None:
             self._hidden = self._with_row(self._hidden, pick.hidden)
         self._scored += 1
-        if (self._rules.score_from or 0) + self._scored <= length:  # the last row predicts nothing
+        is_last = (self._rules.score_from or 0) + self._scored > length  # it predicts nothing
+        if self._rules.needs_logits and not is_last:
             self.prompt_tokens.append(self._table.scored(pick))
 
     def _with_row(

@@ -95,8 +95,7 @@ class Service:
         if not self.capacity.has_head and (request.keep_logits or not request.keep_hidden):
             raise RequestError(f"{self.public_name} has no language-model head: use it to embed")
 
-        table_size = self.capacity.vocabulary
-        cost = prices and Cost(self._budget, prices, request, table_size, bool(grammar))
+        cost = prices and Cost(self._budget, prices, request, self.capacity, bool(grammar))
         fit = decoding.fit()
         prompts = []
         for index, prompt in enumerate(request.prompts):

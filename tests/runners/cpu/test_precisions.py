@@ -63,7 +63,7 @@ def test_the_torch_runner_quantises_with_bitsandbytes_and_stays_paged(tiny_folde
     pytest.importorskip("bitsandbytes")
     plain, rounded = (LLM(tiny_folder, runner="torch", quantize=q) for q in (None, "int8"))
     assert plain.score("Hello there") != rounded.score("Hello there")
-    assert rounded._service.capacity.paged_length is None
+    assert rounded._service.capacity.short_length is None
 
 
 def test_keys_beyond_the_caches_range_stay_finite(isa, tmp_path):

@@ -106,7 +106,7 @@ def check(folder, name, runner):
     trusted = name == REMOTE
     llm = LLM(folder, runner=runner, device="cpu", dtype="float32", trust_remote_code=trusted)
     oracle.assert_matches(llm, oracle.load(folder, trust_remote_code=trusted), PROMPTS)
-    return "per sequence" if llm._service.capacity.paged_length == 0 else "paged"
+    return "per sequence" if llm._service.capacity.short_length == 0 else "paged"
 
 
 def row(name):

@@ -119,7 +119,9 @@ class DraftModel:
         drafts = {}
         for sequence in sequences:
             self._learn(sequence)
-            is_repeating = len(self._lookup.index_of(sequence).propose(_LOOKUP_ALONE).tokens) > 1
+            is_repeating = (
+                len(self._lookup.repetition_in(sequence).propose(_LOOKUP_ALONE).tokens) > 1
+            )
             if not is_repeating and slots.catch_up(sequence):
                 drafts[sequence] = self._last[sequence] = _Drafted(len(sequence.tokens))
 
@@ -169,7 +171,7 @@ class DraftModel:
     def _guess(self, sequence: Sequence, drafted: _Drafted, offer: Offer) -> list[int]:
         """What prompt lookup expects after the tokens so far, for the draft itself to verify."""
         done = len(drafted.proposal.tokens)
-        looked_up = self._lookup.index_of(sequence).propose(_LOOKUP_FOR_DRAFT).tokens
+        looked_up = self._lookup.repetition_in(sequence).propose(_LOOKUP_FOR_DRAFT).tokens
         if looked_up[:done] != drafted.proposal.tokens:
             return []
         return looked_up[done : offer.reserve(sequence, min(len(looked_up) + 1, MOST_DRAFTS)) - 1]

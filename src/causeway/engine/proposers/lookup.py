@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from collections.abc import Sequence as Tokens
-from itertools import count
 from weakref import WeakKeyDictionary
 
+from causeway.engine.ngrams import occurrence_before, spell
 from causeway.engine.proposers.base import Offer, Proposal
 from causeway.engine.sequence import Sequence
 
@@ -20,22 +20,22 @@ _LONGEST = len(_PRIOR) - 1
 
 class PromptLookup:
     def __init__(self) -> None:
-        self._indexes: WeakKeyDictionary[Sequence, NgramIndex] = WeakKeyDictionary()
+        self._repetitions: WeakKeyDictionary[Sequence, Repetition] = WeakKeyDictionary()
 
     def propose(self, offer: Offer) -> Iterator[tuple[Sequence, Proposal]]:
         for sequence in offer.sequences if offer.costs else ():
             if sequence.can_speculate:
-                yield sequence, self.index_of(sequence).propose(_LEAST_CHANCE)
+                yield sequence, self.repetition_in(sequence).propose(_LEAST_CHANCE)
 
-    def index_of(self, sequence: Sequence) -> "NgramIndex":
-        if sequence not in self._indexes:
-            self._indexes[sequence] = NgramIndex(
+    def repetition_in(self, sequence: Sequence) -> "Repetition":
+        if sequence not in self._repetitions:
+            self._repetitions[sequence] = Repetition(
                 sequence.tokens, sequence.prediction, sequence.rules.prompt_length
             )
-        return self._indexes[sequence]
+        return self._repetitions[sequence]
 
 
-class NgramIndex:
+class Repetition:
     """Follows the earlier passage that one text seems to be repeating.
 
     It scores its prediction of every token, proposed or not. So it learns its acceptance rate
@@ -44,14 +44,9 @@ class NgramIndex:
 
     def __init__(self, text: list[int], prediction: Tokens[int] = (), start: int = 0) -> None:
         """A `prediction` of the text from `start` on is indexed as if it stood there before it."""
-        self._text = text  # the sequence's own list, which grows
+        self._tokens = text  # the sequence's own list, which grows
         self._inserted = len(prediction)
-        self._tokens = tokens = [*text[:start], *prediction] if prediction else text
-        self._length = len(tokens)  # how much of it has been indexed
-        self._after: dict[tuple[int, ...], int] = {}  # the position after each latest occurrence
-        for length in _KEY_LENGTHS:
-            ngrams = zip(*(tokens[start:-1] for start in range(length)), strict=False)
-            self._after.update(zip(ngrams, count(length)))
+        self._text = spell([*text[:start], *prediction] if prediction else text)
         self._hits = [rate * _PRIOR_TRIES for rate in _PRIOR]
         self._tries = [_PRIOR_TRIES] * len(_PRIOR)
         self._source = 0  # where the earlier passage goes on
@@ -62,11 +57,9 @@ class NgramIndex:
             self._matched = _LONGEST
 
     def propose(self, min_chance: float) -> Proposal:
-        tokens = self._tokens
-        if self._inserted:
-            tokens += self._text[len(tokens) - self._inserted :]
-        while self._length < len(tokens):
-            self._observe(tokens[self._length])
+        for letter in spell(self._tokens[len(self._text) - self._inserted :]):
+            self._observe(letter)
+        text = self._text
         proposal = Proposal([], [])
         chance = 1.0
         for ahead in range(_MOST_DRAFTS if self._matched else 0):
@@ -75,15 +68,15 @@ class NgramIndex:
             if chance < min_chance:
                 break
             at = self._source + ahead
-            token = tokens[at] if at < len(tokens) else proposal.tokens[at - len(tokens)]
+            token = ord(text[at]) if at < len(text) else proposal.tokens[at - len(text)]
             proposal.tokens.append(token)
             proposal.chances.append(chance)
         return proposal
 
-    def _observe(self, token: int) -> None:
-        self._length += 1
+    def _observe(self, token: str) -> None:
+        self._text += token
         if matched := self._matched:
-            hit = self._tokens[self._source] == token
+            hit = self._text[self._source] == token
             self._hits[matched] = self._hits[matched] * _DECAY + hit
             self._tries[matched] = self._tries[matched] * _DECAY + 1
             self._source += 1
@@ -91,11 +84,8 @@ class NgramIndex:
         self._look_up()
 
     def _look_up(self) -> None:
-        end = self._length
-        for length in _KEY_LENGTHS:
-            if end >= length:
-                ngram = tuple(self._tokens[end - length : end])
-                if self._matched < length and (source := self._after.get(ngram)):
-                    self._source = source
-                    self._matched = length
-                self._after[ngram] = end
+        text = self._text
+        for length in (length for length in _KEY_LENGTHS if length > self._matched):
+            if (source := occurrence_before(text, text[-length:], len(text))) > 0:
+                self._source = source
+                self._matched = length

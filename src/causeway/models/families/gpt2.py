@@ -2,19 +2,8 @@
 
 from functools import partial
 
-from causeway.models.program import (
-    Attend,
-    Embed,
-    Linear,
-    Norm,
-    Operation,
-    Program,
-    Register,
-    Shape,
-)
+from causeway.models.program import Attend, Embed, Linear, Norm, Operation, Program, Value
 from causeway.models.settings import Settings
-
-HIDDEN, QKV, ATTENDED, INNER, _ = Register
 
 
 def gpt2(settings: Settings) -> Program:
@@ -23,35 +12,31 @@ def gpt2(settings: Settings) -> Program:
     settings.assume(scale_attn_weights=True, tie_word_embeddings=True)
     width = settings.size("n_embd")
     heads = settings.size("n_head")
-    shape = Shape(
-        vocabulary=settings.size("vocab_size"),
-        context=settings.size("n_positions"),
-        layers=settings.size("n_layer"),
-        width=width,
-        inner=settings.size("n_inner", 4 * width),
-        heads=heads,
-        key_heads=heads,
-        head_size=width // heads,
-    )
-    scale = shape.head_size**-0.5 if settings.get("scale_attn_weights") else 1.0
+    vocabulary = settings.size("vocab_size")
+    context = settings.size("n_positions")
+    hidden, attended = Value("hidden", width), Value("attended", width)
+    qkv, inner = Value("qkv", 3 * width), Value("inner", settings.size("n_inner", 4 * width))
+    scale = (width // heads) ** -0.5 if settings.get("scale_attn_weights") else 1.0
     scales_by_layer = settings.get("scale_attn_by_inverse_layer_idx")
     activation = settings.activation("activation_function")
-    norm = partial(Norm, epsilon=settings.number("layer_norm_epsilon"), centred=True)
+    norm = partial(Norm, width=width, epsilon=settings.number("layer_norm_epsilon"), centred=True)
     linear = partial(Linear, bias=True, transposed=True)
 
     operations: list[Operation] = [
-        Embed("wte", shape.vocabulary),
-        Embed("wpe", shape.context, by_position=True),
+        Embed(hidden, "wte", vocabulary),
+        Embed(hidden, "wpe", context, by_position=True, accumulate=True),
     ]
-    for layer in range(shape.layers):
+    for layer in range(settings.size("n_layer")):
         at = f"h.{layer}"
-        widen = {f"{at}.mlp.c_fc": shape.inner}
+        widen = {f"{at}.mlp.c_fc": inner.width}
+        own_scale = scale / (layer + 1) if scales_by_layer else scale
         operations += [
-            linear(HIDDEN, QKV, {f"{at}.attn.c_attn": 3 * width}, norm(f"{at}.ln_1")),
-            Attend(layer, scale / (layer + 1) if scales_by_layer else scale),
-            linear(ATTENDED, HIDDEN, {f"{at}.attn.c_proj": width}),
-            linear(HIDDEN, INNER, widen, norm(f"{at}.ln_2"), activation=activation),
-            linear(INNER, HIDDEN, {f"{at}.mlp.c_proj": width}),
+            linear(hidden, qkv, {f"{at}.attn.c_attn": qkv.width}, norm(f"{at}.ln_1")),
+            Attend(qkv, attended, heads, heads, width // heads, own_scale),
+            linear(attended, hidden, {f"{at}.attn.c_proj": width}, accumulate=True),
+            linear(hidden, inner, widen, norm(f"{at}.ln_2"), activation=activation),
+            linear(inner, hidden, {f"{at}.mlp.c_proj": width}, accumulate=True),
         ]
-    head = Linear(HIDDEN, HIDDEN, {"lm_head": shape.vocabulary}, norm("ln_f"))
-    return Program(shape, operations, head, bool(settings.get("tie_word_embeddings")))
+    head = Linear(hidden, Value("logits", vocabulary), {"lm_head": vocabulary}, norm("ln_f"))
+    tied = bool(settings.get("tie_word_embeddings"))
+    return Program(operations, hidden, norm("ln_f"), head, context, tied)

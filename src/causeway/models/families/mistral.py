@@ -1,26 +1,28 @@
 """Mistral: Llama with a sliding window on every layer. Mixtral has experts."""
 
-from dataclasses import replace
-
-from causeway.models.families.llama import Decoder, Mixture
+from causeway.models.blocks import Attention, GatedMlp, Mixture
+from causeway.models.decoder import Decoder
 from causeway.models.program import Program
 from causeway.models.settings import Settings
 
 
-def mistral(settings: Settings) -> Program:
-    settings.assume(vocab_size=32_000, intermediate_size=14_336, num_key_value_heads=8)
-    settings.assume(max_position_embeddings=131_072, sliding_window=4096)
+def _mistral(settings: Settings, mlp: GatedMlp | Mixture) -> Program:
+    settings.assume(vocab_size=32_000, num_key_value_heads=8, max_position_embeddings=131_072)
     decoder = Decoder.read(settings)
-    decoder.slide(settings, settings.get("sliding_window"), [True] * decoder.shape.layers)
-    return decoder.program()
+    attention = Attention.read(settings, decoder)
+    mixers = attention.by_layer(settings, settings.get("sliding_window"), [True] * decoder.layers)
+    return decoder.program((mixer, mlp) for mixer in mixers)
+
+
+def mistral(settings: Settings) -> Program:
+    settings.assume(intermediate_size=14_336, sliding_window=4096)
+    return _mistral(settings, GatedMlp.read(settings))
 
 
 def mixtral(settings: Settings) -> Program:
-    settings.assume(vocab_size=32_000, intermediate_size=14_336, num_key_value_heads=8)
-    settings.assume(max_position_embeddings=131_072, rope_theta=1e6, rms_norm_eps=1e-5)
+    settings.assume(intermediate_size=14_336, rope_theta=1e6, rms_norm_eps=1e-5)
     settings.assume(num_experts=8, num_experts_per_tok=2)
-    decoder = Decoder.read(settings)
-    decoder.slide(settings, settings.get("sliding_window"), [True] * decoder.shape.layers)
-    mixture = Mixture.read(settings, normalised=True)
-    decoder.mixture = replace(mixture, module="block_sparse_moe", matrices=("w1", "w3", "w2"))
-    return decoder.program()
+    names = {"module": "block_sparse_moe", "matrices": ("w1", "w3", "w2")}
+    return _mistral(
+        settings, Mixture.read(settings, GatedMlp.read(settings), normalised=True, **names)
+    )

@@ -1,6 +1,7 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused matrices, and RoPE that may be partial or long."""
 
-from causeway.models.families.llama import Decoder
+from causeway.models.blocks import Attention, GatedMlp
+from causeway.models.decoder import Decoder
 from causeway.models.program import Program
 from causeway.models.settings import Settings
 
@@ -12,7 +13,8 @@ def phi3(settings: Settings) -> Program:
     for key in ("attention_bias", "mlp_bias", "lm_head_bias"):
         settings.require(key, False)
     settings.get("full_attn_mod")
-    decoder = Decoder.read(settings, may_rotate_part=True)
-    decoder.slide(settings, settings.get("sliding_window"), [True] * decoder.shape.layers)
-    decoder.fused = True
-    return decoder.program()
+    decoder = Decoder.read(settings)
+    attention = Attention.read(settings, decoder, partial_rope=True, fused=True)
+    mixers = attention.by_layer(settings, settings.get("sliding_window"), [True] * decoder.layers)
+    mlp = GatedMlp.read(settings, fused=True)
+    return decoder.program((mixer, mlp) for mixer in mixers)

@@ -2,37 +2,41 @@
 
 from dataclasses import replace
 
-from causeway.models.families.llama import Decoder, Mixture
+from causeway.models.blocks import Attention, GatedMlp, Mixture
+from causeway.models.decoder import Decoder
 from causeway.models.program import Program
 from causeway.models.settings import Settings
 
 
-def _qwen(settings: Settings) -> Decoder:
+def _decoder(settings: Settings) -> Decoder:
     settings.assume(vocab_size=151_936, intermediate_size=22_016, num_key_value_heads=32)
     settings.assume(max_position_embeddings=32_768, sliding_window=4096, max_window_layers=28)
-    decoder = Decoder.read(settings)
+    return Decoder.read(settings)
+
+
+def _stack(
+    settings: Settings, decoder: Decoder, attention: Attention, mlp: GatedMlp | Mixture
+) -> Program:
     window = settings.get("sliding_window")
     first = settings.number("max_window_layers", 0)
-    decoder.slide(
-        settings,
-        window if settings.get("use_sliding_window") else None,
-        [layer >= first for layer in range(decoder.shape.layers)],
+    sliding = [layer >= first for layer in range(decoder.layers)]
+    mixers = attention.by_layer(
+        settings, window if settings.get("use_sliding_window") else None, sliding
     )
-    return decoder
+    return decoder.program((mixer, mlp) for mixer in mixers)
 
 
 def qwen2(settings: Settings) -> Program:
-    decoder = _qwen(settings)
-    decoder.qkv_bias = True
-    return decoder.program()
+    decoder = _decoder(settings)
+    attention = Attention.read(settings, decoder, qkv_bias=True)
+    return _stack(settings, decoder, attention, GatedMlp.read(settings))
 
 
 def qwen3(settings: Settings) -> Program:
     settings.assume(head_dim=128)
-    decoder = _qwen(settings)
-    decoder.head_norms = True
-    decoder.qkv_bias = decoder.out_bias = bool(settings.get("attention_bias"))
-    return decoder.program()
+    decoder = _decoder(settings)
+    attention = Attention.read(settings, decoder, qk_norm="each head").biased(settings)
+    return _stack(settings, decoder, attention, GatedMlp.read(settings))
 
 
 def qwen3_moe(settings: Settings) -> Program:
@@ -41,9 +45,7 @@ def qwen3_moe(settings: Settings) -> Program:
     settings.require("decoder_sparse_step", 1)
     settings.require("mlp_only_layers", [])
     settings.require("use_sliding_window", False)
-    decoder = _qwen(settings)
-    decoder.shape = replace(decoder.shape, inner=settings.size("moe_intermediate_size"))
-    decoder.head_norms = True
-    decoder.qkv_bias = decoder.out_bias = bool(settings.get("attention_bias"))
-    decoder.mixture = Mixture.read(settings, bool(settings.get("norm_topk_prob")))
-    return decoder.program()
+    decoder = _decoder(settings)
+    attention = Attention.read(settings, decoder, qk_norm="each head").biased(settings)
+    expert = replace(GatedMlp.read(settings), inner=settings.size("moe_intermediate_size"))
+    return _stack(settings, decoder, attention, Mixture.read(settings, expert))

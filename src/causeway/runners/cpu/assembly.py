@@ -12,88 +12,81 @@ from causeway.models.program import (
     Linear,
     Norm,
     Operation,
-    Register,
     Rope,
+    Value,
 )
 from causeway.runners.cpu.packing import Packer, fuse, pad_rows
 
 
 class Assembler:
-    def __init__(self, kernels: ModuleType, model: Model, packer: Packer) -> None:
+    def __init__(
+        self, kernels: ModuleType, model: Model, packer: Packer, caches: list[Any]
+    ) -> None:
+        """`caches` has the KV cache of each of the program's attention operations."""
         self._kernels = kernels
         self._program = model.program
-        self._shape = model.program.shape
         self._weights = model.weights
         self._loras = model.loras
         self._packer = packer
+        self._caches = iter(caches)
         self._ropes: dict[Rope, Any] = {}
+        self._registers: dict[Value, int] = {}
 
-    def assemble(self, pool: object, cache: object) -> Any:
+    def assemble(self, pool: object, exact: bool) -> Any:
         program = self._program
-        operations = []
-        for operation in program.operations:
-            operations.append(self._bind(operation))
-            if isinstance(operation, Attend) and operation.layer == self._shape.layers - 1:
-                operations.append(self._kernels.KeepOutputs([Register.HIDDEN, Register.ATTENDED]))
-        head = self._linear(program.head)
-        widths = [self._shape.width_of(register) for register in Register]
-        return self._kernels.Model(pool, cache, widths, operations, head)
+        operations = list(map(self._bind, program.operations))
+        kept = map(self._register, program.live_values()[program.last_mixer])
+        operations.insert(program.last_mixer + 1, self._kernels.KeepOutputs(list(kept)))
+        output = self._register(program.output)
+        head = program.head and self._linear(program.head)
+        widths = [value.width for value in self._registers]
+        norm = self._norm(program.norm)
+        return self._kernels.Model(pool, exact, widths, operations, output, norm, head)
+
+    def _register(self, value: Value) -> int:
+        return self._registers.setdefault(value, len(self._registers))
 
     def _bind(self, op: Operation) -> Any:
         kernels = self._kernels
-        shape = self._shape
+        if isinstance(op, Embed):
+            table = self._packer.pack([self._weights.of_table(op)], table=True)
+            target = self._register(op.target)
+            return kernels.Embed(target, table, op.scale, op.by_position, op.accumulate)
+        ends = (self._register(op.source), self._register(op.target))
         match op:
-            case Embed():
-                table = self._weights.take(f"{op.name}.weight", op.rows, shape.width)
-                return kernels.Embed(
-                    Register.HIDDEN,
-                    self._packer.pack([table], table=True),
-                    op.scale,
-                    op.by_position,
-                )
             case Linear():
                 return self._linear(op)
             case Attend():
-                norms = map(self._norm, (op.query_norm, op.key_norm), shape.norm_widths(op))
-                layer = kernels.AttentionLayer(
-                    op.layer, shape.heads, op.scale, op.window, op.cap, self._rope(op.rope), *norms
-                )
-                return kernels.Attend(Register.QKV, Register.ATTENDED, layer)
+                norms = map(self._norm, (op.query_norm, op.key_norm))
+                settings = (op.heads, op.scale, op.window, op.cap, self._rope(op.rope))
+                layer = kernels.AttentionLayer(next(self._caches), *settings, *norms)
+                return kernels.Attend(*ends, layer)
             case AddNorm():
-                norm = self._norm(op.norm, shape.width)
-                return kernels.AddNorm(Register.BRANCH, Register.HIDDEN, norm)
+                return kernels.AddNorm(*ends, self._norm(op.norm))
             case Experts():
-                return self._experts(op)
-
-    def _experts(self, op: Experts) -> Any:
-        """The router stays in float32: it is small, and rounding it would choose other experts."""
-        count = len(op.experts)
-        width = self._shape.width
-        router = self._weights.take(f"{op.router}.weight", count, width).floats()
-        return self._kernels.Experts(
-            Register.HIDDEN,
-            self._norm(op.norm, width),
-            self._packer.fill(count, width, "F32", [router]),
-            [(self._linear(widen), self._linear(narrow)) for widen, narrow in op.experts],
-            op.chosen,
-            op.normalised,
-        )
+                return kernels.Experts(
+                    *ends,
+                    self._norm(op.norm),
+                    self._packer.of_floats(self._weights.of_router(op)),
+                    [(self._linear(widen), self._linear(narrow)) for widen, narrow in op.experts],
+                    op.chosen,
+                    op.normalised,
+                )
 
     def _linear(self, op: Linear) -> Any:
         is_head = op is self._program.head
-        inputs = self._shape.width_of(op.source)
-        parts, biases = self._weights.of_linear(op, inputs)
+        parts, biases = self._weights.of_linear(op)
         return self._kernels.Linear(
-            op.source,
-            op.target,
+            self._register(op.source),
+            -1 if is_head else self._register(op.target),  # logits are made a few rows at a time
             self._packer.pack(parts, gated=op.gated, transposed=op.transposed, table=is_head),
             pad_rows(fuse(biases, op.gated)).tolist() if biases else [],
-            self._norm(op.norm, inputs),
+            self._norm(op.norm),
             self._kernels.Activation[op.activation],
             op.gated,
             op.cap,
             op.scale,
-            op.target == Register.HIDDEN and not is_head,
+            op.accumulate,
             self._low_ranks(op),
         )
 
@@ -102,16 +95,13 @@ class Assembler:
         for number, lora in self._loras.items():
             if factors := lora.factors(op):
                 down, ups = factors
-                packed[number] = tuple(
-                    self._packer.fill(len(matrix), matrix.shape[1], "F32", [matrix])
-                    for matrix in (down, fuse(ups, op.gated))
-                )
+                packed[number] = tuple(map(self._packer.of_floats, (down, fuse(ups, op.gated))))
         return packed
 
-    def _norm(self, norm: Norm | None, width: int) -> Any:
+    def _norm(self, norm: Norm | None) -> Any:
         if norm is None:
             return None
-        weight, bias = self._weights.of_norm(norm, width)
+        weight, bias = self._weights.of_norm(norm)
         biases = [] if bias is None else bias.tolist()
         return self._kernels.Norm(weight.tolist(), biases, norm.epsilon, norm.centred)
 

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from typing import Any
 
 from causeway.base import machine
 from causeway.base.errors import UnsupportedError
@@ -10,13 +11,13 @@ from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
 from causeway.models.model import Model, program_of
 from causeway.models.program import Program
-from causeway.runners.base import Capacity, Draft
+from causeway.runners.base import BLOCK, Capacity, Draft
 from causeway.runners.cpu.assembly import Assembler
 from causeway.runners.cpu.background import InBackground
 from causeway.runners.cpu.kernels import load_kernels
-from causeway.runners.cpu.packing import Packer, bytes_per_weight
+from causeway.runners.cpu.packing import PANEL, Packer, bytes_per_weight
 from causeway.runners.cpu.runner import CpuRunner
-from causeway.runners.plan import Needs, Plan
+from causeway.runners.plan import Needs, Plan, capacity_for
 
 _STORED = {"bfloat16": "BF16", "float16": "F16"}
 # Roughly how many rows take as long to multiply as the weights take to read.
@@ -27,16 +28,15 @@ _SELF_DRAFT_WEIGHTS = 10**9  # in a smaller model, 4 bits lose too much to guess
 
 def plan(checkpoint: Checkpoint, options: Options, device: str = "cpu") -> Plan:
     program = program_of(checkpoint)
-    shape = program.shape
-    kernels = load_kernels()[1]
-    if shape.head_size > kernels.MAX_HEAD_SIZE:
-        raise UnsupportedError(f"its attention heads are {shape.head_size} wide")
+    if (size := max((op.head_size for op in program.attention), default=0)) > load_kernels()[
+        1
+    ].MAX_HEAD_SIZE:
+        raise UnsupportedError(f"its attention heads are {size} wide")
     stored = _STORED.get(str(checkpoint.config.get("torch_dtype")), "F32")
-    exact = options.dtype == "float32"
     needs = Needs(
         _weight_bytes(program, options, stored),
-        kernels.Cache.block_bytes(shape.layers, shape.key_heads, shape.head_size, exact),
-        context_length(checkpoint.config, shape.context),
+        BLOCK * program.token_bytes(4 if options.dtype == "float32" else 2, PANEL),
+        context_length(checkpoint.config, program.context),
     )
     reason = "it knows this architecture"
     return Plan(checkpoint, options, "native", reason, device, needs, machine.free_memory())
@@ -50,7 +50,8 @@ def _weight_bytes(program: Program, options: Options, stored: str) -> int:
 
 def load(plan: Plan) -> CpuRunner:
     options = plan.options
-    model = Model.open(plan.checkpoint, exact=options.dtype == "float32")
+    exact = options.dtype == "float32"
+    model = Model.open(plan.checkpoint, exact)
     # The tensors themselves know their type better than the config does.
     own_bytes = _weight_bytes(model.program, options, model.weights.main_dtype())
     weight_bytes = own_bytes + (plan.draft.needs.weight_bytes if plan.draft else 0)
@@ -62,23 +63,25 @@ def load(plan: Plan) -> CpuRunner:
     overhead = _STEP_OVERHEAD_ROWS.get(instruction_set, _USUAL_STEP_OVERHEAD_ROWS)
     capacity = Capacity(0, context, blocks, step_overhead_rows=overhead * options.speculate)
     pool = kernels.Pool(threads)
-    cache = _cache(model, blocks, options)
+    caches = _caches(model, blocks, exact)
     packer = Packer(kernels, pool, options, earlier=plan.loaded)
-    runner = _runner(model, packer, pool, cache, capacity)
+    runner = _runner(model, packer, pool, caches, exact, capacity)
     runner.resident = plan.resident(packer.packed)
     runner.description = (
         f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
-        f"{' and '.join(sorted(packer.formats))} weights"
-        + (", float32 arithmetic" if options.dtype == "float32" else "")
+        f"{' and '.join(sorted(packer.formats))} weights" + ", float32 arithmetic" * exact
     )
 
     if plan.draft:
         shares_cache = plan.draft.checkpoint is plan.checkpoint
         if not shares_cache:
             model = Model.open(plan.draft.checkpoint)
-            cache = _cache(model, blocks, plan.draft.options)
+            exact = False
+            caches = _caches(model, blocks, exact)
             capacity = replace(capacity, context=min(context, plan.draft.needs.context))
-        draft = _runner(model, Packer(kernels, pool, plan.draft.options), pool, cache, capacity)
+        draft = _runner(
+            model, Packer(kernels, pool, plan.draft.options), pool, caches, exact, capacity
+        )
         runner.draft = Draft(lambda: draft, plan.draft_cost, shares_cache)
         runner.description += f", drafting with {plan.draft_name}"
     elif _should_draft_for_itself(plan, model.program, blocks):
@@ -86,7 +89,7 @@ def load(plan: Plan) -> CpuRunner:
         def build(stopping: threading.Event) -> CpuRunner:
             # A pool of its own, as the engine's is in use. One thread leaves the engine's alone.
             packer = Packer(kernels, kernels.Pool(1), Options(quantize="int4"), stopping)
-            return _runner(model, packer, pool, cache, capacity)
+            return _runner(model, packer, pool, caches, exact, capacity)
 
         cost = model.program.weight_bytes("int4", 0) / own_bytes
         runner.draft = Draft(InBackground(build).result, cost, shares_cache=True)
@@ -94,24 +97,16 @@ def load(plan: Plan) -> CpuRunner:
     return runner
 
 
-def _cache(model: Model, blocks: int, options: Options) -> object:
-    shape = model.program.shape
-    exact = options.dtype == "float32"
-    return load_kernels()[1].Cache(shape.layers, blocks, shape.key_heads, shape.head_size, exact)
+def _caches(model: Model, blocks: int, exact: bool) -> list[Any]:
+    make = load_kernels()[1].Cache
+    return [make(blocks, op.key_heads, op.head_size, exact) for op in model.program.attention]
 
 
 def _runner(
-    model: Model, packer: Packer, pool: object, cache: object, capacity: Capacity
+    model: Model, packer: Packer, pool: object, caches: list[Any], exact: bool, capacity: Capacity
 ) -> CpuRunner:
-    assembled = Assembler(packer.kernels, model, packer).assemble(pool, cache)
-    program = model.program
-    capacity = replace(
-        capacity,
-        vocabulary=program.shape.vocabulary,
-        short_rope_length=program.short_rope_length,
-        has_head=model.has_head,
-    )
-    return CpuRunner(packer.kernels, pool, assembled, capacity)
+    assembled = Assembler(packer.kernels, model, packer, caches).assemble(pool, exact)
+    return CpuRunner(packer.kernels, pool, assembled, capacity_for(model.program, capacity))
 
 
 def _should_draft_for_itself(plan: Plan, program: Program, blocks: int) -> bool:

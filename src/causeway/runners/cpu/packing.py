@@ -115,6 +115,9 @@ class Packer:
             del matrix
         return packed(dtype, dtype), dtype.lower()
 
+    def of_floats(self, matrix: Array) -> Any:
+        return self.fill(len(matrix), matrix.shape[1], "F32", [matrix])
+
     def fill(self, outputs: int, inputs: int, layout: str, pieces: Iterable[Array]) -> Any:
         matrix = self.kernels.Matrix(outputs, inputs, self.kernels.Format[layout])
         done = 0

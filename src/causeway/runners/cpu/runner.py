@@ -1,13 +1,23 @@
 """Stepping a model that is loaded into the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.runners.base import Capacity, Chunk, Draft, FinishedStep, Pick, Resident, Rules
+from causeway.runners.base import (
+    NOT_FINITE,
+    Capacity,
+    Chunk,
+    Draft,
+    FinishedStep,
+    Pick,
+    Query,
+    Resident,
+    Rules,
+)
 
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
@@ -33,25 +43,32 @@ class CpuRunner:
         self._sequences.pop(slot, None)
 
     def launch(self, chunks: Sequence[Chunk]) -> FinishedStep:
-        rules = self._rules
-        sequences = self._sequences
-        self._model.forward([sequences[chunk.slot] for chunk in chunks], chunks)
+        self._model.forward([self._sequences[chunk.slot] for chunk in chunks], chunks)
         rows = [(chunk.slot, *asked) for chunk in chunks for asked in chunk.asked()]
-        picks = []
-        size = self.capacity.vocabulary
+        picks: list[Pick] = []
         for first in range(0, len(rows), _LOGIT_ROWS):
-            tile = rows[first : first + _LOGIT_ROWS]
-            logits = self._model.logits(first, len(tile))
-            queries = [
-                (sequences[slot], length, rules[slot].uniform(length), query)
-                for slot, length, query in tile
-            ]
-            for row, found in enumerate(self._kernels.pick(self._pool, logits, size, queries)):
-                asked = rules[tile[row][0]]
-                kept = logits[row, :size].copy() if asked.keep_logits else None
-                hidden = self._hidden(first + row) if asked.keep_hidden else None
-                picks.append(Pick._make((*found, kept, hidden)))
+            picks += self._answer(first, rows[first : first + _LOGIT_ROWS])
         return FinishedStep(picks)
+
+    def _answer(self, first: int, rows: list[tuple[int, int, Query]]) -> Iterator[Pick]:
+        """`rows` has the slot, the length and the query of each output from `first` on."""
+        rules = self._rules
+        if not any(rules[slot].needs_logits for slot, _, _ in rows):
+            for hidden in map(self._hidden, range(first, first + len(rows))):
+                yield Pick(0 if np.isfinite(hidden).all() else NOT_FINITE, hidden=hidden)
+            return
+        size = self.capacity.vocabulary
+        logits = self._model.logits(first, len(rows))
+        queries = [
+            (self._sequences[slot], length, rules[slot].uniform(length), query)
+            for slot, length, query in rows
+        ]
+        for row, found in enumerate(self._kernels.pick(self._pool, logits, size, queries)):
+            asked = rules[rows[row][0]]
+            kept = logits[row, :size].copy() if asked.keep_logits else None
+            yield Pick._make(
+                (*found, kept, self._hidden(first + row) if asked.keep_hidden else None)
+            )
 
     def _hidden(self, output: int) -> NDArray[np.float32]:
         return np.frombuffer(self._model.hidden(output), np.float32)

@@ -15,14 +15,13 @@ _MAX_HEAD_SIZE = 256
 def plan_for_card(checkpoint: Checkpoint, options: Options, device: str, free: int) -> Plan:
     """For a GPU with that much free memory, which need not be here."""
     program = program_of(checkpoint)
-    shape = program.shape
-    if shape.head_size > _MAX_HEAD_SIZE:
-        raise UnsupportedError(f"its attention heads are {shape.head_size} wide")
+    if (head_size := max((op.head_size for op in program.attention), default=0)) > _MAX_HEAD_SIZE:
+        raise UnsupportedError(f"its attention heads are {head_size} wide")
     size = 4 if options.dtype == "float32" else 2
     needs = Needs(
         program.weight_bytes(options.quantize, size),
-        2 * shape.layers * shape.key_heads * shape.head_size * BLOCK * size,
-        context_length(checkpoint.config, shape.context),
+        BLOCK * program.token_bytes(size),
+        context_length(checkpoint.config, program.context),
     )
     return Plan(checkpoint, options, "native", "it knows this architecture", device, needs, free)
 

@@ -7,16 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from causeway.models.model import Model
-from causeway.models.program import (
-    AddNorm,
-    Attend,
-    Embed,
-    Experts,
-    Linear,
-    Operation,
-    Register,
-    Rope,
-)
+from causeway.models.program import AddNorm, Attend, Embed, Experts, Linear, Operation, Rope, Value
 from causeway.runners.gpu.operations import Operations
 from causeway.runners.gpu.quantization import Quantized
 from causeway.runners.gpu.tensors import (
@@ -30,38 +21,63 @@ from causeway.runners.torch.layout import Layout
 from causeway.runners.torch.slots import Slots
 
 
+class _Values:
+    """The activations of one forward pass.
+
+    A value that is added to is held in float32. An addition to it waits for the norm that next
+    reads it, so that one kernel does both.
+    """
+
+    def __init__(self, run: Operations, dtype: torch.dtype) -> None:
+        self._run = run
+        self._dtype = dtype
+        self._held: dict[Value, Tensor] = {}
+        self._due: dict[Value, Tensor] = {}
+
+    def read(self, value: Value, norm: NormWeights | None = None, dtype: Any = None) -> Tensor:
+        held, due = self._held[value], self._due.pop(value, None)
+        dtype = dtype or self._dtype
+        if norm:
+            return self._run.add_norm(*((held, None) if due is None else (due, held)), norm, dtype)
+        return (held if due is None else held.add_(due)).to(dtype)
+
+    def write(self, op: Operation, x: Tensor) -> None:
+        earlier = self._due.pop(op.target, None)
+        if op.accumulate:
+            held = self._held[op.target] = self._held[op.target].float()
+            if earlier is not None:
+                held.add_(earlier)
+        (self._due if op.accumulate else self._held)[op.target] = x
+
+    def keep(self, live: set[Value], rows: Tensor | None) -> None:
+        """Free the other values. If `rows` is given, keep only those rows."""
+        self._held, self._due = (
+            {value: x if rows is None else x[rows] for value, x in tensors.items() if value in live}
+            for tensors in (self._held, self._due)
+        )
+
+
 class Network:
-    """A program with its weights, and the KV cache of each of its layers."""
+    """A program with its weights, and the KV cache of each of its attention layers."""
 
     def __init__(self, model: Model, loader: Loader) -> None:
-        self.program = model.program
-        self.has_head = model.has_head
+        self.program = program = model.program
         self.device = loader.device
         self.dtype = loader.dtype
-        self._operations = [(op, self._load(op, loader)) for op in self.program.operations]
-        self._head = loader.linear(self.program.head)
+        self._operations = [(op, loader.weights_of(op)) for op in program.operations]
+        self._live = program.live_values()
+        self._last_mixer = program.last_mixer
+        self._norm = loader.norm(program.norm)
+        self._head = program.head and loader.linear(program.head)
         self.layers = [held for op, held in self._operations if isinstance(op, Attend)]
-        ropes = {op.rope for op, _ in self._operations if isinstance(op, Attend) and op.rope}
         self._frequencies = {
-            rope: [
+            (op.rope, op.head_size): [
                 torch.tensor(one, device=self.device)
-                for one in (rope.frequencies, rope.long_frequencies)
+                for one in (op.rope.frequencies, op.rope.long_frequencies)
             ]
-            for rope in ropes
+            for op in program.attention
+            if op.rope
         }
-
-    def _load(self, op: Operation, loader: Loader) -> Any:
-        match op:
-            case Embed():
-                return loader.table(op)
-            case Linear():
-                return loader.linear(op)
-            case Attend():
-                return loader.attention(op)
-            case AddNorm():
-                return loader.norm(op.norm, self.program.shape.width)
-            case Experts():
-                return loader.experts(op)
 
     def resize_cache(self, blocks: int) -> None:
         for layer in self.layers:
@@ -72,61 +88,55 @@ class Network:
             layer.keys = theirs.keys
             layer.values = theirs.values
 
-    def hidden_states(self, run: Operations, layout: Layout, slots: Slots) -> Tensor:
-        """Of the output rows, after the last norm: [outputs, width].
+    def tile_tokens(self, run: Operations) -> int | None:
+        """Return the most tokens in a tile of attention, which must suit every layer."""
+        per_key = (op.heads // op.key_heads for op in self.program.attention)
+        return run.tile_tokens(max(per_key, default=1))
 
-        Operations form a chain, so `x` is always the last one's result. What is due to the float32
-        residual stream is added by the norm that next reads it.
-        """
-        shape = (len(layout.tokens), self.program.shape.width)
-        residual = x = torch.zeros(shape, device=self.device)
-        rotations = {rope: self._rotation(rope, layout, slots) for rope in self._frequencies}
+    def hidden_states(self, run: Operations, layout: Layout, slots: Slots) -> Tensor:
+        """Return the last hidden states of the output rows: [outputs, width]."""
+        values = _Values(run, self.dtype)
+        rotations = {key: self._rotation(*key, layout, slots) for key in self._frequencies}
         adapters = slots.adapters[layout.slots]
-        for op, held in self._operations:
+        for index, (op, held) in enumerate(self._operations):
             match op:
                 case Embed():
-                    index = layout.positions if op.by_position else layout.tokens
-                    rows = held.rows(index) if isinstance(held, Quantized) else held[index]
-                    x = x.add(rows, alpha=op.scale)
+                    ids = layout.positions if op.by_position else layout.tokens
+                    x = (held.rows(ids) if isinstance(held, Quantized) else held[ids]).float()
+                    x = x if op.scale == 1 else x.mul_(op.scale)
                 case Linear():
-                    if op.source == Register.HIDDEN:
-                        x = self._read_stream(run, x, residual, held.norm)
-                    x = _project(run, x, op, held, adapters)
+                    x = _project(run, values.read(op.source, held.norm), op, held, adapters)
                 case Experts():
-                    x = run.add_norm(x, residual, held.norm, self.dtype)
-                    x = _mix(run, x, op, held, adapters)
+                    x = _mix(run, values.read(op.source, held.norm), op, held, adapters)
                 case Attend():
-                    x = _attend(run, x, op, held, rotations[op.rope] if op.rope else None, layout)
-                    if held is self.layers[-1] and layout.outputs is not None:
-                        x, residual, adapters = (t[layout.outputs] for t in (x, residual, adapters))
-                        if not len(x):
-                            return residual.to(self.dtype)
+                    rotation = rotations[op.rope, op.head_size] if op.rope else None
+                    x = _attend(run, values.read(op.source), op, held, rotation, layout)
                 case AddNorm():
-                    x = run.add_norm(x, None, held, torch.float32)
-        return run.add_norm(x, residual, self._head.norm, self.dtype)
-
-    def _read_stream(
-        self, run: Operations, x: Tensor, residual: Tensor, norm: NormWeights | None
-    ) -> Tensor:
-        if norm:
-            return run.add_norm(x, residual, norm, self.dtype)
-        return residual.add_(x).to(self.dtype, copy=True)
+                    x = values.read(op.source, held, torch.float32)
+            values.write(op, x)
+            rows = layout.outputs if index == self._last_mixer else None
+            if rows is not None and not len(rows):
+                return x.new_empty(0, self.program.output.width, dtype=self.dtype)
+            values.keep(self._live[index], rows)
+            adapters = adapters if rows is None else adapters[rows]
+        return values.read(self.program.output, self._norm)
 
     def logits(self, run: Operations, hidden: Tensor, adapters: Tensor) -> Tensor:
-        """In float32. `adapters` is by row."""
-        logits = _project(run, hidden, self.program.head, self._head, adapters).float()
-        cap = self.program.head.cap
-        return (logits / cap).tanh_().mul_(cap) if cap else logits
+        """Return float32 logits. `adapters` has each row's adapter."""
+        head = self.program.head
+        assert head and self._head  # noqa: PT018
+        logits = _project(run, hidden, head, self._head, adapters).float()
+        return (logits / head.cap).tanh_().mul_(head.cap) if head.cap else logits
 
-    def _rotation(self, rope: Rope, layout: Layout, slots: Slots) -> Tensor:
-        frequencies, long = self._frequencies[rope]
+    def _rotation(self, rope: Rope, head_size: int, layout: Layout, slots: Slots) -> Tensor:
+        frequencies, long = self._frequencies[rope, head_size]
         if rope.long_frequencies:
-            frequencies = long.where(slots.long_rope[layout.slots, None], frequencies)
+            frequencies = long.where(slots.is_long[layout.slots, None], frequencies)
         angles = layout.positions[:, None] * frequencies
         cos = angles.cos()
         sin = angles.sin()
         rotation = (torch.cat([cos, cos, -sin, sin], 1) * rope.scale).view(len(angles), 2, -1)
-        if still := self.program.shape.head_size - rotation.shape[2]:
+        if still := head_size - rotation.shape[2]:
             rotation = functional.pad(rotation, (0, still))
             rotation[:, 0, -still:] = 1
         return rotation

@@ -15,12 +15,13 @@ from causeway.runners.gpu.ladder import Rung, Trial, climb
 from causeway.runners.gpu.operations import TWINS, Operations, has_fast_dot, triton_operations
 from causeway.runners.gpu.runner import GpuRunner
 from causeway.runners.gpu.tensors import Loader, Matrices
-from causeway.runners.plan import Plan
+from causeway.runners.plan import Plan, capacity_for
 from causeway.runners.torch.devices import choose_dtype, free_memory, working_on
 
 STEP_TOKENS = 2048
 SEQUENCES = 256
 _STEP_OVERHEAD_ROWS = {None: 48, "int8": 12, "int4": 8}
+_EMBEDDING = Rules(1, 0, keep_hidden=True)
 _BITS = {None: None, "int8": 8, "int4": 4}
 _SPECULATING_SEQUENCES = 8  # with more, it pays better to overlap the host's work
 _MEASURED_SHARE = 0.92  # of the memory that the worst step leaves; the rest is for fragmentation
@@ -62,13 +63,7 @@ class _Loaded:
         return triton_operations(has_fast_dot(self.network.device))
 
     def runner(self, capacity: Capacity) -> GpuRunner:
-        program = self.network.program
-        capacity = replace(
-            capacity,
-            vocabulary=program.shape.vocabulary,
-            short_rope_length=program.short_rope_length,
-            has_head=self.network.has_head,
-        )
+        capacity = capacity_for(self.network.program, capacity)
         return GpuRunner(self.network, self.operations, capacity, self.rung is Rung.GRAPHS)
 
 
@@ -94,7 +89,7 @@ def _load(plan: Plan) -> GpuRunner:
     model = _Loaded.of(plan, dtype)
     draft = _Loaded.of(plan.draft, dtype) if plan.draft else None
     capacity = Capacity(
-        model.network.program.shape.vocabulary,
+        model.network.program.vocabulary,
         context=min(options.max_context or plan.needs.context, plan.needs.context),
         blocks=1,
         step_tokens=STEP_TOKENS,
@@ -145,7 +140,7 @@ def _spare_after_worst_step(model: _Loaded, capacity: Capacity, block_bytes: int
     costly = Sampling(top_k=0, top_p=0.9, typical_p=0.9, frequency_penalty=1)
     chunks = []
     for slot in range(min(capacity.sequences, capacity.step_tokens // count)):
-        rules = Rules(1, context, costly, alternatives=1)
+        rules = Rules(1, context, costly, alternatives=1) if network.program.head else _EMBEDDING
         runner.open(slot, rules, [0] * (end - count), [0] * blocks_for(end))
         blocks = (0,) * (blocks_for(end) - (end - count) // BLOCK)
         queries = (Query(),) * min(count, capacity.sequences)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.model import Model
-from causeway.models.program import Attend, Embed, Experts, Operation, Program
+from causeway.models.program import Embed, Experts, Linear, Operation, Program, Value
 from causeway.models.weights import Weights
 from causeway.runners.base import BLOCK, Capacity, Chunk, Query, Rules, blocks_for
 from causeway.runners.gpu.forward import Network
@@ -46,21 +47,26 @@ class _RandomWeights(Weights):
 
 
 def abridged(program: Program) -> Program:
-    """One layer of each kind and a small vocabulary. Its kernels are the same as the model's."""
-    embeds = [op for op in program.operations if isinstance(op, Embed)]
-    rest = program.operations[len(embeds) :]
-    size = len(rest) // program.shape.layers
-    kinds: dict[object, list[Operation]] = {}
-    for layer in (rest[first : first + size] for first in range(0, len(rest), size)):
-        attend = next(op for op in layer if isinstance(op, Attend))
-        kinds.setdefault((attend.window, attend.rope is None), layer)
-    operations: list[Operation] = [replace(op, rows=_VOCABULARY) for op in embeds]
-    for op in (op for layer in kinds.values() for op in layer):
-        if isinstance(op, Experts):  # all that are kept are chosen, so rounding changes no choice
+    """Keep one branch of each kind and a small vocabulary, which run the model's own kernels."""
+    kinds: dict[str, list[Operation]] = {}
+    branch: list[Operation] = []
+    for op in program.operations:
+        if isinstance(op, Embed):
+            op = replace(op, rows=_VOCABULARY)
+        elif isinstance(op, Experts):  # all that are kept are chosen, so rounding changes no choice
             op = replace(op, experts=op.experts[:2], chosen=len(op.experts[:2]))
-        operations.append(op)
-    shape = replace(program.shape, vocabulary=_VOCABULARY, layers=len(kinds))
-    return Program(shape, operations, replace(program.head, parts={"head": _VOCABULARY}), False)
+        branch.append(op)
+        if op.target == program.output:
+            kinds.setdefault(re.sub(r"\.\d+\.|scale=[^,]*", "", repr(branch)), branch)
+            branch = []
+    logits = Value("logits", _VOCABULARY)
+    head = program.head or Linear(program.output, logits, {})
+    return replace(
+        program,
+        operations=[op for branch in kinds.values() for op in branch],
+        head=replace(head, target=logits, parts={"head": _VOCABULARY}),
+        tied=False,
+    )
 
 
 def _logits(network: Network, rung: Rung) -> Iterator[NDArray[np.float32]]:

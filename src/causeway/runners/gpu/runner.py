@@ -30,8 +30,7 @@ class GpuRunner:
         self.device = network.device
         self.dtype = network.dtype
         self._run = run
-        shape = network.program.shape
-        self._tile_tokens = run.tile_tokens(shape.heads // shape.key_heads)
+        self._tile_tokens = network.tile_tokens(run)
         with working_on(self.device):
             self._slots = Slots(capacity.sequences + 1, capacity.context, self.device)
             table = self._slots.block_table
@@ -63,7 +62,12 @@ class GpuRunner:
             owners, lengths = asked.tensor
             parts = (hidden.split(LOGIT_ROWS), slots.adapters[owners].split(LOGIT_ROWS))
             results = [
-                tile.compute(self.network.logits(self._run, states, adapters), states)
+                tile.compute(
+                    self.network.logits(self._run, states, adapters)
+                    if tile.needs_logits
+                    else states,
+                    states,
+                )
                 for tile, states, adapters in zip(tiles, *parts, strict=False)
             ]
             if results:  # a PENDING token of the next step is read from here

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from causeway.checkpoint import tensors as stored
 from causeway.models.model import Model
-from causeway.models.program import Attend, Embed, Experts, Linear, Norm
+from causeway.models.program import AddNorm, Attend, Embed, Experts, Linear, Norm, Operation
 from causeway.runners.base import BLOCK
 from causeway.runners.gpu.quantization import Quantized
 from causeway.runners.torch.stored import from_stored
@@ -79,53 +79,52 @@ class Loader:
     ) -> None:
         """`earlier` holds matrices that were loaded in the same precision."""
         self._model = model
-        self._shape = model.program.shape
-        self._take = model.weights.take
+        self._weights = model.weights
         self.device = device
         self.dtype = dtype
         self._bits = bits
         self._earlier = earlier or {}
         self.matrices: Matrices = {}  # so that a tied head loads once
 
-    def table(self, op: Embed) -> Matrix:
-        return self._matrix([self._take(f"{op.name}.weight", op.rows, self._shape.width)], True)
+    def weights_of(self, op: Operation) -> Any:
+        match op:
+            case Embed():
+                return self._matrix([self._weights.of_table(op)], is_table=True)
+            case Linear():
+                return self.linear(op)
+            case Attend():
+                return self._attention(op)
+            case AddNorm():
+                return self.norm(op.norm)
+            case Experts():
+                router = self._send(self._weights.of_router(op), torch.float32)
+                experts = [
+                    (self.linear(widen), self.linear(narrow)) for widen, narrow in op.experts
+                ]
+                return ExpertWeights(self.norm(op.norm), router, experts)
 
     def linear(self, op: Linear) -> LinearWeights:
-        inputs = self._shape.width_of(op.source)
-        parts, biases = self._model.weights.of_linear(op, inputs)
+        parts, biases = self._weights.of_linear(op)
         return LinearWeights(
             self._matrix(parts, op is self._model.program.head, op.transposed),
             self._send(np.concatenate(biases), self.dtype) if biases else None,
-            self.norm(op.norm, inputs) if op.norm else None,
+            self.norm(op.norm) if op.norm else None,
             self._low_rank(op),
         )
 
-    def attention(self, op: Attend) -> AttentionLayer:
-        """With a cache of no blocks yet."""
-        shape = self._shape
-        empty = torch.empty(
-            0, shape.key_heads, shape.head_size, dtype=self.dtype, device=self.device
-        )
-        pairs = zip((op.query_norm, op.key_norm), shape.norm_widths(op), strict=True)
-        query_norm, key_norm = (self.norm(norm, width) if norm else None for norm, width in pairs)
+    def _attention(self, op: Attend) -> AttentionLayer:
+        """Its cache has no blocks yet."""
+        empty = torch.empty(0, op.key_heads, op.head_size, dtype=self.dtype, device=self.device)
+        query_norm, key_norm = (self.norm(n) if n else None for n in (op.query_norm, op.key_norm))
         rotary = 2 * len(op.rope.frequencies) if op.rope else None
-        if op.norms_span_heads and query_norm and key_norm:
+        if query_norm and key_norm and len(query_norm.weight) > op.head_size:
             return AttentionLayer(
-                shape.heads, empty, empty, None, None, rotary, (query_norm, key_norm)
+                op.heads, empty, empty, None, None, rotary, (query_norm, key_norm)
             )
-        return AttentionLayer(shape.heads, empty, empty, query_norm, key_norm, rotary)
+        return AttentionLayer(op.heads, empty, empty, query_norm, key_norm, rotary)
 
-    def experts(self, op: Experts) -> ExpertWeights:
-        width = self._shape.width
-        router = self._take(f"{op.router}.weight", len(op.experts), width).floats()
-        return ExpertWeights(
-            self.norm(op.norm, width),
-            self._send(router, torch.float32),
-            [(self.linear(widen), self.linear(narrow)) for widen, narrow in op.experts],
-        )
-
-    def norm(self, norm: Norm, width: int) -> NormWeights:
-        weight, bias = self._model.weights.of_norm(norm, width)
+    def norm(self, norm: Norm) -> NormWeights:
+        weight, bias = self._weights.of_norm(norm)
         sent_bias = None if bias is None else self._send(bias, torch.float32)
         return NormWeights(self._send(weight, torch.float32), sent_bias, norm.epsilon)
 

@@ -89,13 +89,16 @@ class Answers:
 
     def __init__(self, slots: Slots, rows: Sequence[Row], upload: Upload) -> None:
         self._rows = rows
+        # If not, the hidden states stand in for logits, and are only checked to be finite.
+        self.needs_logits = any(row.rules.needs_logits for row in rows)
         self._given = upload.ints([row.query.token or 0 for row in rows])
         kinds: dict[tuple[bool, bool], dict[int, Row]] = {}
         for index, row in enumerate(rows):
-            if row.query.token is None:
+            if row.query.token is None and self.needs_logits:
                 kinds.setdefault(_kind(row), {})[index] = row
         self._draws = [_Draws(slots, members, upload) for members in kinds.values()]
         scored = (r for r in rows if r.query.token is not None or r.rules.alternatives is not None)
+        scored = (row for row in scored if self.needs_logits)
         self._alternatives = max((row.rules.alternatives or 0 for row in scored), default=None)
         self._kept = upload.ints([n for n, row in enumerate(rows) if row.rules.keep_logits])
         self._states = upload.ints([n for n, row in enumerate(rows) if row.rules.keep_hidden])

@@ -22,7 +22,7 @@ class Slots(dict[int, Slot]):
         self.device = device
         self.block_table = torch.zeros(count, blocks_for(context), dtype=torch.int32, device=device)
         self.adapters = torch.zeros(count, dtype=torch.int32, device=device)
-        self.long_rope = torch.zeros(count, dtype=torch.bool, device=device)
+        self.is_long = torch.zeros(count, dtype=torch.bool, device=device)
         # [slots, positions]: each sequence's tokens. It widens with the longest.
         self.history = torch.zeros(count, BLOCK, dtype=torch.int32, device=device)
 
@@ -35,7 +35,7 @@ class Slots(dict[int, Slot]):
             )
         self[slot] = Slot(rules, biases)
         self.adapters[slot].fill_(rules.adapter)
-        self.long_rope[slot].fill_(rules.long_rope)
+        self.is_long[slot].fill_(rules.is_long)
         if tokens:
             self.reserve(len(tokens))
             self.history[slot, : len(tokens)] = self._send(tokens, torch.int32)

@@ -102,7 +102,9 @@ class TransformersRunner:
             sequences=16 if obstacle else 64 if device == "cpu" else 256,
             step_overhead_rows=(2 if device == "cpu" else 48)
             * (options.speculate and not obstacle),
-            paged_length=0 if obstacle else static_length,
+            short_length=0 if obstacle else static_length,
+            pages_long=False,
+            width=table.shape[-1],
         )
         self._slots = Slots(self.capacity.sequences, context, self.device)
         self.description = (
@@ -149,8 +151,7 @@ class TransformersRunner:
         )
 
     def _is_paged(self, chunk: Chunk) -> bool:
-        limit = self.capacity.paged_length
-        return limit is None or chunk.start + len(chunk.tokens) <= limit
+        return not self._slots[chunk.slot].rules.is_long
 
     def _adapter_of(self, chunk: Chunk) -> int:
         return self._slots[chunk.slot].rules.adapter

@@ -1,0 +1,142 @@
+"""What sequences remember, and how it is found again: slots, KV blocks and the prefix cache.
+
+The scheduler decides who runs, and asks this module whether there is room.
+"""
+
+import hashlib
+import sys
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from causeway.engine.sequence import Sequence
+from causeway.runners.base import BLOCK, Capacity, blocks_for
+
+
+class Memory:
+    def __init__(self, capacity: Capacity, close_slot: Callable[[int], None]) -> None:
+        self._capacity = capacity
+        self._close_slot = close_slot
+        self.blocks = capacity.blocks
+        self.free_slots = list(reversed(range(capacity.sequences)))
+        self._ref_counts = [0] * self.blocks
+        # Taken from the end and given back there, so memory is touched only as far as it is needed.
+        self._empty = list(reversed(range(self.blocks)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def free_blocks(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def is_paged(self, sequence: Sequence) -> bool:
+        """Whether a sequence can be computed in chunks, and can share its prefix."""
+        return self._capacity.pages_long or not sequence.rules.is_long
+
+    def room(self, sequence: Sequence) -> int:
+        """Return how many tokens a sequence can gain before it must be computed again."""
+        limit = self._capacity.short_length
+        if limit is None or sequence.rules.is_long:
+            return sys.maxsize
+        return limit - len(sequence.tokens)
+
+    def classify(self, sequence: Sequence) -> None:
+        """Mark a sequence that has outgrown its room as long. It must hold no blocks."""
+        if self.room(sequence) < 0:
+            sequence.rules = replace(sequence.rules, is_long=True)
+            sequence.digests = []
+
+    def cached(self, sequence: Sequence) -> list[int]:
+        """Return the blocks that already hold the start of a sequence."""
+        found: list[int] = []
+        # Logits are not cached, so a position whose logits are wanted must be computed again.
+        for index in range(sequence.unanswered // BLOCK if self.is_paged(sequence) else 0):
+            block = self._block_of.get(self._digest(sequence, index))
+            if block is None:
+                break
+            found.append(block)
+        return found
+
+    def shortfall(self, sequence: Sequence) -> int:
+        """Return how many more blocks must be free before a sequence can be admitted."""
+        shared = sum(self._ref_counts[block] > 0 for block in self.cached(sequence))
+        return max(0, blocks_for(sequence.needed) - shared - self.free_blocks)
+
+    def freed_by(self, sequences: Iterable[Sequence]) -> int:
+        """Return how many blocks would be freed by releasing these sequences."""
+        holders = Counter(block for sequence in sequences for block in sequence.blocks)
+        return sum(count == self._ref_counts[block] for block, count in holders.items())
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Give a sequence a slot and blocks for all its tokens, or give it nothing."""
+        if not self.free_slots or self.shortfall(sequence):
+            return False
+        sequence.slot = self.free_slots.pop()
+        sequence.blocks = self.cached(sequence)
+        for block in sequence.blocks:
+            self._ref_counts[block] += 1
+            self._idle.pop(block, None)
+        sequence.published = len(sequence.blocks)
+        sequence.computed = sequence.published * BLOCK
+        return self.grow(sequence, sequence.needed)
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        missing = blocks_for(tokens) - len(sequence.blocks)
+        if missing > self.free_blocks:
+            return False
+        for _ in range(missing):
+            block = self._empty.pop() if self._empty else self._evict()
+            self._ref_counts[block] = 1
+            sequence.blocks.append(block)
+        return True
+
+    def publish(self, sequence: Sequence, tokens: int) -> None:
+        """Put in the prefix cache the blocks that a sequence's first `tokens` fill."""
+        while sequence.published < tokens // BLOCK and self.is_paged(sequence):
+            digest = self._digest(sequence, sequence.published)
+            if digest not in self._block_of:
+                block = self._block_of[digest] = sequence.blocks[sequence.published]
+                self._digest_of[block] = digest
+            sequence.published += 1
+
+    def retract(self, blocks: Collection[int]) -> None:
+        """Take out of the prefix cache blocks that were published, but never filled."""
+        for block in self._digest_of.keys() & blocks:
+            del self._block_of[self._digest_of.pop(block)]
+            if block in self._idle:
+                del self._idle[block]
+                self._empty.append(block)
+
+    def release(self, sequence: Sequence) -> None:
+        for block in reversed(sequence.blocks):  # so that a prefix is evicted last
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0 and block in self._digest_of:
+                self._idle[block] = None
+            elif self._ref_counts[block] == 0:
+                self._empty.append(block)
+        most_idle = self._capacity.idle_blocks
+        while most_idle is not None and len(self._idle) > most_idle:
+            self._empty.append(self._evict())
+        self._close_slot(sequence.slot)
+        self.free_slots.append(sequence.slot)
+        sequence.slot = -1
+        sequence.is_open = False
+        sequence.blocks = []
+        sequence.computed = 0
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._digest_of.pop(block)]
+        return block
+
+    @staticmethod
+    def _digest(sequence: Sequence, index: int) -> bytes:
+        """Hash the sequence's namespace and every token up to the end of a block."""
+        digests = sequence.digests
+        for next_index in range(len(digests), index + 1):
+            before = digests[-1] if digests else hashlib.sha256(sequence.rules.namespace).digest()
+            tokens = array("i", sequence.tokens[next_index * BLOCK : (next_index + 1) * BLOCK])
+            digests.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+        return digests[index]
