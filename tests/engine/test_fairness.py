@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from causeway.engine.engine import Engine
 from causeway.runners.base import BLOCK
-from tests.engine.test_scheduler import A, B, C, PagedRunner, add, assert_right, cached_of, drain
+from tests.support.paged import A, B, C, PagedRunner, add, assert_right, cached_of, drain
 
 
 def steps_to_first_token(engine, sequence):
@@ -146,3 +146,14 @@ def test_the_prefix_cache_keeps_no_more_than_its_limit():
     for token in range(10, 40):
         cached_of(engine, [token] * BLOCK)
     assert len({block for block, _ in engine.runner.memory}) <= 4
+
+
+def test_samples_are_not_preempted_for_a_request_that_would_still_not_fit():
+    engine = Engine(PagedRunner(blocks=16))
+    samples = [add(engine, [1] * (8 * BLOCK + 1), 20, group="samples") for _ in range(6)]
+    engine.step()
+    large = add(engine, [2] * 12 * BLOCK, 1)
+    drain(engine)
+    assert (len(engine.runner.steps), engine.scheduler.preemptions) == (21, 0)
+    for sequence in (*samples, large):
+        assert_right(sequence)

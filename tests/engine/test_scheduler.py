@@ -6,92 +6,9 @@ from hypothesis import strategies as st
 
 from causeway.engine.engine import Engine
 from causeway.engine.proposers.base import Proposal
-from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import BLOCK, PENDING, Capacity, FinishedStep, Pick, Rules
-
-POISON = 99
-
-
-def successor(tokens):
-    return hash(tuple(tokens)) % 3
-
-
-class FailedStep:
-    def collect(self):
-        raise RuntimeError("poisoned")
-
-
-class PagedRunner:
-    """Stores tokens where keys would go, and predicts from what it reads back."""
-
-    draft = None
-
-    def __init__(self, blocks=64, step_tokens=512, **traits):
-        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, 6, **traits)
-        self.memory = {}
-        self.tables = {}
-        self.sampled = {}  # by slot and position
-        self.steps = []
-
-    def open(self, slot, rules, tokens, blocks):
-        assert slot not in self.tables
-        self.tables[slot] = list(blocks)
-
-    def close(self, slot):
-        self.tables.pop(slot, None)
-
-    def launch(self, chunks):
-        if any(POISON in chunk.tokens for chunk in chunks):
-            return FailedStep() if self.capacity.overlaps else FailedStep().collect()
-        self.steps.append([len(chunk.tokens) for chunk in chunks])
-        for chunk in chunks:
-            table = self.tables[chunk.slot]
-            table[chunk.start // BLOCK :] = chunk.blocks
-            for at, token in enumerate(chunk.tokens, chunk.start):
-                known = self.sampled.get((chunk.slot, at)) if token == PENDING else token
-                self.memory[table[at // BLOCK], at % BLOCK] = known
-        asked = [(chunk.slot, length) for chunk in chunks for length, _ in chunk.asked()]
-        self.sampled |= {place: successor(self._read(*place)) for place in asked}
-        return FinishedStep([Pick(self.sampled[place]) for place in asked])
-
-    def _read(self, slot, length):
-        return [
-            self.memory.get((self.tables[slot][at // BLOCK], at % BLOCK)) for at in range(length)
-        ]
-
-
-class Quiet:
-    endings = 0
-
-    def generated(self, pick, last):
-        return False
-
-    def ended(self, sequence):
-        self.endings += 1
-
-
-def add(engine, prompt, new_tokens, group=None, **rules):
-    sequence = Sequence(prompt, Rules(len(prompt), new_tokens, **rules), Quiet(), group=group)
-    engine.add(sequence)
-    return sequence
-
-
-def drain(engine):
-    while engine.busy:
-        engine.step()
-    assert engine.scheduler.memory.free_blocks == engine.scheduler.memory.blocks
-    assert not engine.runner.tables
-
-
-def assert_right(sequence):
-    tokens = sequence.tokens[: sequence.rules.prompt_length]
-    for _ in range(sequence.rules.max_new_tokens):
-        tokens.append(successor(tokens))
-        if tokens[-1] in sequence.rules.end_tokens:
-            break
-    assert sequence.tokens == tokens
-    assert sequence.listener.endings == 1
-
+from causeway.engine.sequence import Ending
+from causeway.runners.base import BLOCK
+from tests.support.paged import POISON, A, B, C, PagedRunner, add, assert_right, cached_of, drain
 
 requests = st.tuples(st.integers(0, 80), st.integers(1, 20), st.integers(1, 28), st.integers(0, 3))
 
@@ -142,16 +59,6 @@ def test_samples_of_one_prompt_share_its_blocks():
     assert engine.runner.steps == [[3 * BLOCK + 2, 2, 2, 2]]
     for sample in samples:
         assert_right(sample)
-
-
-def cached_of(engine, prompt):
-    sequence = add(engine, [*prompt, 0], 1)
-    drain(engine)
-    assert_right(sequence)
-    return sequence.cached // BLOCK
-
-
-A, B, C = ([token] * BLOCK for token in (3, 4, 5))
 
 
 def test_a_block_is_reused_only_after_the_same_prefix():
@@ -249,3 +156,13 @@ def test_cancelling_frees_blocks_at_once():
     assert not engine.busy
     assert engine.scheduler.memory.free_blocks == 4
     assert running.listener.endings == waiting.listener.endings == 1
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_failing_request_leaves_the_prefix_cache_to_the_others(overlaps):
+    engine = Engine(PagedRunner(overlaps=overlaps))
+    assert cached_of(engine, A + B) == 0
+    culprit = add(engine, [*A, *C, POISON], 5)
+    drain(engine)
+    assert culprit.ending is Ending.ERROR
+    assert [cached_of(engine, prompt) for prompt in (A + B, A + C)] == [2, 1]

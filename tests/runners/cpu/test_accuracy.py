@@ -5,8 +5,8 @@ import pytest
 
 from causeway import LLM
 from causeway.runners.cpu.kernels import instruction_sets
-from tests.runners.cpu.cases import CASES, build_case
 from tests.support import DISTILGPT2, SMOLLM2, ids, oracle, tiny
+from tests.support.cases import CASES, build_case
 from tests.support.gpu import use_gpu_runner
 
 

@@ -86,6 +86,6 @@ def test_a_reply_scores_as_it_was_generated(isa, tiny_folder):
 @pytest.mark.parametrize("case", ["phi4-mini", "granite", "olmo2", "mixtral", "qwen3-moe", "olmoe"])
 def test_other_families(case, tmp_path):
     pytest.importorskip("transformers")
-    from tests.runners.cpu.cases import build_case
+    from tests.support.cases import build_case
 
     check_invariance(build_case(tmp_path, case), 150, 40)  # LongRoPE changes on the way

@@ -11,8 +11,8 @@ import pytest
 
 from causeway import LLM
 from causeway.runners.cpu.kernels import instruction_sets
-from tests.runners.cpu.cases import CASES, build_case
 from tests.support import ROOT, oracle
+from tests.support.cases import CASES, build_case
 
 ARM, SANITIZED = ROOT / "build/arm64", ROOT / "build/sanitized"
 pytestmark = pytest.mark.builds

@@ -5,8 +5,8 @@ import pytest
 
 from causeway import LLM, ChatHandler
 from causeway.runners.base import PENDING
-from tests.runners.cpu.cases import CASES, build_case
 from tests.support import SMOLLM2, ids, oracle, watch_steps
+from tests.support.cases import CASES, build_case
 from tests.support.gpu import HAS_GPU, torch, use_gpu_runner
 
 pytest.importorskip("triton")
