@@ -11,9 +11,9 @@ import pytest
 
 from causeway.base.options import Options
 from causeway.math.solving import Method
-from causeway.scoring import Scoring
 from causeway.server.settings import Settings
 from causeway.service.parameters import ALIASES, Parameters
+from causeway.tasks.scoring import Scoring
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,7 +1,6 @@
 """Causeway: a one-line handler.py on a fast inference engine."""
 
 from causeway.base.errors import CausewayError, LoadError, RequestError
-from causeway.classification import Classification
 from causeway.compat import (
     AutoModelForCausalLM,
     AutoPeftModelForCausalLM,
@@ -13,8 +12,9 @@ from causeway.handlers.likelihood import LikelihoodHandler
 from causeway.handlers.math import MathHandler
 from causeway.handlers.text import ChatHandler, CompletionHandler, EndpointHandler, PlainHandler
 from causeway.llm import LLM
-from causeway.scoring import Score
 from causeway.service.results import Completion, Token
+from causeway.tasks.classification import Classification
+from causeway.tasks.scoring import Score
 
 __version__ = "0.1.0"
 

@@ -7,14 +7,14 @@ from typing import Any, overload
 from causeway.base.errors import RequestError
 from causeway.base.validation import validate
 from causeway.checkpoint.pooling import Floats
-from causeway.classification import Classification, check_labels, classify
-from causeway.embedding import Embedding, embed
-from causeway.scoring import Score, Scoring, score
 from causeway.service.inputs import is_list_of, parse_inputs, parse_texts
 from causeway.service.parameters import parse_parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
 from causeway.service.service import Service
+from causeway.tasks.classification import Classification, check_labels, classify
+from causeway.tasks.embedding import Embedding, embed
+from causeway.tasks.scoring import Score, Scoring, score
 from causeway.text.messages import Message
 from causeway.text.prompts import Chat, Prompt
 

@@ -133,7 +133,7 @@ def test_a_failing_step_ends_only_its_cause(overlaps):
     sharer = add(engine, [1] * 45, 5)  # counts on a block that the culprit never fills
     drain(engine)
     assert culprit.ending is Ending.ERROR
-    assert "poisoned" in culprit.error
+    assert "poisoned" in str(culprit.error)
     assert_right(early)
     assert_right(sharer)
 

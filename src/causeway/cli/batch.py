@@ -13,7 +13,6 @@ import typer
 
 from causeway.base.errors import CausewayError
 from causeway.base.options import on_every_gpu
-from causeway.classification import PARAMETERS, check_labels
 from causeway.cli import files
 from causeway.cli.flags import Given, Model, System, engine_flags, sampling_flags
 from causeway.handlers import HANDLERS, handler_named
@@ -29,6 +28,7 @@ from causeway.jobs.payloads import Payloads
 from causeway.jobs.tasks import HandlerTask, Task
 from causeway.service.parameters import parse_parameters
 from causeway.service.service import Service
+from causeway.tasks.classification import PARAMETERS, check_labels
 
 # The engine options, beside the precision, that could change the replies of a user's handler.py.
 _SHAPING = (

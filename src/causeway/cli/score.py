@@ -18,8 +18,8 @@ from causeway.handlers.score import ScoreDialect
 from causeway.jobs.payloads import Payloads
 from causeway.jobs.tasks import HandlerTask, Task
 from causeway.llm import LLM
-from causeway.scoring import Score, Scoring
 from causeway.service.service import Service
+from causeway.tasks.scoring import Score, Scoring
 
 _BITS = (1, 3, 6, 10)  # of surprise, between one shade and the next
 _SHADES = ("#ffffff", "#fff3bf", "#ffd8a8", "#ffa8a8", "#ff6b6b")

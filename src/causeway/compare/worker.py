@@ -15,12 +15,12 @@ from causeway.base.machine import peak_memory
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.tokenizer import read_tokenizer
-from causeway.classification import with_replies
 from causeway.compare.results import Answer, Assignment, Side
 from causeway.compare.tracing import Traced, Tracer
 from causeway.handlers.base import Handler, deployment_of
 from causeway.handlers.dialect import PayloadDialect
 from causeway.handlers.loading import Called, call, handler_loader
+from causeway.tasks.classification import with_replies
 from causeway.text.vocabulary import Vocabulary
 
 _NO_REFERENCE = "--reference needs a model or an adapter on each side: leave it out"

@@ -3,6 +3,7 @@
 import gc
 import threading
 from dataclasses import dataclass, replace
+from typing import Any
 
 from causeway.base.options import Options
 from causeway.checkpoint.adapter import Adapter
@@ -39,8 +40,9 @@ class State:
 class Backing:
     """Weights that are on the device stay there from one service to the next."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, config: Any) -> None:
         self.state = state
+        self.config = config  # as transformers reads it
         self._service: Service | None = None
         self._options = state.options  # that the residents were loaded with
         self._residents: list[Resident] = []

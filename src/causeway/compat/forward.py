@@ -1,16 +1,14 @@
 """A forward pass, as a request that scores its prompts: tensors in and out."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from causeway.base.errors import RequestError, must_be
+from causeway.compat.backing import Backing
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
-
-if TYPE_CHECKING:
-    from causeway.compat.model import Model
 
 _IGNORED_LABEL = -100
 _INSTEAD = {
@@ -59,19 +57,19 @@ class LastLayer(tuple[Any, ...]):
         return (self[index] for index in range(len(self)))
 
 
-def last_layer(model: "Model", states: torch.Tensor) -> LastLayer:
-    layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+def last_layer(backing: Backing, states: torch.Tensor) -> LastLayer:
+    layers = getattr(backing.config.get_text_config(), "num_hidden_layers", 0)
     return LastLayer([*[None] * layers, states])
 
 
 def run(
-    model: "Model", ids: Any, mask: Any, labels: torch.Tensor | None, others: dict[str, Any]
+    backing: Backing, ids: Any, mask: Any, labels: torch.Tensor | None, others: dict[str, Any]
 ) -> Any:
     hidden = others.pop("output_hidden_states", None)
-    hidden = getattr(model.config, "output_hidden_states", False) if hidden is None else hidden
+    hidden = getattr(backing.config, "output_hidden_states", False) if hidden is None else hidden
     kept = others.pop("logits_to_keep", 0)
     rows, mask = unpadded(ids, mask, others)
-    service, adapter = model._backing.current()
+    service, adapter = backing.current()
     scored = Parameters(max_new_tokens=0, decoder_input_details=True, adapter_id=adapter)
     request = Request(rows, scored, keep_logits=True, keep_hidden=bool(hidden))
     completions = [one.raise_error() for one in service.prepare(request).completions()]
@@ -94,5 +92,5 @@ def run(
             predicted, wanted, ignore_index=_IGNORED_LABEL
         )
     if hidden:
-        fields["hidden_states"] = last_layer(model, padded("hidden"))
+        fields["hidden_states"] = last_layer(backing, padded("hidden"))
     return CausalLMOutputWithPast(**fields)

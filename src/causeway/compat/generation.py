@@ -8,21 +8,19 @@ import contextlib
 import queue
 from collections import deque
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from causeway.base.errors import RequestError
 from causeway.compat import forward, settings
+from causeway.compat.backing import Backing
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import Pick
 from causeway.service.request import Request
 from causeway.service.results import Delta
 from causeway.service.service import Service
-
-if TYPE_CHECKING:
-    from causeway.compat.model import Model
 
 
 class _Chooser:
@@ -59,8 +57,10 @@ class _Chooser:
         return Pick(int((held <= rules.uniform(len(tokens)) * held[-1]).sum()))
 
 
-def generate(model: "Model", ids: Any, given_config: Any, arguments: dict[str, Any]) -> Any:
-    service, adapter = model._backing.current()
+def generate(
+    backing: Backing, ids: Any, own_config: Any, given_config: Any, arguments: dict[str, Any]
+) -> Any:
+    service, adapter = backing.current()
     streamer = arguments.pop("streamer", None)
     mask = arguments.pop("attention_mask", None)
     criteria, custom = (
@@ -68,7 +68,7 @@ def generate(model: "Model", ids: Any, given_config: Any, arguments: dict[str, A
     )
     arguments.pop("tokenizer", None)  # for stop strings, which the engine finds with its own
     refused = {name: arguments.pop(name) for name in forward.REFUSED if name in arguments}
-    chosen = settings.merge(model.generation_config, given_config, arguments)
+    chosen = settings.merge(own_config, given_config, arguments)
     chosen["adapter_id"] = chosen.get("adapter_id") or adapter
     pad = chosen.get("pad_token_id")
     ends = torch.tensor(chosen.get("eos_token_id") or []).flatten().tolist()
@@ -126,19 +126,20 @@ def generate(model: "Model", ids: Any, given_config: Any, arguments: dict[str, A
         for name in wanted
     }
     if chosen.get("output_hidden_states"):
-        outputs["hidden_states"] = _states(model, made, mask.repeat_interleave(request.samples, 0))
+        outputs["hidden_states"] = _states(
+            backing, made, mask.repeat_interleave(request.samples, 0)
+        )
     return GenerateDecoderOnlyOutput(sequences=made, **outputs)
 
 
-def _states(model: "Model", made: torch.Tensor, mask: torch.Tensor) -> tuple[Any, ...]:
+def _states(backing: Backing, made: torch.Tensor, mask: torch.Tensor) -> tuple[Any, ...]:
     """For each step, as transformers gives them: the prompt's, and then one token's at a time."""
     width = mask.shape[1]
     read = torch.cat([mask, mask.new_ones(len(mask), made.shape[1] - width - 1)], 1)
-    states = model(made[:, :-1], read, output_hidden_states=True, return_dict=True).hidden_states[
-        -1
-    ]
+    output = forward.run(backing, made[:, :-1], read, None, {"output_hidden_states": True})
+    states = output.hidden_states[-1]
     steps = states.split([width, *[1] * (states.shape[1] - width)], 1)
-    return tuple(forward.last_layer(model, step) for step in steps)
+    return tuple(forward.last_layer(backing, step) for step in steps)
 
 
 class _Columns:

@@ -122,7 +122,7 @@ def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
             if stored
             else GenerationConfig.from_model_config(config)
         )
-    model = Model(Backing(State(base, options, adapters, active)), config, generation_config)
+    model = Model(Backing(State(base, options, adapters, active), config), generation_config)
     model._return_dict = return_dict
     if device_map is not None:
         model.hf_device_map = {"": model.device.index or model.device.type}

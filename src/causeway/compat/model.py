@@ -42,11 +42,11 @@ class Model(AdapterMethods, torch.nn.Module):
     hf_device_map: dict[str, int | str]  # set if it was loaded with a device_map
     _return_dict = True
 
-    def __init__(self, backing: Backing, config: Any, generation_config: Any) -> None:
+    def __init__(self, backing: Backing, generation_config: Any) -> None:
         super().__init__()
         self.training = False
         self._backing = backing
-        self.config = config
+        self.config = backing.config
         self.generation_config = generation_config
         self.name_or_path = self._service.name
 
@@ -151,7 +151,8 @@ class Model(AdapterMethods, torch.nn.Module):
         self, inputs: torch.Tensor | None = None, generation_config: Any = None, **arguments: Any
     ) -> Any:
         given = arguments.pop("input_ids", None)
-        return generate(self, given if inputs is None else inputs, generation_config, arguments)
+        ids = given if inputs is None else inputs
+        return generate(self._backing, ids, self.generation_config, generation_config, arguments)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
@@ -164,7 +165,7 @@ class Model(AdapterMethods, torch.nn.Module):
         **others: Any,
     ) -> Any:
         """Logits [batch, length, vocabulary] in float32, which are zero where a row is padded."""
-        output = forward.run(self, input_ids, attention_mask, labels, others)
+        output = forward.run(self._backing, input_ids, attention_mask, labels, others)
         as_dict = self._return_dict if return_dict is None else return_dict
         return output if as_dict else output.to_tuple()
 

@@ -16,10 +16,7 @@ logger = logging.getLogger("causeway")
 _DISTRIBUTION = "causeway-lm"
 # The runtime's older releases need Starlette below 1.0, and its newer ones 1.0.1 or later.
 _GUARD = "fastapi==0.133.1  # it takes whichever Starlette the runtime has\n"
-_OURS = re.compile(
-    r"\s*(causeway[-_]lm\b(?!-)|--find-links \.$|(starlette<1  # FastAPI|fastapi.*# it takes))",
-    re.I,
-)
+_OURS = re.compile(r"\s*(causeway[-_]lm\b(?!-)|--find-links \.$|fastapi.*# it takes)", re.I)
 _RUNTIME = re.compile(r"cp311-cp311-(many)?linux\w*_x86_64")  # the wheels that it can install
 
 

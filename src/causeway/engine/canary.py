@@ -1,6 +1,6 @@
 """Telling a request that breaks the runner from a runner that is broken."""
 
-from causeway.engine.sequence import Ending, Sequence
+from causeway.engine.sequence import Sequence
 from causeway.runners.base import Pick, Rules
 
 
@@ -8,7 +8,7 @@ class Canary:
     """Listens to a sequence of one token, which a sound runner cannot fail."""
 
     def __init__(self) -> None:
-        self.error: str | None = None  # of the last one, unless a step has succeeded since
+        self.error: Exception | None = None  # of the last one, unless a step has passed since
         self._is_running = False
 
     def after_failure_of(self, sequence: Sequence) -> Sequence | None:
@@ -27,4 +27,4 @@ class Canary:
 
     def ended(self, sequence: Sequence) -> None:
         self._is_running = False
-        self.error = sequence.error if sequence.ending is Ending.ERROR else None
+        self.error = sequence.error

@@ -6,7 +6,7 @@ import time
 import traceback
 from dataclasses import dataclass
 
-from causeway.base.errors import DeviceLostError, first_line
+from causeway.base.errors import CausewayError, DeviceLostError, first_line
 from causeway.engine.canary import Canary
 from causeway.engine.memory import Memory
 from causeway.engine.proposers import PROPOSERS
@@ -55,18 +55,18 @@ class Engine:
     def end(self, sequence: Sequence, ending: Ending, error: str | None = None) -> None:
         if sequence.ending is None:
             sequence.ending = ending
-            sequence.error = error
+            sequence.error = CausewayError(error) if error else None
             self._retire(sequence)
 
     def end_all(self, ending: Ending, error: str | None = None) -> None:
         """It trusts nothing of the scheduler's, which may be what has failed."""
         self._in_flight = None
         for sequence in list(self._unfinished):
-            if sequence.ending is None:
-                sequence.ending = ending
-                sequence.error = error
             with contextlib.suppress(BaseException):
-                self._retire(sequence)
+                if sequence.ending is None:
+                    self.end(sequence, ending, error)
+                else:
+                    self._retire(sequence)
 
     def step(self) -> None:
         """Advance every scheduled sequence by one forward pass."""
@@ -144,7 +144,7 @@ class Engine:
                 sequence.advance(chunk, picks[first:end])
             except BaseException as error:
                 logger.exception("a request's listener failed")
-                sequence.fail(f"the request's own code failed: {first_line(error)}")
+                sequence.fail(CausewayError(f"the request's own code failed: {first_line(error)}"))
             if sequence.ending is not None:
                 self._retire(sequence)
         return None

@@ -6,12 +6,11 @@ from collections.abc import Sequence as Tokens
 from enum import Enum
 from typing import Protocol, TypeVar
 
-from causeway.base.errors import first_line
+from causeway.base.errors import CausewayError, RequestError, first_line
 from causeway.engine.processors import Processor
 from causeway.runners.base import (
     BLOCK,
     NONE_ALLOWED,
-    NOT_FINITE,
     PENDING,
     Chunk,
     Pick,
@@ -21,13 +20,15 @@ from causeway.runners.base import (
 
 T = TypeVar("T")
 
-NO_TOKEN_ALLOWED = "the request's constraints leave no token allowed: loosen them"
-GRAMMAR_FAILED = "the grammar could not be followed"
-_FAILURES = {
-    NOT_FINITE: "the model's logits are not finite: check its weights, or try dtype='float32'",
-    NONE_ALLOWED: NO_TOKEN_ALLOWED,
-}
 _SAMPLE_ONE = (Query(),)
+
+
+def _failure(token: int) -> CausewayError:
+    if token == NONE_ALLOWED:
+        return RequestError("the request's constraints leave no token allowed: loosen them")
+    return CausewayError(
+        "the model's logits are not finite: check its weights, or try dtype='float32'"
+    )
 
 
 class Ending(Enum):
@@ -80,7 +81,7 @@ class Sequence:
         self.listener = listener
         self.guide = guide
         self.prediction: list[int] = []  # what the caller expects the reply to be
-        self._guide_error: str | None = None
+        self._guide_error: RequestError | None = None
         self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules the sampler
         self._processors = processors
         # Whether every position of its reply is sampled by the same query.
@@ -88,7 +89,7 @@ class Sequence:
         self._longest = len(prompt) + rules.max_new_tokens
 
         self.ending: Ending | None = None
-        self.error: str | None = None
+        self.error: CausewayError | None = None
         self.submitted = time.perf_counter()
         self.started: float | None = None
         self.cached = 0  # tokens of the prompt that the prefix cache supplied
@@ -151,7 +152,9 @@ class Sequence:
             try:
                 return method(*arguments)
             except BaseException as error:  # a panic in Rust is no Exception
-                self._guide_error = f"{GRAMMAR_FAILED} ({first_line(error)}): simplify it"
+                self._guide_error = RequestError(
+                    f"the grammar could not be followed ({first_line(error)}): simplify it"
+                )
         return None
 
     def can_run_ahead(self, in_flight: Chunk) -> bool:
@@ -188,7 +191,7 @@ class Sequence:
             if self.rules.max_new_tokens and self.computed == len(self.tokens):
                 self._append(pick, is_forced=query.token is not None)
             elif pick.token < 0:
-                self.fail(_FAILURES[pick.token])
+                self.fail(_failure(pick.token))
             else:
                 self.listener.scored(pick)
         if self.ending is None and self.unanswered >= self.needed:
@@ -196,7 +199,7 @@ class Sequence:
 
     def _append(self, pick: Pick, is_forced: bool = False) -> None:
         if pick.token < 0:
-            return self.fail(self._guide_error or _FAILURES[pick.token])
+            return self.fail(self._guide_error or _failure(pick.token))
         if self.choose:
             pick = self.choose(self.tokens, pick)
         rules = self.rules
@@ -216,6 +219,6 @@ class Sequence:
         if self.listener.generated(pick, self.ending is not None):
             self.ending = Ending.STOPPED
 
-    def fail(self, error: str) -> None:
+    def fail(self, error: CausewayError) -> None:
         self.ending = Ending.ERROR
         self.error = error

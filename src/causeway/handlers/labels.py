@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from causeway.classification import classify
 from causeway.handlers.dialect import Dialect
 from causeway.handlers.payload import Payload
 from causeway.handlers.preset import Preset
 from causeway.service.exchange import Exchange
 from causeway.service.view import ModelView
+from causeway.tasks.classification import classify
 
 
 class LabelDialect(Dialect):

@@ -6,10 +6,10 @@ from typing import Any
 from causeway.base.errors import must_be
 from causeway.base.validation import validate
 from causeway.handlers.dialect import Dialect
-from causeway.scoring import Score, Scoring, score, total_length
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
 from causeway.service.results import Token
+from causeway.tasks.scoring import Score, Scoring, score, total_length
 from causeway.text.vocabulary import Vocabulary
 
 

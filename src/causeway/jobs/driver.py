@@ -1,17 +1,17 @@
 """Keeping the engine full of rows, and handing their records back in order."""
 
-import queue
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from causeway.base.errors import CausewayError
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, Task
 from causeway.service.cost import AS_JSON
-from causeway.service.exchange import Exchange, Finished, advance
-from causeway.service.generation import Generation, in_order
-from causeway.service.results import Completion, Delta
+from causeway.service.exchange import ExchangePool
+from causeway.service.generation import Generation
+from causeway.service.request import Request
 
 _MOST_ROWS = 1024  # that may be done and waiting behind a slow one
 
@@ -30,7 +30,9 @@ class Outline:
 class Workers(Protocol):
     """Whatever turns rows into records: an engine in this process, or a cluster of them."""
 
-    tokens: int  # generated or scored so far
+    @property
+    def tokens(self) -> int:
+        """How many were generated or scored so far."""
 
     def outline(self) -> Outline: ...
 
@@ -38,25 +40,16 @@ class Workers(Protocol):
         """In the order of the rows. `first` is the index of the first."""
 
 
-@dataclass
-class _RowInFlight:
-    index: int
-    row: Row
-    exchange: Exchange[Record]
-    generation: Generation | None = None
-    deltas: list[Delta] = field(default_factory=list)
-
-
 class Driver:
     def __init__(self, task: Task) -> None:
         self._service = task.service
         self._task = task
-        self.tokens = 0
-        self._inbox: queue.SimpleQueue[tuple[_RowInFlight, Delta]] = queue.SimpleQueue()
-        self._flights: dict[int, _RowInFlight] = {}
-        self._done: dict[int, Record] = {}
-        self._sequences = 0
+        self._pool = ExchangePool[Record](self._prepare)
         self._most_sequences = 2 * self._service.capacity.sequences
+
+    @property
+    def tokens(self) -> int:
+        return self._pool.tokens
 
     def outline(self) -> Outline:
         service = self._service
@@ -76,53 +69,33 @@ class Driver:
 
     def records(self, rows: Iterable[Row], first: int) -> Iterator[Record]:
         pending = enumerate(rows, first)
-        try:
+        started: dict[int, Row] = {}
+        with contextlib.closing(self._pool) as pool:
             while True:
-                has_room = self._sequences < self._most_sequences and len(self._done) < _MOST_ROWS
+                has_room = pool.sequences < self._most_sequences and len(pool.results) < _MOST_ROWS
                 if has_room and (entry := next(pending, None)):
                     index, row = entry
-                    self._advance(_RowInFlight(index, row, self._task.run(row, index)), None)
-                elif self._flights:
-                    self._receive(*self._inbox.get())
+                    started[index] = row
+                    if row.error:
+                        pool.results[index] = CausewayError(row.error)
+                    else:
+                        pool.advance(index, self._task.run(row, index))
+                elif pool.running:
+                    pool.wait()
                 else:
                     return
-                while first in self._done:
-                    yield self._done.pop(first)
+                while first in pool.results:
+                    row, result = started.pop(first), pool.results.pop(first)
+                    if isinstance(result, CausewayError):
+                        result = self._task.failure(row, first, str(result))
+                    yield result
                     first += 1
-        finally:
-            for flight in self._flights.values():
-                if flight.generation:
-                    flight.generation.cancel()
 
-    def _receive(self, flight: _RowInFlight, delta: Delta) -> None:
-        assert flight.generation is not None
-        assert delta.completion is not None
-        self._sequences -= 1
-        self.tokens += len(delta.completion.tokens) or len(delta.completion.prompt_tokens)
-        flight.deltas.append(delta)
-        if len(flight.deltas) == len(flight.generation.sequences):
-            flight.generation.cancel()
-            self._advance(self._flights.pop(flight.index), in_order(flight.deltas))
-
-    def _advance(self, flight: _RowInFlight, completions: list[Completion] | None) -> None:
-        try:
-            if flight.row.error:
-                raise CausewayError(flight.row.error)
-            step = advance(flight.exchange, completions)
-            if isinstance(step, Finished):
-                self._done[flight.index] = step.reply
-                return
-            if step.trim == "anything":  # nobody is there to notice half a question
-                step = replace(step, trim="earlier turns")
-            flight.generation = self._service.prepare(step, AS_JSON)
-            flight.deltas = []
-        except CausewayError as error:
-            self._done[flight.index] = self._task.failure(flight.row, flight.index, str(error))
-            return
-        if step.samples > 1:
+    def _prepare(self, request: Request) -> Generation:
+        if request.trim == "anything":  # nobody is there to notice half a question
+            request = replace(request, trim="earlier turns")
+        if request.samples > 1:
             # Queued rows would get shares of the slots. A row's samples would then run in turn,
             # and the prefix cache would lose them before the row's next request.
             self._most_sequences = self._service.capacity.sequences
-        self._flights[flight.index] = flight
-        self._sequences += len(flight.generation.sequences)
-        flight.generation.start(lambda delta: self._inbox.put((flight, delta)), streaming=False)
+        return self._service.prepare(request, AS_JSON)

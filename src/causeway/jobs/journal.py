@@ -8,7 +8,6 @@ docs/batch.md describes the journal's format.
 import hashlib
 import json
 import os
-import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -114,21 +113,10 @@ class Output:
         self._file.close()
 
     def _lock(self) -> None:
-        try:
-            if sys.platform == "win32":
-                import msvcrt
+        from filelock import lock_descriptor
 
-                self._file.seek(2**31 - 2)  # its locks bar reading, so one byte far out is locked
-                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
-                self._file.seek(0)
-            else:
-                import fcntl
-
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise CausewayError(
-                f"another job is writing {self._path}: wait for it to end"
-            ) from None
+        if not lock_descriptor(self._file.fileno(), blocking=False):
+            raise CausewayError(f"another job is writing {self._path}: wait for it to end")
 
     def _resume(self) -> None:
         try:

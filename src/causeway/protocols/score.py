@@ -4,7 +4,7 @@ from causeway.handlers.score import ScoreDialect
 from causeway.protocols import endpoints
 from causeway.protocols.base import Answer, Context, Incoming, Protocol, Route, whole
 from causeway.protocols.shapes import Prompts, Shape
-from causeway.scoring import Scoring
+from causeway.tasks.scoring import Scoring
 
 
 class _Body(Scoring):

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import fastapi
 from starlette.concurrency import run_in_threadpool
@@ -12,10 +12,10 @@ from causeway.protocols.refusals import ClientGone, Refusal, queue_full
 from causeway.server.metrics import Metrics
 from causeway.server.settings import Settings
 from causeway.service.cost import AS_JSON
-from causeway.service.exchange import Exchange, Finished, advance
+from causeway.service.exchange import Exchange, Finished, T, advance
 from causeway.service.generation import Generation, in_order
 from causeway.service.request import Request
-from causeway.service.results import Completion, Delta
+from causeway.service.results import Delta
 from causeway.service.service import Service
 
 
@@ -45,9 +45,6 @@ class Run:
             unfinished -= delta.completion is not None
             yield delta
         self.close()
-
-    async def completions(self) -> list[Completion]:
-        return in_order([delta async for delta in self.deltas()])
 
     def close(self) -> None:
         self._watcher.cancel()
@@ -94,15 +91,28 @@ class Gateway:
         http.state.sequences += run.generation.sequences
         return run
 
-    async def complete(self, request: Request, http: fastapi.Request) -> list[Completion]:
-        return await (await self.start(request, http)).completions()
+    async def drive(
+        self, exchange: Exchange[T], http: fastapi.Request
+    ) -> AsyncIterator[tuple[Request, int] | Finished[T]]:
+        """Yield each request with how many of its replies have ended, and last the result.
 
-    async def exchange(self, exchange: Exchange[Any], http: fastapi.Request) -> Any:
-        """Drive a handler. Its own work runs on a thread, and waiting for the engine on none."""
+        The exchange's own work runs on a thread, and waiting for the engine on none.
+        """
         step = await run_in_threadpool(advance, exchange, None)
         while not isinstance(step, Finished):
-            step = await run_in_threadpool(advance, exchange, await self.complete(step, http))
-        return step.reply
+            run = await self.start(step, http)
+            ended: list[Delta] = []
+            yield step, 0
+            async for delta in run.deltas():
+                ended.append(delta)
+                yield step, len(ended)
+            step = await run_in_threadpool(advance, exchange, in_order(ended))
+        yield step
+
+    async def complete(self, exchange: Exchange[T], http: fastapi.Request) -> T:
+        steps = self.drive(exchange, http)
+        (reply,) = [step.reply async for step in steps if isinstance(step, Finished)]
+        return reply
 
     def _admit(self, request: Request, count: int) -> None:
         self.settings.check("the number of prompts", len(request.prompts), "max_prompts")

@@ -9,6 +9,7 @@ from fastapi import FastAPI
 
 from causeway.base.errors import CausewayError
 from causeway.server.settings import Settings, chosen_port
+from causeway.server.wire import shutting_down
 
 logger = logging.getLogger("causeway")
 
@@ -36,6 +37,12 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        shutting_down.set()
+        await super().shutdown(sockets)
+
+
 def serve(app: FastAPI, listener: socket.socket, shutdown_seconds: int) -> None:
     """Until SIGTERM or Ctrl-C, which stop admitting and give what is running time to finish."""
     config = uvicorn.Config(
@@ -45,7 +52,7 @@ def serve(app: FastAPI, listener: socket.socket, shutdown_seconds: int) -> None:
         timeout_keep_alive=_KEEP_ALIVE,
         timeout_graceful_shutdown=shutdown_seconds,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config)
     # uvicorn raises the signal again once it has finished. By then it is no failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     host, port, *_ = listener.getsockname()

@@ -26,9 +26,7 @@ from causeway.server.gateway import Gateway
 from causeway.server.openapi import describe
 from causeway.server.settings import Settings
 from causeway.server.wire import EventStream, json_response, read_object
-from causeway.service.exchange import Finished, advance
-from causeway.service.generation import in_order
-from causeway.service.results import Delta
+from causeway.service.exchange import Finished
 
 Respond = Callable[[Route, Incoming, fastapi.Request], Awaitable[Response]]
 
@@ -84,7 +82,7 @@ class Responder:
             case Whole():
                 reply = answer
             case _:
-                reply = await self._gateway.exchange(answer, http)
+                reply = await self._gateway.complete(answer, http)
         return await run_in_threadpool(json_response, reply.body, headers=reply.headers)
 
     async def _stream(self, stream: Stream, http: fastapi.Request) -> Response:
@@ -93,19 +91,11 @@ class Responder:
         return EventStream(events, stream.wording, stream.closing, stream.named)
 
     async def _progress(self, progress: Progress, http: fastapi.Request) -> AsyncIterator[Json]:
-        step = await run_in_threadpool(advance, progress.exchange, None)
-        while not isinstance(step, Finished):
-            run = await self._gateway.start(step, http)
-            ended: list[Delta] = []
-            yield progress.event(step, 0)
-            async for delta in run.deltas():
-                ended.append(delta)
-                yield progress.event(step, len(ended))
-            step = await run_in_threadpool(advance, progress.exchange, in_order(ended))
-        yield {"reply": step.reply}
+        async for step in self._gateway.drive(progress.exchange, http):
+            yield {"reply": step.reply} if isinstance(step, Finished) else progress.event(*step)
 
     async def _gather(self, parallel: Parallel, http: fastapi.Request) -> Whole:
-        tasks = [asyncio.create_task(self._gateway.exchange(p, http)) for p in parallel.parts]
+        tasks = [asyncio.create_task(self._gateway.complete(p, http)) for p in parallel.parts]
         try:
             return parallel.join(await asyncio.gather(*tasks))
         finally:

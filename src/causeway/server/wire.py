@@ -1,12 +1,14 @@
 """Bodies in, and JSON or server-sent events out."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from causeway.base import jsonio
@@ -18,6 +20,8 @@ from causeway.server.settings import Settings
 _SMALL_BODY = 2**16  # parsed on the event loop: a thread would take longer to wake
 _LARGE_BODY = 2**20
 LARGE_BODIES = 4  # in use at once: a body takes up to 30 times its size once it is parsed
+
+shutting_down = threading.Event()
 
 
 async def read_object(http: Request, settings: Settings) -> dict[str, Any]:
@@ -75,42 +79,33 @@ def error_response(error: CausewayError, wording: Wording) -> Response:
 
 def shutdown_refusal(cancelled: asyncio.CancelledError) -> Refusal:
     """uvicorn cancels the requests that outlast its deadline. Other cancellations pass on."""
-    if "shutdown" not in str(cancelled):
+    if not shutting_down.is_set():
         raise cancelled
     return Refusal(503, "the server shut down before the reply was finished: send it again")
 
 
-class EventStream(Response):
+class EventStream(StreamingResponse):
     """An error after the first event arrives as an event too. `closing` follows a whole stream."""
 
     def __init__(
         self, events: AsyncIterator[Json], wording: Wording, closing: bytes, named: bool
     ) -> None:
-        super().__init__(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        del self.headers["content-length"]
-        self.headers["content-type"] = "text/event-stream; charset=utf-8"
-        self._events = events
-        self._wording = wording
-        self._closing = closing
-        self._named = named
+        async def frames() -> AsyncIterator[bytes]:
+            try:
+                async for event in events:
+                    yield _frame(event, named)
+                yield closing
+            except (CausewayError, asyncio.CancelledError) as error:
+                refusal = error if isinstance(error, CausewayError) else shutdown_refusal(error)
+                self.status_code, body = wording(refusal)
+                yield _frame(body, named)
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(frames(), headers=headers, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        try:
-            async for event in self._events:
-                await send(
-                    {
-                        "type": "http.response.body",
-                        "body": _frame(event, self._named),
-                        "more_body": True,
-                    }
-                )
-            last = self._closing
-        except (CausewayError, asyncio.CancelledError) as error:
-            refusal = error if isinstance(error, CausewayError) else shutdown_refusal(error)
-            scope["state"]["status"], body = self._wording(refusal)
-            last = _frame(body, self._named)
-        await send({"type": "http.response.body", "body": last})
+        await self.stream_response(send)  # the gateway watches for a client that leaves
+        scope["state"]["status"] = self.status_code
 
 
 def _frame(event: Json, named: bool) -> bytes:

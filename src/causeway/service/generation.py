@@ -39,7 +39,7 @@ class Generation:
             self._engines.submit(self.sequences)
         except (CausewayError, RuntimeError) as error:  # closed meanwhile, or no thread could start
             for sequence in self.sequences:
-                sequence.fail(str(error))
+                sequence.fail(CausewayError(str(error)))
                 sequence.listener.ended(sequence)
             self._engines.announce()
 

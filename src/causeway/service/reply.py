@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.base.errors import first_line
+from causeway.base.errors import CausewayError, first_line
 from causeway.engine.sequence import Ending, Sequence
 from causeway.runners.base import Pick, Rules
 from causeway.service.results import Completion, Delta, FinishReason, Token
@@ -144,7 +144,8 @@ class Reply:
             prompt_length=self._rules.prompt_length,
             seed=self._rules.seed,
             seconds=now - sequence.submitted,
-            error=sequence.error,
+            error=str(sequence.error) if sequence.error else None,
+            error_type=type(sequence.error or CausewayError()),
             stop=cutter.stop,
             text_start=len(opening),
             prompt=self.prompt,

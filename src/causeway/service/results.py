@@ -6,8 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.base.errors import CausewayError, RequestError
-from causeway.engine.sequence import GRAMMAR_FAILED, NO_TOKEN_ALLOWED
+from causeway.base.errors import CausewayError
 from causeway.text.prompts import Encoded
 
 FinishReason = Literal["stop", "length", "error", "cancelled"]
@@ -49,6 +48,7 @@ class Completion:
     hidden: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
     trimmed_tokens: int = 0  # that were cut from the prompt
     prompt: Encoded | None = field(default=None, repr=False, compare=False)
+    error_type: type[CausewayError] = field(default=CausewayError, repr=False)
 
     @property
     def prompt_text(self) -> str:
@@ -57,9 +57,7 @@ class Completion:
     def raise_error(self) -> "Completion":
         """Raise if generation broke part-way or was cancelled; otherwise return this completion."""
         if self.finish_reason in ("error", "cancelled"):
-            is_callers = (self.error or "").startswith((NO_TOKEN_ALLOWED, GRAMMAR_FAILED))
-            kind = RequestError if is_callers else CausewayError
-            raise kind(self.error or "the request was cancelled")
+            raise self.error_type(self.error or "the request was cancelled")
         return self
 
 

@@ -1,5 +1,6 @@
 """A loaded model, which takes requests. The Python API and every dialect are thin layers on it."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -10,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from causeway.base.errors import LoadError, RequestError, must_be
+from causeway.base.errors import CausewayError, LoadError, RequestError, must_be
 from causeway.base.machine import free_memory
 from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ from causeway.service.admission import Admission
 from causeway.service.cost import BYTES_PER_CHARACTER, Budget, Cost, Prices
 from causeway.service.decoding import Decoding
 from causeway.service.defaults import ModelDefaults
-from causeway.service.exchange import Exchange, Finished, T, advance
+from causeway.service.exchange import Exchange, ExchangePool, T
 from causeway.service.generation import Generation
 from causeway.service.request import Request
 from causeway.service.sequences import SequenceMaker
@@ -112,10 +113,14 @@ class Service:
 
     def complete(self, exchange: Exchange[T], prices: Prices | None = None) -> T:
         """Serve an exchange's requests one after another, and wait for its reply."""
-        step = advance(exchange, None)
-        while not isinstance(step, Finished):
-            step = advance(exchange, self.prepare(step, prices).completions())
-        return step.reply
+        pool = ExchangePool[T](lambda request: self.prepare(request, prices))
+        with contextlib.closing(pool):
+            pool.advance(0, exchange)
+            while pool.running:
+                pool.wait()
+        if isinstance(result := pool.results.pop(0), CausewayError):
+            raise result
+        return result
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -6,7 +6,6 @@ from typing import Literal
 from pydantic import Field
 
 from causeway.base.validation import validate
-from causeway.embedding import Embedding, embed
 from causeway.protocols.base import Context, Incoming, Json, Whole, whole
 from causeway.protocols.limits import Limits
 from causeway.protocols.openai.bodies import adapter_named, without_inert
@@ -14,6 +13,7 @@ from causeway.protocols.shapes import Prompts, Shape
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
 from causeway.service.view import ModelView
+from causeway.tasks.embedding import Embedding, embed
 
 
 class _Fields(Embedding):

@@ -1,7 +1,4 @@
-"""Causeway as a model of lm-evaluation-harness. Importing this module registers it as `causeway`.
-
-`python -m causeway.evaluation` is the harness's own command, with that done.
-"""
+"""A model for lm-evaluation-harness. Importing this package registers it as `causeway`."""
 
 from typing import Any
 
@@ -107,9 +104,3 @@ class CausewayLM(TemplateLM):  # type: ignore[misc]
                 texts[index] = reply.raise_error().text
                 self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
-
-
-if __name__ == "__main__":
-    from lm_eval.__main__ import cli_evaluate
-
-    cli_evaluate()

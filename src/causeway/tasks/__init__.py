@@ -1,0 +1,1 @@
+"""What a model is asked besides generating: scores, labels and embeddings."""
