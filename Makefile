@@ -23,7 +23,7 @@ demo: .venv/.installed  ## Install into .venv, and put a payload through the cha
 test: .venv/.installed .venv/.tools  ## Run the tests
 	$(TESTING) $(BIN)/pytest -n 2 $(ARGS)
 
-test-slow: .venv/.installed .venv/.tools  ## Test Ray, the playground, the docs' examples and heavy clients
+test-slow: .venv/.installed .venv/.tools  ## Test real checkpoints, Triton, Ray, the playground and the docs' examples
 	$(TESTING) $(BIN)/pytest -n 2 -m slow $(ARGS)
 
 test-installs: .venv/.tools  ## Test a wheel: installed plain, then beside the hosting runtime's pins

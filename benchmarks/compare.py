@@ -15,9 +15,10 @@ from benchmarks.llama import QUANTIZED, IkLlamaCpp, LlamaCpp
 from benchmarks.report import LIMIT, Figure, publish, save
 from benchmarks.roofline import Roofline
 from benchmarks.rows import ROWS, Row, cold_start, random_prompts, sustained_memory, timed
-from benchmarks.shapes import CACHE, HEADLINE, SHAPES, SMOLLM2, checkpoint
+from benchmarks.shapes import CACHE, HEADLINE, SMOLLM2, checkpoint
 from causeway.base.machine import usable_cores
 from causeway.runners.cpu.kernels import load_kernels
+from testbed.shapes import SHAPES
 
 
 def start(stack: ExitStack, setting: Setting, row: Row) -> Running:

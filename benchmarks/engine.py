@@ -10,7 +10,7 @@ from benchmarks.rows import random_prompts
 from benchmarks.shapes import SMOLLM2
 from causeway import LLM
 from causeway.engine.engine import Engine
-from causeway.runners.base import Capacity, FinishedStep, Pick
+from causeway.runners.base import Capacity, FinishedStep, TokenOutput
 from causeway.service.parameters import parse_parameters
 from causeway.service.request import Request
 
@@ -30,7 +30,7 @@ class IdleRunner:
 
     def __init__(self) -> None:
         tokens = random.Random(0).sample(range(1000, 30_000), 5003)
-        self._picks = itertools.cycle(list(map(Pick, tokens)))
+        self._outputs = itertools.cycle(list(map(TokenOutput, tokens)))
 
     def open(self, *_: object) -> None:
         pass
@@ -40,7 +40,7 @@ class IdleRunner:
 
     def launch(self, chunks: list) -> FinishedStep:
         rows = sum(len(chunk.queries) for chunk in chunks)
-        return FinishedStep(list(itertools.islice(self._picks, rows)))
+        return FinishedStep(list(itertools.islice(self._outputs, rows)))
 
 
 def step_milliseconds(llm: LLM, parameters: dict) -> float:

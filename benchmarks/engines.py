@@ -2,20 +2,18 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import httpx
 import psutil
 
 from benchmarks.shapes import CACHE
+from testbed.processes import LOG, spawn
 
 Prompts = list[list[int]]
 
@@ -47,24 +45,12 @@ class Setting:
     start: Callable[[int, int], AbstractContextManager[Running]]  # (sequences, context of each)
 
 
-@contextmanager
-def spawn(*command: object, **streams: object) -> Iterator[subprocess.Popen]:
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "engines.log").open("a") as log:
-        streams = {"stdout": log, "stderr": log, **streams}
-        with subprocess.Popen(list(map(str, command)), text=True, **streams) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
-
-
 def prepare(made: Path, *command: object) -> Path:
     """Run a peer's converter, unless what it makes is there."""
     if not made.exists():
         with spawn(*command) as process:
             if process.wait():
-                raise RuntimeError(f"could not make {made}: see {CACHE}/engines.log")
+                raise RuntimeError(f"could not make {made}: see {LOG}")
     return made
 
 
@@ -78,7 +64,7 @@ def worker(
 
         def answer() -> str:
             if not (line := process.stdout.readline()):
-                raise RuntimeError(f"{module} ended early: see {CACHE}/engines.log")
+                raise RuntimeError(f"{module} ended early: see {LOG}")
             return line
 
         def generate(
@@ -131,30 +117,3 @@ def openvino(model: Path, threads: int, python: Path, name: str, lookup: bool) -
             f"{key}, lookup": {**value, "prompt_lookup": True} for key, value in caches.items()
         }
     return [Setting("OpenVINO", key, partial(start, value)) for key, value in caches.items()]
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-@contextmanager
-def http_server(*command: object) -> Iterator[tuple[subprocess.Popen, str]]:
-    """Start a server that takes --port on loopback, and wait until it is healthy."""
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    with (
-        spawn(*command, "--host", "127.0.0.1", "--port", port) as process,
-        httpx.Client() as client,
-    ):
-        while process.poll() is None:
-            try:
-                if client.get(f"{url}/health").is_success:
-                    break
-            except httpx.TransportError:
-                pass
-            time.sleep(0.02)
-        else:
-            raise RuntimeError(f"{command[0]} ended early: see {CACHE}/engines.log")
-        yield process, url

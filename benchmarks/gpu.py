@@ -18,8 +18,9 @@ from benchmarks import launches
 from benchmarks.engines import Setting, causeway, worker
 from benchmarks.report import LIMIT, Figure, publish
 from benchmarks.rows import Row, random_prompts, timed
-from benchmarks.shapes import CACHE, SHAPES, checkpoint
+from benchmarks.shapes import CACHE, checkpoint
 from causeway.models.families import describe
+from testbed.shapes import SHAPES
 
 ONE = Row("one request", 1, 8, 128)
 INT4 = Row("one request, int4", 1, 8, 128, quantize="int4")

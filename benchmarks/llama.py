@@ -11,8 +11,9 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.engines import Prompts, Running, Setting, http_server, prepare
+from benchmarks.engines import Prompts, Running, Setting, prepare
 from benchmarks.shapes import CACHE
+from testbed.processes import http_server
 
 Flags = tuple[object, ...]
 QUANTIZED = {"int8": ["Q8_0"], "int4": ["Q4_0", "IQ4_NL"]}  # their formats of the same size

@@ -14,11 +14,11 @@ import numpy as np
 
 from benchmarks.client import events, post
 from benchmarks.compare import add_common_flags
-from benchmarks.engines import http_server
 from benchmarks.llama import LlamaCpp
 from benchmarks.report import Figure, publish, table
 from benchmarks.shapes import CACHE, checkpoint
 from causeway import LLM
+from testbed.processes import http_server
 
 SAMPLING = {"max_tokens": 128, "temperature": 0.7, "top_p": 0.9, "top_k": 50, "min_p": 0, "seed": 1}
 

@@ -12,7 +12,7 @@ from benchmarks.engines import peak_memory
 from benchmarks.rows import random_prompts
 from benchmarks.shapes import write_shape
 from causeway import LLM
-from tests.support import tiny
+from testbed import tiny
 
 # Qwen2.5-0.5B's width and vocabulary. One layer needs as much working memory as all of them.
 WIDE = {

@@ -11,11 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.compare import add_common_flags
-from benchmarks.engines import causeway, spawn
+from benchmarks.engines import causeway
 from benchmarks.report import cpu_name
 from benchmarks.rows import random_prompts, timed
 from benchmarks.shapes import checkpoint
 from causeway import LLM
+from testbed.processes import spawn
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "eos_token_id": []}
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse."}]
@@ -42,7 +43,7 @@ def python_share(model: Path, threads: int, sequences: int) -> float:
 
         return call
 
-    runner._kernels = SimpleNamespace(pick=clocked(runner._kernels.pick))
+    runner._kernels = SimpleNamespace(output=clocked(runner._kernels.output))
     runner._model = SimpleNamespace(
         forward=clocked(runner._model.forward), logits=clocked(runner._model.logits)
     )

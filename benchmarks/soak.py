@@ -13,10 +13,11 @@ import httpx
 import psutil
 
 from benchmarks.client import events, post
-from benchmarks.engines import http_server, peak_memory
+from benchmarks.engines import peak_memory
 from benchmarks.hostile import hostile_requests
 from benchmarks.shapes import SMOLLM2, checkpoint
 from causeway import LLM
+from testbed.processes import http_server
 
 TOPICS = ["rivers", "trains", "bread", "owls", "chess", "rain", "glass", "maps"]
 MALFORMED = [b"{", b"[" * 5000, {"prompt": [-1]}, {"prompt": "a", "top_p": 9}, {"prompt": "\ud83d"}]

@@ -8,7 +8,7 @@ from benchmarks.overheads import seconds
 from benchmarks.report import cpu_name
 from benchmarks.shapes import HEADLINE, checkpoint
 from causeway import LLM
-from causeway.runners.base import Chunk, Query, Rules
+from causeway.runners.base import Chunk, Query, SequenceParams
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 16)
 
@@ -22,7 +22,7 @@ def main() -> None:
     runner = LLM(
         checkpoint(args.model), threads=args.threads, quantize=args.quantize
     )._service.runner
-    runner.open(0, Rules(1, 99), [5] * 100, range(4))
+    runner.open(0, SequenceParams(1, 99), [5] * 100, range(4))
 
     def step(rows: int) -> float:
         chunk = Chunk(0, 100, tuple(range(1000, 1000 + rows)), (3,), (Query(),) * rows)

@@ -9,8 +9,8 @@ from causeway.checkpoint.tokenizer import TokenizerFiles
 from causeway.text.prompts import Chat
 from causeway.text.reasoning import CHANNELS
 from causeway.text.template import ChatTemplate
+from causeway.text.tools.parser import ReplyParser
 from causeway.text.tools.samples import cut_out
-from causeway.text.tools.splitter import Splitter
 
 TYPES = {"port": "string", "code": "string", "days": "integer", "deep": "boolean"}
 TYPES |= {"tags": "array", "options": "object"}
@@ -52,16 +52,16 @@ def reply_with(template: ChatTemplate, calls: list[tuple[str, dict]]) -> str:
 
 
 def read(template: ChatTemplate, pieces: list[str]) -> list[tuple[str, dict]]:
-    splitter = Splitter(template.reply_format, SCHEMAS)
+    parser = ReplyParser(template.reply_format, SCHEMAS)
     for piece in pieces:
-        splitter.add(piece)
-    splitter.finish()
-    return [(call.name, json.loads(call.arguments)) for call in splitter.parts.calls]
+        parser.add(piece)
+    parser.finish()
+    return [(call.name, json.loads(call.arguments)) for call in parser.parts.calls]
 
 
 def fault(template: ChatTemplate) -> str | None:
     for trial in TRIALS:
-        calls = trial if template.abilities(True).several_calls else trial[:1]
+        calls = trial if template.features(True).several_calls else trial[:1]
         try:
             text = reply_with(template, calls)
             splits = [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     for file in files:
         tokens = {"bos_token": "<s>", "eos_token": "</s>"}
         template = ChatTemplate(TokenizerFiles(None, tokens, {"default": file.read_text()}), None)
-        if template.abilities(True).arguments:
+        if template.features(True).arguments:
             faults[file.stem] = fault(template)
     for name in filter(faults.get, faults):
         print(f"{name}: {faults[name][:150]}")

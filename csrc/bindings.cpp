@@ -29,19 +29,19 @@ void read(nb::handle object, const char* name, T& field) {
   field = nb::cast<T>(object.attr(name));
 }
 
-// From a `Rules`, and the tokens and blocks that the prefix cache supplied.
-void make_sequence(Sequence* place, nb::handle rules, std::vector<int> tokens,
+// From a `SequenceParams`, and the tokens and blocks that the prefix cache supplied.
+void make_sequence(Sequence* place, nb::handle params, std::vector<int> tokens,
                    std::vector<int> blocks) {
   Sequence sequence{};
   sequence.tokens = std::move(tokens);
   sequence.blocks = std::move(blocks);
-  read(rules, "prompt_length", sequence.prompt_length);
-  read(rules, "adapter", sequence.adapter);
-  read(rules, "is_long", sequence.long_rope);
-  sequence.alternatives = nb::cast<std::optional<int>>(rules.attr("alternatives")).value_or(-1);
+  read(params, "prompt_length", sequence.prompt_length);
+  read(params, "adapter", sequence.adapter);
+  read(params, "is_long", sequence.long_rope);
+  sequence.alternatives = nb::cast<std::optional<int>>(params.attr("alternatives")).value_or(-1);
 
   Sampling& sampling = sequence.sampling;
-  nb::object from = rules.attr("sampling");
+  nb::object from = params.attr("sampling");
   read(from, "repetition_penalty", sampling.repetition_penalty);
   read(from, "presence_penalty", sampling.presence_penalty);
   read(from, "frequency_penalty", sampling.frequency_penalty);
@@ -54,7 +54,7 @@ void make_sequence(Sequence* place, nb::handle rules, std::vector<int> tokens,
   for (auto [token, bias] : nb::cast<nb::dict>(from.attr("biases")())) {
     sampling.biases.emplace_back(nb::cast<int>(token), nb::cast<float>(bias));
   }
-  for (nb::handle token : nb::object(rules.attr("end_tokens"))) {
+  for (nb::handle token : nb::object(params.attr("end_tokens"))) {
     sampling.end_tokens.push_back(nb::cast<int>(token));
   }
   new (place) Sequence(std::move(sequence));
@@ -133,20 +133,20 @@ Logits logits(Model& model, int first, int count) {
 }
 
 // (token, logprob, rank, alternatives) for each row of logits[:, :vocabulary].
-nb::list pick_rows(Pool& pool, Logits logits, int vocabulary, nb::sequence objects) {
+nb::list answer_rows(Pool& pool, Logits logits, int vocabulary, nb::sequence objects) {
   std::vector<Query> queries;
   for (nb::handle object : objects) queries.push_back(to_query(object));
   if (logits.shape(0) != queries.size() || vocabulary < 1 ||
       int64_t(logits.shape(1)) < round_up(vocabulary, kPanel)) {
     throw std::invalid_argument("logits need a row for each query, padded to whole panels");
   }
-  std::vector<Pick> picks;
+  std::vector<TokenOutput> outputs;
   {
     nb::gil_scoped_release released;
-    picks = pick(pool, {logits.data(), logits.shape(1)}, vocabulary, queries);
+    outputs = answer(pool, {logits.data(), logits.shape(1)}, vocabulary, queries);
   }
   nb::list found;
-  for (const Pick& one : picks) {
+  for (const TokenOutput& one : outputs) {
     found.append(nb::make_tuple(one.token, one.logprob, one.rank, one.alternatives));
   }
   return found;
@@ -218,13 +218,13 @@ void bind(nb::module_& m) {
   m.attr("BLOCK") = kBlock;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   m.def("instruction_sets", &instruction_sets);
-  m.def("pick", &pick_rows, "pool"_a, "logits"_a.noconvert(), "vocabulary"_a, "queries"_a);
+  m.def("answer", &answer_rows, "pool"_a, "logits"_a.noconvert(), "vocabulary"_a, "queries"_a);
   nb::class_<Pool>(m, "Pool")
       .def(nb::init<int>(), "threads"_a)
       .def_rw("task_counts", &Pool::task_counts);
   m.def("scratch_grown", [] { return Scratch::grown.load(); });
   nb::class_<Sequence>(m, "Sequence")
-      .def("__init__", &make_sequence, "rules"_a, "tokens"_a, "blocks"_a);
+      .def("__init__", &make_sequence, "params"_a, "tokens"_a, "blocks"_a);
   bind_weights(m);
   bind_operations(m);
   nb::class_<Cache>(m, "Cache")

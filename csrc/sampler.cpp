@@ -241,26 +241,26 @@ int sample(const float* logits, int size, const Query& query) {
   return candidates.choose(query.uniform);
 }
 
-Pick answer(float* logits, int vocabulary, const Query& query) {
+TokenOutput answer_one(float* logits, int vocabulary, const Query& query) {
   const int size = round_up(vocabulary, kRun);
   std::fill(logits + vocabulary, logits + size, 0.0f);
   if (total(size, [&](int i) { return load(logits + i) * 0.0f; }) != 0) return {kNotFinite};
   std::fill(logits + vocabulary, logits + size, -kInfinity);
 
   const int alternatives = query.sequence->alternatives;
-  Pick pick{query.token ? *query.token : sample(logits, size, query)};
-  if (pick.token < 0 || (!query.token && alternatives < 0)) return pick;
-  const float peak = peak_of(logits, size), logit = logits[pick.token];
+  TokenOutput output{query.token ? *query.token : sample(logits, size, query)};
+  if (output.token < 0 || (!query.token && alternatives < 0)) return output;
+  const float peak = peak_of(logits, size), logit = logits[output.token];
   const float log_mass = std::log(total(size, [&](int i) { return exp(load(logits + i) - peak); }));
-  pick.logprob = logit - peak - log_mass;
-  pick.rank =
+  output.logprob = logit - peak - log_mass;
+  output.rank =
       1 + total(size, [&](int i) { return load(logits + i) > logit ? splat(1.0f) : Floats{}; });
   if (alternatives > 0) {
-    pick.alternatives = best(logits, size, alternatives);
-    pick.alternatives.resize(std::min(alternatives, vocabulary));
-    for (Weighted& entry : pick.alternatives) entry.second = entry.second - peak - log_mass;
+    output.alternatives = best(logits, size, alternatives);
+    output.alternatives.resize(std::min(alternatives, vocabulary));
+    for (Weighted& entry : output.alternatives) entry.second = entry.second - peak - log_mass;
   }
-  return pick;
+  return output;
 }
 
 void check(const Query& query, int vocabulary) {
@@ -282,12 +282,13 @@ void check(const Query& query, int vocabulary) {
 
 }  // namespace
 
-std::vector<Pick> pick(Pool& pool, Rows logits, int vocabulary, std::span<const Query> queries) {
+std::vector<TokenOutput> answer(Pool& pool, Rows logits, int vocabulary,
+                                std::span<const Query> queries) {
   for (const Query& query : queries) check(query, vocabulary);
-  std::vector<Pick> picks(queries.size());
+  std::vector<TokenOutput> outputs(queries.size());
   pool.run(queries.size(),
-           [&](int row, int) { picks[row] = answer(logits[row], vocabulary, queries[row]); });
-  return picks;
+           [&](int row, int) { outputs[row] = answer_one(logits[row], vocabulary, queries[row]); });
+  return outputs;
 }
 
 }  // namespace causeway

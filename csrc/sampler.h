@@ -25,7 +25,7 @@ struct Query {
 constexpr int kNotFinite = -1, kNoneAllowed = -2;
 
 // Scores are of the model's own distribution, before any penalty or filter.
-struct Pick {
+struct TokenOutput {
   int token;
   float logprob = 0;
   int rank = 0;  // 1 for the likeliest
@@ -33,6 +33,7 @@ struct Pick {
 };
 
 // Answers a query for each row. Rows must be writable up to a multiple of 32 floats.
-std::vector<Pick> pick(Pool& pool, Rows logits, int vocabulary, std::span<const Query> queries);
+std::vector<TokenOutput> answer(Pool& pool, Rows logits, int vocabulary,
+                                std::span<const Query> queries);
 
 }  // namespace causeway

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import random
@@ -10,7 +11,8 @@ from hypothesis import settings
 from causeway import LLM
 from causeway.base.errors import UnsupportedError
 from causeway.runners.cpu.kernels import instruction_sets
-from tests.support import SMOLLM2, tiny
+from testbed import tiny
+from tests.support import SMOLLM2
 
 # A shell starts a background job with SIGINT ignored, and tests of Ctrl-C need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -27,6 +29,10 @@ except UnsupportedError:  # `make gpu` compiles no kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")
@@ -77,3 +83,14 @@ def _environment():
     """A command hands its settings to a user's handler.py through variables."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(params=["auto", "torch", "gpu"])
+def options(request, monkeypatch):
+    """Engine options for each runner in turn, in float32."""
+    if request.param == "gpu":
+        from tests.support.gpu import use_gpu_runner
+
+        use_gpu_runner(monkeypatch, "torch")
+        return {"runner": "auto", "dtype": "float32"}
+    return {"runner": request.param, "dtype": "float32"}

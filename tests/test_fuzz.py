@@ -19,7 +19,7 @@ from causeway.math.answers import read_solution
 from causeway.math.equality import as_number, normalise
 from causeway.text.reasoning import CHANNELS
 from causeway.text.tools import channels, samples
-from causeway.text.tools.splitter import ReplyFormat, Splitter
+from causeway.text.tools.parser import ReplyFormat, ReplyParser
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 150)))
 
@@ -47,10 +47,10 @@ MARKS = sorted({*samples.UNIT.findall(CALLS + channels.MARKS), "<think>", "</thi
 @fuzz
 @given(scramble(*JSON, *MARKS, CALLS, ";", "9" * 5000), st.sampled_from([None, CHANNELS]))
 def test_tool_calls(text, thinking):
-    splitter = Splitter(ReplyFormat(thinking), {"f": None})
-    splitter.add(text)
-    splitter.finish()
-    assert {call.name for call in splitter.parts.calls} <= {"f"}
+    parser = ReplyParser(ReplyFormat(thinking), {"f": None})
+    parser.add(text)
+    parser.finish()
+    assert {call.name for call in parser.parts.calls} <= {"f"}
 
 
 @fuzz

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from causeway import LLM, CausewayError, RequestError
-from tests.support import ids, tiny
+from testbed import tiny
+from tests.support import ids
 
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -10,7 +10,8 @@ import pytest
 from causeway import LLM, LoadError
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.tokenizer import read_tokenizer
-from tests.support import oracle, tiny, tokenizers
+from testbed import tiny, tokenizers
+from tests.support import oracle
 
 peft = pytest.importorskip("peft")
 safetensors = pytest.importorskip("safetensors.torch")

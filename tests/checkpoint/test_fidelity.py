@@ -7,7 +7,8 @@ import pytest
 
 import causeway
 from causeway import LLM, LoadError
-from tests.support import oracle, tiny, tokenizers
+from testbed import tiny, tokenizers
+from tests.support import oracle
 
 peft = pytest.importorskip("peft")
 torch, transformers = oracle.torch, oracle.transformers

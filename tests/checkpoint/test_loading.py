@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 from causeway import LLM, LoadError
 from causeway.base.errors import UnsupportedError
 from causeway.models.families import describe
-from tests.support import SMOLLM2, command, tiny
+from testbed import tiny
+from tests.support import SMOLLM2, command
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
 TEXT = list(range(10, 110))
@@ -144,6 +145,7 @@ def test_a_tensor_that_changes_no_reply_is_passed_over(folder, tiny_llm, name):
         (404, "RevisionNotFound", "has no revision 'v9'"),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_by_the_hub_is_explained(tmp_path, status, code, message):
     asked = []
 
@@ -164,6 +166,7 @@ def test_a_refusal_by_the_hub_is_explained(tmp_path, status, code, message):
     assert any("some/model" in path and "v9" in path and key == "Bearer key" for path, key in asked)
 
 
+@pytest.mark.slow
 def test_offline_a_cached_model_loads_and_another_is_explained(smollm2):
     assert command("run", SMOLLM2, "Hi", "--max-new-tokens", 1, HF_HUB_OFFLINE="1").returncode == 0
     assert "not in the Hub cache" in command("run", "some/model", "Hi", HF_HUB_OFFLINE="1").stderr

@@ -8,7 +8,8 @@ from causeway.checkpoint.folder import Folder
 from causeway.text.detokenizer import decode
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
-from tests.support import DISTILGPT2, SMOLLM2, tokenizers
+from testbed import tokenizers
+from tests.support import DISTILGPT2, SMOLLM2
 
 TEXTS = [
     "The cat sat on the mat.",

@@ -6,7 +6,8 @@ import re
 import pytest
 
 from causeway.cli.terminal import harmless
-from tests.support import command, tiny
+from testbed import tiny
+from tests.support import command
 
 
 def test_run_streams_the_reply_and_then_reports_speed(scripted):
@@ -60,6 +61,7 @@ def test_chat_remembers_the_conversation_until_it_is_cleared(tiny_folder, tiny_l
         (["fly"], "fly"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_one_line(tiny_folder, arguments, message):
     result = command(*(tiny_folder if word == "MODEL" else word for word in arguments))
     assert result.returncode != 0
@@ -72,6 +74,7 @@ def test_a_model_cannot_command_the_terminal():
     assert harmless("a\x1b[2J\r\n\tb") == "a\\x1b[2J\\x0d\n\tb"
 
 
+@pytest.mark.slow
 def test_inspect_needs_no_weights(tmp_path):
     sizes = {"hidden_size": 896, "num_hidden_layers": 24, "intermediate_size": 4864}
     sizes |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}

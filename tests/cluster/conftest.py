@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from benchmarks.cluster import local_cluster
+from testbed.cluster import local_cluster
 
 
 @pytest.fixture(scope="module")  # even when idle, it takes CPU from the other tests

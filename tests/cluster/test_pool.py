@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.engines import free_port
 from causeway.jobs.journal import journal_of
+from testbed.processes import free_port
 from tests.support import command, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]

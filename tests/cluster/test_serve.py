@@ -9,8 +9,8 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.cluster import ray_serve
 from causeway import LoadError
+from testbed.cluster import ray_serve
 from tests.support import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]

@@ -72,9 +72,9 @@ def stopping_rule(lib, path):
             return (input_ids[:, -1] % 2 == 1) & (input_ids[:, -2] % 2 == 1)
 
     tokenizer, model = load(lib, path)
-    rules = transformers.StoppingCriteriaList([StopOnOdd()])
+    params = transformers.StoppingCriteriaList([StopOnOdd()])
     return model.generate(
-        **tokenizer(TEXTS, return_tensors="pt", padding=True), **GREEDY, stopping_criteria=rules
+        **tokenizer(TEXTS, return_tensors="pt", padding=True), **GREEDY, stopping_criteria=params
     ).tolist()
 
 

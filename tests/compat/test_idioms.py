@@ -8,9 +8,10 @@ import pytest
 import causeway
 from causeway import LoadError, RequestError
 from causeway.checkpoint.formats.safetensors import _Stored
+from testbed import tokenizers
 from tests.compat.styles import FLOAT32, GREEDY
-from tests.runners.test_adapters import KINDS, options, train  # noqa: F401
-from tests.support import DISTILGPT2, oracle, tokenizers
+from tests.support import DISTILGPT2, oracle
+from tests.support.adapters import KINDS, train
 
 peft = pytest.importorskip("peft")
 torch, transformers = oracle.torch, oracle.transformers
@@ -51,7 +52,7 @@ def on_both(idiom):
 
 
 @pytest.mark.parametrize("kind", ["plain", "saved modules", "added tokens", "dora"])
-def test_resize_then_adapter_then_merge(base, adapters, kind, options, monkeypatch):  # noqa: F811
+def test_resize_then_adapter_then_merge(base, adapters, kind, options, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_RUNNER", options["runner"])
 
     def idiom(lib, peft):
@@ -65,7 +66,7 @@ def test_resize_then_adapter_then_merge(base, adapters, kind, options, monkeypat
 
 
 @pytest.mark.parametrize("second", ["rslora", "saved modules"])
-def test_switching_adapters(base, adapters, second, options, monkeypatch):  # noqa: F811
+def test_switching_adapters(base, adapters, second, options, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_RUNNER", options["runner"])
 
     def idiom(lib, peft):
@@ -93,7 +94,7 @@ def test_an_adapter_folder_is_loaded_in_three_ways(adapters):
 
 
 @pytest.mark.parametrize("kind", ["plain", "added tokens"])
-def test_a_base_is_read_once(base, adapters, kind, options, monkeypatch):  # noqa: F811
+def test_a_base_is_read_once(base, adapters, kind, options, monkeypatch):
     model = load(base, **options)
     read, matrices = _Stored.read, []
 
@@ -109,7 +110,7 @@ def test_a_base_is_read_once(base, adapters, kind, options, monkeypatch):  # noq
     assert matrices == []
 
 
-def test_a_model_outlives_an_adapter_that_does_not_fit(base, tmp_path, options):  # noqa: F811
+def test_a_model_outlives_an_adapter_that_does_not_fit(base, tmp_path, options):
     deeper = oracle.build(tmp_path / "deeper", "llama", **oracle.AWKWARD | {"num_hidden_layers": 3})
     train(deeper, tmp_path / "tuned", **KINDS["plain"])
     model = load(base, **options)
@@ -131,7 +132,7 @@ def test_mistakes_with_adapters_name_the_way_out(base, adapters):
 
 
 @pytest.mark.parametrize("rows", [300, 340])
-def test_resizing_alone(base, rows, options, monkeypatch):  # noqa: F811
+def test_resizing_alone(base, rows, options, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_RUNNER", options["runner"])
 
     def idiom(lib, _):
@@ -170,7 +171,7 @@ def test_where_the_files_are(base, tmp_path):
         load(DISTILGPT2, cache_dir=tmp_path / "empty", local_files_only=True)
 
 
-def test_a_config_and_its_keys_change_the_model(base, options, monkeypatch):  # noqa: F811
+def test_a_config_and_its_keys_change_the_model(base, options, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_RUNNER", options["runner"])
 
     def idiom(lib, _):
@@ -231,7 +232,7 @@ def test_a_generation_config_as_keywords(base):
     assert_close(model.generate(IDS, **config.to_dict()), expected)
 
 
-def test_the_last_hidden_states(base, options, monkeypatch):  # noqa: F811
+def test_the_last_hidden_states(base, options, monkeypatch):
     monkeypatch.setenv("CAUSEWAY_RUNNER", options["runner"])
 
     def idiom(lib, _):

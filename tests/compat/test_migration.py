@@ -9,7 +9,8 @@ import pytest
 import causeway
 from causeway import RequestError
 from causeway.handlers.loading import handler_loader
-from tests.support import command, eventually, oracle, tokenizers
+from testbed import tokenizers
+from tests.support import command, eventually, oracle
 from tests.support.server import gauges, serving
 
 from tests.compat import styles  # isort: skip
@@ -42,7 +43,7 @@ def test_either_import_gives_the_same_reply(folder, style):
 
 
 def test_an_adapter_repository(folder, tmp_path):
-    from tests.runners.test_adapters import train
+    from tests.support.adapters import train
 
     train(folder, tmp_path, target_modules="all-linear")
     tokenizers.save(tokenizers.byte_level(), tmp_path)
@@ -110,6 +111,7 @@ class EndpointHandler:
 """
 
 
+@pytest.mark.slow
 def test_run_loads_a_file_only_when_it_is_named(folder, model, tmp_path):
     (tmp_path / "neighbour.py").write_text("GREETING = 'hello'")
     (file := tmp_path / "handler.py").write_text(OWN_FILE)

@@ -12,7 +12,8 @@ import pytest
 
 from causeway.deploy.files import requirement_files
 from causeway.handlers import HANDLERS
-from tests.support import SMOLLM2, command, tiny
+from testbed import tiny
+from tests.support import SMOLLM2, command
 
 
 @pytest.fixture
@@ -21,6 +22,7 @@ def folder(tiny_folder, tmp_path):
 
 
 @pytest.mark.parametrize("name", HANDLERS)
+@pytest.mark.slow
 def test_each_handler_is_one_line_and_is_tried(folder, name):
     before = {path.name for path in folder.iterdir()}
     result = command("init", folder, "--handler", name)
@@ -116,7 +118,7 @@ def test_settings_are_written_as_text(folder, tiny_folder):
 
 @pytest.mark.slow
 def test_the_trial_names_its_extras_and_a_base_that_is_local(tmp_path):
-    from tests.runners.test_adapters import KINDS, oracle, train
+    from tests.support.adapters import KINDS, oracle, train
 
     base = oracle.build(tmp_path / "base", "llama", **oracle.AWKWARD)
     train(base, tmp_path / "tuned", **KINDS["dora"])
@@ -127,6 +129,7 @@ def test_the_trial_names_its_extras_and_a_base_that_is_local(tmp_path):
 
 
 @pytest.mark.parametrize("on_hub", [False, True])
+@pytest.mark.slow
 def test_a_repository_made_for_another_model_starts_by_itself(tiny_folder, tmp_path, on_hub):
     folder = tmp_path / "new"
     assert "no model to try them on" in command("init", folder).stderr

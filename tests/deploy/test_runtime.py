@@ -5,7 +5,8 @@ import pytest
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.deploy import runtime
-from tests.support import oracle, tiny
+from testbed import tiny
+from tests.support import oracle
 
 
 def test_what_it_cannot_load_is_named(tmp_path):

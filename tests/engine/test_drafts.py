@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from causeway import LLM, LoadError
-from tests.support import SMOLLM2, eventually, python, tiny, tokenizers, watch_steps
+from testbed import tiny, tokenizers
+from tests.support import SMOLLM2, eventually, python, watch_steps
 
 LONG = {"max_new_tokens": 70, "eos_token_id": [], "details": True}
 PARAMETERS = [
@@ -54,6 +55,7 @@ def test_a_reply_is_the_same_bits_in_fewer_steps(tiny_folder, draft, parameters)
     assert len(steps) < len(plain_steps) * (0.9 if draft == "self" else 0.5)
 
 
+@pytest.mark.slow
 def test_a_real_model_drafts_for_itself():
     question = [{"role": "user", "content": "Why is the sky blue?"}]
     asked = {"max_new_tokens": 30, "temperature": 0.7, "seed": 5, "details": True}

@@ -6,7 +6,8 @@ import pytest
 from causeway import LLM, RequestError
 from causeway.service.reply import Reply
 from causeway.text.guides import Guide
-from tests.support import eventually, tiny
+from testbed import tiny
+from tests.support import eventually
 
 FAULTS = [MemoryError, KeyboardInterrupt, SystemExit]
 

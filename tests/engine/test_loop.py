@@ -68,6 +68,7 @@ def test_an_unused_model_is_freed(tiny_folder):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's /proc")
+@pytest.mark.slow
 def test_an_idle_engine_uses_no_cpu(tiny_folder):
     script = f"""
 import pathlib, time, causeway

@@ -93,8 +93,8 @@ def test_a_preempted_sequence_goes_before_those_that_came_later():
 
 
 class Eager:
-    def propose(self, offer):
-        return [(sequence, Proposal([0] * 99, [1.0] * 99)) for sequence in offer.sequences]
+    def propose(self, budget):
+        return [(sequence, Proposal([0] * 99, [1.0] * 99)) for sequence in budget.sequences]
 
 
 def test_draft_tokens_share_the_budget_and_stop_short_of_the_replys_end():

@@ -2,12 +2,12 @@ import pytest
 
 
 @pytest.fixture
-def rules_of():
+def params_of():
     """The prompt and the rules that a handler hands to the engine for a payload."""
 
     def first_sequence(handler, payload):
         sequence = handler._service.prepare(handler._dialect.parse(payload).request).sequences[0]
-        return "".join(map(handler._service.vocabulary.text_of, sequence.tokens)), sequence.rules
+        return "".join(map(handler._service.vocabulary.text_of, sequence.tokens)), sequence.params
 
     return first_sequence
 

@@ -16,20 +16,20 @@ from causeway import (
     PlainHandler,
 )
 from causeway.handlers import HANDLERS
-from tests.support import tiny, tokenizers
-from tests.support.tokenizers import BOS, END, EOS
+from testbed import tiny, tokenizers
+from testbed.tokenizers import BOS, END, EOS
 
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def test_the_callers_temperature_wins(tiny_folder, rules_of):
+def test_the_callers_temperature_wins(tiny_folder, params_of):
     payload = {"inputs": "x", "parameters": {"temperature": 0.2}}
-    assert rules_of(PlainHandler(tiny_folder), payload)[1].sampling.temperature == 0.2
+    assert params_of(PlainHandler(tiny_folder), payload)[1].sampling.temperature == 0.2
 
 
-def test_parameters_and_top_level_keys_are_both_read(tiny_folder, rules_of):
+def test_parameters_and_top_level_keys_are_both_read(tiny_folder, params_of):
     payload = {"inputs": "x", "top_k": 3, "parameters": {"top_p": 0.5}}
-    sampling = rules_of(MathHandler(tiny_folder), payload)[1].sampling
+    sampling = params_of(MathHandler(tiny_folder), payload)[1].sampling
     assert (sampling.top_k, sampling.top_p) == (3, 0.5)
 
 
@@ -44,38 +44,40 @@ def test_the_end_tokens_text_is_removed(scripted, special):
     assert MathHandler(folder)({"inputs": "2+2"})["answer"] == "Four"
 
 
-def test_a_long_chat_loses_its_oldest_turns_whole(tiny_folder, rules_of):
+def test_a_long_chat_loses_its_oldest_turns_whole(tiny_folder, params_of):
     turns = [{"role": r, "content": f"{n}" * 9} for n in range(9) for r in ("user", "assistant")]
     messages = [{"role": "system", "content": "S"}, *turns, {"role": "user", "content": "Why?"}]
     handler = ChatHandler(tiny_folder, max_context=160)
-    assert rules_of(handler, {"messages": messages})[0] == (
+    assert params_of(handler, {"messages": messages})[0] == (
         "<s>[system]S<|end|>[user]888888888<|end|>[assistant]888888888<|end|>"
         "[user]Why?<|end|>[assistant]"
     )
-    assert "[user]666" in rules_of(handler, {"messages": messages, "max_tokens": 10})[0]
+    assert "[user]666" in params_of(handler, {"messages": messages, "max_tokens": 10})[0]
 
 
-def test_one_huge_turn_keeps_both_ends_and_its_template(tiny_folder, rules_of):
+def test_one_huge_turn_keeps_both_ends_and_its_template(tiny_folder, params_of):
     messages = [
         {"role": "system", "content": "S"},
         {"role": "user", "content": "Say:" + "#" * 500 + "Why?"},
     ]
-    prompt, rules = rules_of(ChatHandler(tiny_folder, max_context=200), {"messages": messages})
+    prompt, params = params_of(ChatHandler(tiny_folder, max_context=200), {"messages": messages})
     assert prompt.startswith("<s>[system]S<|end|>[user]Say:##")
     assert prompt.endswith("#Why?<|end|>[assistant]")
-    assert rules.max_new_tokens in (100, 101)  # both ends are cut alike
+    assert params.max_new_tokens in (100, 101)  # both ends are cut alike
 
 
-def test_a_long_text_is_cut_from_the_left(tmp_path, rules_of):
+def test_a_long_text_is_cut_from_the_left(tmp_path, params_of):
     folder = tiny.random_model(tmp_path, tokenizers.byte_level(bos=True))
     payload = {"inputs": "#" * 500 + "?", "max_tokens": 10}
-    assert rules_of(CompletionHandler(folder, max_context=64), payload)[0] == "<s>" + "#" * 52 + "?"
+    assert (
+        params_of(CompletionHandler(folder, max_context=64), payload)[0] == "<s>" + "#" * 52 + "?"
+    )
 
 
 @pytest.mark.parametrize("inputs", [HI, "Hi", "<s>Hi"])
-def test_a_prompt_has_one_bos(tmp_path, rules_of, inputs):
+def test_a_prompt_has_one_bos(tmp_path, params_of, inputs):
     handler = ChatHandler(tiny.random_model(tmp_path, tokenizers.byte_level(bos=True)))
-    assert rules_of(handler, {"inputs": inputs})[0].count("<s>") == 1
+    assert params_of(handler, {"inputs": inputs})[0].count("<s>") == 1
 
 
 def test_generation_ends_at_the_earliest_stop(scripted):

@@ -18,7 +18,7 @@ from causeway import (
 from causeway.base.sampling import Sampling
 from causeway.handlers import HANDLERS
 from causeway.service.parameters import KNOWN
-from tests.support import tiny
+from testbed import tiny
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -41,9 +41,9 @@ def standard(tiny_folder, runner):
         ({"max_new_tokens": 10**30}, 2045),
     ],
 )
-def test_where_the_length_comes_from(tiny_folder, rules_of, payload, new_tokens):
-    _, rules = rules_of(ChatHandler(tiny_folder), {"inputs": [5, 6, 7], **payload})
-    assert rules.max_new_tokens == new_tokens
+def test_where_the_length_comes_from(tiny_folder, params_of, payload, new_tokens):
+    _, params = params_of(ChatHandler(tiny_folder), {"inputs": [5, 6, 7], **payload})
+    assert params.max_new_tokens == new_tokens
 
 
 @pytest.mark.parametrize(
@@ -62,40 +62,40 @@ def test_where_the_length_comes_from(tiny_folder, rules_of, payload, new_tokens)
         ),
     ],
 )
-def test_when_a_request_samples(standard, rules_of, parameters, sampling):
-    assert rules_of(standard, {"inputs": "x", "parameters": parameters})[1].sampling == sampling
+def test_when_a_request_samples(standard, params_of, parameters, sampling):
+    assert params_of(standard, {"inputs": "x", "parameters": parameters})[1].sampling == sampling
 
 
-def test_request_then_handler_then_checkpoint(tmp_path, rules_of):
+def test_request_then_handler_then_checkpoint(tmp_path, params_of):
     folder = tiny.random_model(tmp_path)
     own = {"do_sample": True, "temperature": 0.3, "top_k": 7, "top_p": 0.5, "max_new_tokens": 11}
     tiny.edit_json(folder / "generation_config.json", **own, length_penalty=2.0)
-    _, rules = rules_of(EndpointHandler(folder), {"inputs": "x"})
-    assert (rules.max_new_tokens, rules.sampling) == (
+    _, params = params_of(EndpointHandler(folder), {"inputs": "x"})
+    assert (params.max_new_tokens, params.sampling) == (
         11,
         Sampling(temperature=0.3, top_k=7, top_p=0.5),
     )
-    _, rules = rules_of(ChatHandler(folder), {"inputs": "x", "top_p": 0.6})
-    assert (rules.max_new_tokens, rules.sampling) == (
+    _, params = params_of(ChatHandler(folder), {"inputs": "x", "top_p": 0.6})
+    assert (params.max_new_tokens, params.sampling) == (
         256,
         Sampling(temperature=0.7, top_k=7, top_p=0.6),
     )
 
 
-def test_each_parameter_reaches_the_engine(standard, rules_of):
+def test_each_parameter_reaches_the_engine(standard, params_of):
     parameters = {"min_new_tokens": 2, "max_time": 3, "no_repeat_ngram_size": 4, "seed": 5}
     parameters |= {"presence_penalty": 0.5, "frequency_penalty": -0.5}
     lists = {"logit_bias": {"8": 1}, "suppress_tokens": [9], "eos_token_id": 6}
-    _, rules = rules_of(
+    _, params = params_of(
         standard, {"inputs": "x", **parameters, **lists, "bad_words_ids": [[6], [7]]}
     )
     assert {
-        **rules.sampling.model_dump(),
-        "max_time": rules.max_time,
-        "seed": rules.seed,
+        **params.sampling.model_dump(),
+        "max_time": params.max_time,
+        "seed": params.seed,
     }.items() >= parameters.items()
-    assert rules.sampling.biases() == {8: 1.0, 9: -math.inf, 7: -math.inf}
-    assert (rules.end_tokens, rules.sampling.bad_words_ids) == ({6}, [[7]])
+    assert params.sampling.biases() == {8: 1.0, 9: -math.inf, 7: -math.inf}
+    assert (params.end_tokens, params.sampling.bad_words_ids) == ({6}, [[7]])
 
 
 @pytest.mark.parametrize(
@@ -107,14 +107,14 @@ def test_each_parameter_reaches_the_engine(standard, rules_of):
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
     ],
 )
-def test_ways_to_send_a_chat(standard, rules_of, payload):
-    assert rules_of(standard, payload)[0] == "<s>[user]Hi<|end|>[assistant]"
+def test_ways_to_send_a_chat(standard, params_of, payload):
+    assert params_of(standard, payload)[0] == "<s>[user]Hi<|end|>[assistant]"
 
 
-def test_template_variables_reach_the_template(tiny_folder, rules_of):
+def test_template_variables_reach_the_template(tiny_folder, params_of):
     handler = ChatHandler(tiny_folder, chat_template="{{ mood }}{{ messages[0].content }}")
     assert (
-        rules_of(handler, {"inputs": HI, "chat_template_kwargs": {"mood": "calm"}})[0] == "calmHi"
+        params_of(handler, {"inputs": HI, "chat_template_kwargs": {"mood": "calm"}})[0] == "calmHi"
     )
 
 
@@ -187,11 +187,11 @@ def test_completions_fixed_wording(tiny_folder, payload):
 
 
 @pytest.mark.parametrize("handler", [EndpointHandler, PlainHandler, LikelihoodHandler])
-def test_an_overlong_prompt_is_refused_unless_truncate_is_given(tiny_folder, rules_of, handler):
+def test_an_overlong_prompt_is_refused_unless_truncate_is_given(tiny_folder, params_of, handler):
     handler = handler(tiny_folder, max_context=64)
     with pytest.raises(RequestError, match=r"has 70 tokens.*context of 64.*truncate"):
         handler({"inputs": "#" * 70})
-    assert rules_of(handler, {"inputs": "#" * 70 + "?", "truncate": 3})[0] == "##?"
+    assert params_of(handler, {"inputs": "#" * 70 + "?", "truncate": 3})[0] == "##?"
 
 
 def test_generation_ends_at_the_edge_of_the_context(scripted):

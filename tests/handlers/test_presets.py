@@ -51,6 +51,7 @@ def test_mistakes_show_at_load(tiny_llm, monkeypatch):
         ChatHandler(tiny_llm)
 
 
+@pytest.mark.slow
 def test_run_and_batch_take_a_system_prompt(tiny_folder, tiny_llm, tmp_path):
     expected = tiny_llm.chat(CHAT, max_new_tokens=6).text
     flags = ("--system", "Be brief.", "--max-new-tokens", 6)

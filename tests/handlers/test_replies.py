@@ -17,7 +17,8 @@ from causeway import (
 )
 from causeway.base.sampling import Sampling
 from causeway.handlers import HANDLERS
-from tests.support import python, tiny
+from testbed import tiny
+from tests.support import python
 
 HI = [{"role": "user", "content": "Hi"}]
 SYSTEM = (
@@ -40,9 +41,9 @@ SYSTEM = (
         (MathHandler, 1024, Sampling(temperature=1.0, top_k=50, top_p=0.9)),
     ],
 )
-def test_defaults(tiny_folder, rules_of, handler, new_tokens, sampling):
-    _, rules = rules_of(handler(tiny_folder), {"inputs": "x"})
-    assert (rules.max_new_tokens, rules.sampling) == (new_tokens, sampling)
+def test_defaults(tiny_folder, params_of, handler, new_tokens, sampling):
+    _, params = params_of(handler(tiny_folder), {"inputs": "x"})
+    assert (params.max_new_tokens, params.sampling) == (new_tokens, sampling)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +57,8 @@ def test_defaults(tiny_folder, rules_of, handler, new_tokens, sampling):
         (MathHandler, f"<s>[system]{SYSTEM}<|end|>[user]text<|end|>[assistant]"),
     ],
 )
-def test_prompt(tiny_folder, rules_of, handler, prompt):
-    assert rules_of(handler(tiny_folder), {"inputs": "text", "messages": HI})[0] == prompt
+def test_prompt(tiny_folder, params_of, handler, prompt):
+    assert params_of(handler(tiny_folder), {"inputs": "text", "messages": HI})[0] == prompt
 
 
 @pytest.mark.parametrize(
@@ -140,23 +141,23 @@ def test_math_takes_a_fresh_seed_each_call(tiny_folder):
 
 @pytest.mark.parametrize("on_system", ["{{ raise_exception('no') }}", ""])
 def test_math_instructs_the_user_turn_if_the_template_takes_no_system(
-    tiny_folder, rules_of, on_system
+    tiny_folder, params_of, on_system
 ):
     template = (
         f"{{% for m in messages %}}{{% if m.role == 'system' %}}{on_system}"
         "{% else %}{{ m.content }}{% endif %}{% endfor %}"
     )
     handler = MathHandler(tiny_folder, chat_template=template)
-    assert rules_of(handler, {"inputs": "1+1"})[0] == f"{SYSTEM}\n\n1+1"
+    assert params_of(handler, {"inputs": "1+1"})[0] == f"{SYSTEM}\n\n1+1"
 
 
-def test_a_missing_template_names_the_option_that_supplies_one(tmp_path, rules_of):
+def test_a_missing_template_names_the_option_that_supplies_one(tmp_path, params_of):
     folder = tiny.random_model(tmp_path)
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=...)
     with pytest.raises(RequestError, match=r"no chat template.*chat_template option"):
         ChatHandler(folder)({"messages": HI})
     (file := tmp_path / "mine.j2").write_text("Q: {{ messages[0].content }}")
-    assert rules_of(ChatHandler(folder, chat_template=str(file)), {"messages": HI})[0] == "Q: Hi"
+    assert params_of(ChatHandler(folder, chat_template=str(file)), {"messages": HI})[0] == "Q: Hi"
 
 
 def test_likelihood_reply(tiny_folder):
@@ -192,6 +193,7 @@ def test_the_hosting_runtime_can_encode_every_reply(tiny_folder, name):
     assert len(orjson.loads(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY))) == len(reply)
 
 
+@pytest.mark.slow
 def test_a_one_line_handler_file_needs_neither_torch_nor_transformers(smollm2, tmp_path):
     (tmp_path / "handler.py").write_text("from causeway import ChatHandler as EndpointHandler\n")
     for file in smollm2._service.checkpoint.folder.path.iterdir():

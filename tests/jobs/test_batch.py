@@ -14,7 +14,8 @@ import pytest
 from causeway import CausewayError, EndpointHandler
 from causeway.handlers import HANDLERS
 from causeway.jobs.journal import Output, journal_of
-from tests.support import command, eventually, tiny
+from testbed import tiny
+from tests.support import command, eventually
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -56,6 +57,7 @@ def test_rows_keep_their_order_and_columns_and_a_bad_one_names_its_line(tiny_fol
 
 
 @pytest.mark.parametrize("name", HANDLERS)
+@pytest.mark.slow
 def test_every_handler_writes_a_table(scripted, tmp_path, name):
     (source := tmp_path / "in.csv").write_text("Question;answer;=sum\nGo on;-5;@x\n")
     files = ["--input", source, "--output", output := tmp_path / "out.csv"]
@@ -127,6 +129,7 @@ def long_job(tiny_folder, tmp_path_factory):
 
 @pytest.mark.xdist_group("long job")
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL, "a full disk"])
+@pytest.mark.slow
 def test_an_interrupted_job_finishes_as_if_it_had_not_been(long_job, tmp_path, blow):
     arguments, whole = long_job
     output = tmp_path / "out.csv"
@@ -151,6 +154,7 @@ def test_an_interrupted_job_finishes_as_if_it_had_not_been(long_job, tmp_path, b
     assert output.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_it_resumes_only_its_own_job(tiny_folder, tmp_path):
     source, output = write(tmp_path / "in.txt", ["a", "b"]), tmp_path / "out.jsonl"
 

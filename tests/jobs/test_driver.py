@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from causeway import MathHandler
 from causeway.handlers.base import deployment_of
 from causeway.jobs.driver import Driver
@@ -10,6 +12,7 @@ from causeway.jobs.source import Source
 from causeway.jobs.tasks import HandlerTask
 
 
+@pytest.mark.slow
 def test_a_rows_samples_are_still_cached_when_their_answers_are_forced(tiny_folder, tmp_path):
     problems = (json.dumps({"inputs": f"{n} plus 3?"}) for n in range(48))
     (path := tmp_path / "in.jsonl").write_text("\n".join(problems))

@@ -10,7 +10,7 @@ from causeway.cli.main import make_app
 from causeway.jobs.payloads import Payloads
 from causeway.jobs.rows import InputError
 from causeway.jobs.source import Source
-from tests.support import tiny
+from testbed import tiny
 
 USER = {"role": "user", "content": "Hi"}
 GOLD = {"role": "assistant", "content": "Hello"}

@@ -11,23 +11,9 @@ import pytest
 from causeway import LoadError, MathHandler, RequestError
 from causeway.math import report
 from causeway.math.calibration import FILE_NAME, Calibration
-from tests.support import command, tiny, tokenizers
-
-
-def guesser(folder):
-    """Boxes 1, 2 or 3 at random, 1 most often, and stops."""
-    tokenizer = tokenizers.byte_level()
-    vocabulary = tokenizer["model"]["vocab"]
-    boxes = [vocabulary.setdefault(f"\\boxed{{{n}}}", len(vocabulary)) for n in (1, 2, 3)]
-
-    def guess(tensors):
-        table, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
-        for name in tensors:
-            tensors[name] *= "norm" in name
-        table[:, 0], table[boxes] = 1, np.eye(tiny.WIDTH)[1]
-        head[boxes, 0], head[tokenizers.EOS, 1] = [4.1, 4.0, 4.0], 4
-
-    return tiny.random_model(folder, tokenizer, changes=guess)
+from testbed import tiny
+from testbed.tiny import guesser
+from tests.support import command
 
 
 @pytest.fixture(scope="module")

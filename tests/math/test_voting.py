@@ -80,6 +80,7 @@ def vote_of(*answers):
 
 
 @symbolic
+@pytest.mark.slow
 def test_a_tower_of_powers_times_out_on_a_worker_thread():
     with ThreadPoolExecutor() as threads:
         vote = threads.submit(vote_of, "9^{9^{9^9}}", "1").result()

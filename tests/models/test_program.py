@@ -11,7 +11,8 @@ from causeway.models.blocks import Attention, GatedMlp, Mixture
 from causeway.models.decoder import Decoder
 from causeway.models.families import FAMILIES
 from causeway.models.rope import make_rope
-from tests.support import oracle, tiny
+from testbed import tiny
+from tests.support import oracle
 from tests.support.cases import build_case
 from tests.support.gpu import use_gpu_runner
 

@@ -5,54 +5,19 @@ import json
 import pytest
 
 from causeway import LLM, EndpointHandler, LoadError, RequestError
-from tests.support import command, eventually, ids, oracle, tiny, tokenizers, watch_steps
-from tests.support.gpu import use_gpu_runner
+from testbed import tiny, tokenizers
+from tests.support import command, eventually, ids, oracle, watch_steps
+from tests.support.adapters import KINDS, train
 
 peft = pytest.importorskip("peft")
 torch = oracle.torch
 PROMPTS = [oracle.random_tokens(length, seed=length) for length in (5, 70)]
-PATTERNS = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"layers\.1\.mlp\.up_proj": 50}}
-KINDS = {
-    "plain": {"target_modules": ["q_proj", "v_proj"]},
-    "rslora": {"target_modules": "all-linear", "use_rslora": True, **PATTERNS},
-    "saved modules": {
-        "target_modules": ["up_proj"],
-        "modules_to_save": ["lm_head", "input_layernorm"],
-    },
-    "head": {"target_modules": ["o_proj", "lm_head"]},
-    "added tokens": {"target_modules": ["gate_proj"], "rows": 340},
-    "dora": {"target_modules": ["q_proj"], "use_dora": True},
-    "embedding": {"target_modules": ["embed_tokens", "q_proj"]},
-}
 BEYOND_NATIVE = ("dora", "embedding")
-
-
-@pytest.fixture(params=["auto", "torch", "gpu"])
-def options(request, monkeypatch):
-    if request.param == "gpu":
-        use_gpu_runner(monkeypatch, "torch")
-        return {"runner": "auto", "dtype": "float32"}
-    return {"runner": request.param, "dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return oracle.build(tmp_path_factory.mktemp("base"), "llama", **oracle.AWKWARD)
-
-
-def train(base, folder, rows=None, **config):
-    """Saves an adapter of random weights, and returns PEFT's model with it."""
-    torch.manual_seed(len(folder.name))
-    model = oracle.load(base)
-    if rows:
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **config)).eval()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += torch.randn_like(parameter) * 0.1
-    model.save_pretrained(folder, save_embedding_layers=bool(rows))
-    tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
-    return model
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -79,7 +44,9 @@ def test_several_adapters_share_a_batch_and_no_prefix(base, tmp_path, options, s
     llm = LLM(base, adapters={name: tmp_path / name for name in models if name}, **options)
     service, mixes = llm._service, []
     running = service.engines.loops[0].engine.scheduler.running
-    watch_steps(llm, lambda chunks: mixes.append({s.rules.adapter for s in running[: len(chunks)]}))
+    watch_steps(
+        llm, lambda chunks: mixes.append({s.params.adapter for s in running[: len(chunks)]})
+    )
     payload = {"inputs": PROMPTS, "max_new_tokens": 5, "eos_token_id": []}
     requests = [
         EndpointHandler(llm)._dialect.parse(payload | {"adapter_id": name}).request

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from causeway.base.sampling import Sampling, uniform
 from causeway.engine.processors import NoRepeatNgram, SequenceBias
 from causeway.engine.sequence import Sequence
-from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Pick, Query, Rules
+from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Query, SequenceParams, TokenOutput
 from causeway.runners.cpu.kernels import instruction_sets, load_kernels
 from tests.support.oracle import torch, transformers
 
@@ -26,37 +26,39 @@ HISTORY = [5, 9, 14, 5, 9, 77, 3, 5, 9]
 EVENLY = (np.arange(20_000) + 0.5) / 20_000
 
 
-def rules(end_tokens=(), alternatives=None, **sampling):
+def params(end_tokens=(), alternatives=None, **sampling):
     """Of a sequence whose prompt is the first three tokens of HISTORY."""
     sampling = Sampling(**{"top_k": 0} | sampling)
-    return Rules(3, 9, sampling, end_tokens=frozenset(end_tokens), alternatives=alternatives)
+    return SequenceParams(
+        3, 9, sampling, end_tokens=frozenset(end_tokens), alternatives=alternatives
+    )
 
 
-def query_for(rules):
-    words = rules.sampling.bad_words_ids
+def query_for(params):
+    words = params.sampling.bad_words_ids
     processors = [SequenceBias((word, -np.inf) for word in words if word[1:])]
-    if size := rules.sampling.no_repeat_ngram_size:
+    if size := params.sampling.no_repeat_ngram_size:
         processors.append(NoRepeatNgram(size))
-    sequence = Sequence(HISTORY, rules, None, processors=processors)
+    sequence = Sequence(HISTORY, params, None, processors=processors)
     return sequence.chunk(len(HISTORY)).queries[-1]
 
 
 @dataclasses.dataclass
 class GivenUniform:
-    rules: Rules
+    params: SequenceParams
     value: float
 
     def uniform(self, length):
         return self.value
 
     def __getattr__(self, name):
-        return getattr(self.rules, name)
+        return getattr(self.params, name)
 
 
-def torch_pick(rules, uniforms, logits=LOGITS, query=None):
-    slots, upload, query = Slots(2, 64, torch.device("cpu")), Upload(), query or query_for(rules)
-    slots.open(1, rules, [*HISTORY, 100], [0])  # with a draft token that must not count
-    rows = [Row(1, GivenUniform(rules, u), len(HISTORY), query) for u in uniforms]
+def torch_sample(params, uniforms, logits=LOGITS, query=None):
+    slots, upload, query = Slots(2, 64, torch.device("cpu")), Upload(), query or query_for(params)
+    slots.open(1, params, [*HISTORY, 100], [0])  # with a draft token that must not count
+    rows = [Row(1, GivenUniform(params, u), len(HISTORY), query) for u in uniforms]
     answers = Answers(slots, rows, upload)
     upload.send(torch.device("cpu"))
     results = answers.compute(torch.tensor(logits).repeat(len(rows), 1), torch.empty(len(rows), 0))
@@ -64,26 +66,26 @@ def torch_pick(rules, uniforms, logits=LOGITS, query=None):
 
 
 @pytest.fixture(params=[*instruction_sets(), "torch"])
-def pick(request, monkeypatch):
+def output(request, monkeypatch):
     """Picks a token after HISTORY for each random number."""
     if request.param == "torch":
-        return torch_pick
+        return torch_sample
     monkeypatch.setenv("CAUSEWAY_ISA", request.param)
     kernels = load_kernels()[1]
 
-    def native(rules, uniforms, logits=LOGITS, query=None):
+    def native(params, uniforms, logits=LOGITS, query=None):
         padded = np.zeros((len(uniforms), len(logits) + 32), np.float32)
         padded[:, : len(logits)] = logits
-        sequence, query = kernels.Sequence(rules, [*HISTORY, 100], ()), query or query_for(rules)
+        sequence, query = kernels.Sequence(params, [*HISTORY, 100], ()), query or query_for(params)
         rows = [(sequence, len(HISTORY), float(u), query) for u in uniforms]
-        found = kernels.pick(kernels.Pool(2), padded, len(logits), rows)
-        return [Pick(*fields) for fields in found]
+        found = kernels.answer(kernels.Pool(2), padded, len(logits), rows)
+        return [TokenOutput(*fields) for fields in found]
 
     return native
 
 
-def shares(pick, rules, uniforms):
-    tokens = [found.token for found in pick(rules, uniforms)]
+def shares(output, params, uniforms):
+    tokens = [found.token for found in output(params, uniforms)]
     return np.bincount(tokens, minlength=SIZE) / len(tokens)
 
 
@@ -141,34 +143,35 @@ def expected(processors):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_option_gives_transformers_distribution(pick, name):
+@pytest.mark.slow
+def test_option_gives_transformers_distribution(output, name):
     options, processors = OPTIONS[name]
-    found, wanted = shares(pick, rules(**options), EVENLY), expected(processors)
+    found, wanted = shares(output, params(**options), EVENLY), expected(processors)
     np.testing.assert_array_equal(found > 0, wanted > 0)
     np.testing.assert_allclose(found, wanted, atol=1.1 / len(EVENLY))
 
 
 @pytest.mark.parametrize("varied", range(3), ids=["seed", "sample", "position"])
-def test_drawn_frequencies_fit_the_probabilities(pick, varied):
+def test_drawn_frequencies_fit_the_probabilities(output, varied):
     uniforms = [uniform(*np.roll([n, 1, 1], varied).tolist()) for n in range(8000)]
-    found = shares(pick, rules(top_k=30), uniforms) * len(uniforms)
+    found = shares(output, params(top_k=30), uniforms) * len(uniforms)
     wanted = expected([t.TopKLogitsWarper(30)]) * len(uniforms)
     assert stats.chisquare(found[wanted > 0], wanted[wanted > 0]).pvalue > 0.001
 
 
-def test_openai_penalties_count_the_reply_alone(pick):
-    penalties = rules(presence_penalty=0.5, frequency_penalty=0.25)
+def test_openai_penalties_count_the_reply_alone(output):
+    penalties = params(presence_penalty=0.5, frequency_penalty=0.25)
     logits = LOGITS.astype(float)
     logits[[5, 9, 77, 3]] -= [1.0, 1.0, 0.75, 0.75]
     wanted = np.exp(logits) / np.exp(logits).sum()
-    np.testing.assert_allclose(shares(pick, penalties, EVENLY), wanted, atol=1.1 / len(EVENLY))
+    np.testing.assert_allclose(shares(output, penalties, EVENLY), wanted, atol=1.1 / len(EVENLY))
 
 
-def test_scores_ignore_filters_and_penalties(pick):
-    biased = rules(temperature=0, logit_bias={7: 50.0}, alternatives=4)
+def test_scores_ignore_filters_and_penalties(output):
+    biased = params(temperature=0, logit_bias={7: 50.0}, alternatives=4)
     logprobs = torch.tensor(LOGITS).log_softmax(-1).numpy()
     order = np.argsort(-LOGITS).tolist()
-    for found in (*pick(biased, [0]), *pick(biased, [0], query=Query(7))):
+    for found in (*output(biased, [0]), *output(biased, [0], query=Query(7))):
         assert (found.token, found.rank) == (7, order.index(7) + 1)
         assert found.logprob == pytest.approx(logprobs[7], abs=1e-5)
         assert dict(found.alternatives) == pytest.approx(
@@ -176,24 +179,24 @@ def test_scores_ignore_filters_and_penalties(pick):
         )
 
 
-def test_ties_survive_top_k_and_greedy_takes_the_first(pick):
+def test_ties_survive_top_k_and_greedy_takes_the_first(output):
     logits = np.array([0, 3, 1, 3, 3, *[0] * 100], np.float32)
-    assert {found.token for found in pick(rules(top_k=2), (0, 0.5, 1 - 2**-53), logits)} == {
+    assert {found.token for found in output(params(top_k=2), (0, 0.5, 1 - 2**-53), logits)} == {
         1,
         3,
         4,
     }
-    assert pick(rules(temperature=0), [0.9], logits)[0].token == 1
+    assert output(params(temperature=0), [0.9], logits)[0].token == 1
 
 
-def test_min_p_of_1_keeps_the_likeliest(pick):
-    assert {found.token for found in pick(rules(min_p=1), (0, 0.5, 0.99))} == {LOGITS.argmax()}
+def test_min_p_of_1_keeps_the_likeliest(output):
+    assert {found.token for found in output(params(min_p=1), (0, 0.5, 0.99))} == {LOGITS.argmax()}
 
 
-def test_an_impossible_draw_says_why(pick):
-    assert pick(rules(suppress_tokens=list(range(SIZE))), [0.5])[0].token == NONE_ALLOWED
+def test_an_impossible_draw_says_why(output):
+    assert output(params(suppress_tokens=list(range(SIZE))), [0.5])[0].token == NONE_ALLOWED
     broken = np.where(np.arange(SIZE) == 99, np.nan, LOGITS).astype(np.float32)
-    assert pick(rules(), [0.5], broken)[0].token == NOT_FINITE
+    assert output(params(), [0.5], broken)[0].token == NOT_FINITE
 
 
 tokens = st.lists(st.integers(0, 3), min_size=1, max_size=14)

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
-from benchmarks.engines import free_port
+from testbed.processes import free_port
 from tests.support import ROOT, eventually
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -19,6 +20,7 @@ def words(pattern):
     return json.loads(re.search(rf"^{pattern} (\[.*\])$", DOCKERFILE, re.M)[1])
 
 
+@pytest.mark.slow
 def test_its_command_serves_and_its_health_check_follows(tiny_folder):
     port = free_port()
     variables = os.environ | {

@@ -14,6 +14,7 @@ HI = [{"role": "user", "content": "Hi"}]
     ("variable", "value"),
     [("CAUSEWAY_API_KEY", ""), ("CAUSEWAY_API_KEY", "k3y\n"), ("CAUSEWAY_APIKEY", "k3y")],
 )
+@pytest.mark.slow
 def test_a_key_that_went_wrong_does_not_leave_the_server_open(tiny_folder, variable, value):
     result = command("serve", tiny_folder, "--port", 0, **{variable: value})
     assert (result.returncode, "CAUSEWAY_API_KEY" in result.stderr) == (1, True)

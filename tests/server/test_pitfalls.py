@@ -5,7 +5,8 @@ import json
 import pytest
 
 from causeway import EndpointHandler
-from tests.support import python, tiny
+from testbed import tiny
+from tests.support import python
 from tests.support.server import events, serving
 
 SAID = "Why?\nIt is 🦙 END"

@@ -13,9 +13,9 @@ import httpx
 import pytest
 from huggingface_hub import snapshot_download
 
-from benchmarks.engines import free_port
 from causeway import LLM, LoadError
 from causeway.server import settings
+from testbed.processes import free_port
 from tests.support import SMOLLM2, command, eventually, python
 from tests.support.server import events
 
@@ -70,6 +70,7 @@ def test_the_command_takes_vertexs_variables(scripted):
         assert reply.json() == {"predictions": ["Fine"]}
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_what_is_running(scripted):
     body = {"inputs": "A secret", "stream": True, "max_new_tokens": 20_000}
     folder = scripted("a1", "b2", max_position_embeddings=30_000)
@@ -121,6 +122,7 @@ class EndpointHandler:
 """
 
 
+@pytest.mark.slow
 def test_your_own_handler_is_503_as_it_loads_and_then_on_every_platforms_route(tmp_path):
     (tmp_path / "handler.py").write_text(SLOW_HANDLER)
     command = [sys.executable, "-m", "causeway", "serve", tmp_path, "--handler", "handler.py"]

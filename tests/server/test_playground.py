@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from causeway import EndpointHandler, MathHandler
-from tests.math.test_confidence import guesser
+from testbed.tiny import guesser
 from tests.support import eventually, python
 from tests.support.server import Gate, gauges, serving
 
@@ -147,7 +147,7 @@ def test_settings_are_checked_under_their_labels_and_a_schema_binds(browser, tin
 
 
 def test_a_base_and_its_adapter_side_by_side(browser, tmp_path):
-    from tests.runners.test_adapters import oracle, train
+    from tests.support.adapters import oracle, train
 
     base = oracle.build(tmp_path / "base", "llama", **oracle.AWKWARD)
     train(base, tmp_path / "tuned", target_modules=["q_proj"])

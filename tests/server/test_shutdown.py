@@ -5,8 +5,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
-from benchmarks.engines import http_server
+from testbed.processes import http_server
 from tests.support import eventually
 from tests.support.server import events, gauges
 
@@ -22,6 +23,7 @@ class EndpointHandler(Standard):
 """
 
 
+@pytest.mark.slow
 def test_requests_that_outlast_it_get_an_error(tiny_folder, tmp_path):
     (handler := tmp_path / "handler.py").write_text(SLOW)
     serve = (sys.executable, "-m", "causeway", "serve", tiny_folder, "--handler", handler)

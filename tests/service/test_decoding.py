@@ -4,7 +4,8 @@ import pytest
 
 import causeway
 from causeway import LLM, ChatHandler, LoadError
-from tests.support import ids, oracle, tiny
+from testbed import tiny
+from tests.support import ids, oracle
 
 PROMPT = oracle.random_tokens(9)
 
@@ -74,10 +75,10 @@ def test_a_pipelines_stop_sequence_is_a_string_beside_the_end_token(scripted):
 
 
 def test_trimming_keeps_instructions_and_says_how_much_went(tiny_folder):
-    rules = [{"role": "developer", "content": "D"}, {"role": "system", "content": "S"}]
+    params = [{"role": "developer", "content": "D"}, {"role": "system", "content": "S"}]
     old = [{"role": role, "content": "#" * 90} for role in ("user", "assistant")]
     last = {"role": "user", "content": "Why?"}
-    whole, kept = [rules[0], *old, rules[1], last], [*rules, last]
+    whole, kept = [params[0], *old, params[1], last], [*params, last]
     llm = LLM(tiny_folder)
     lengths = [llm.chat(chat, max_new_tokens=1).prompt_length for chat in (whole, kept)]
     handler = ChatHandler(tiny_folder, max_context=100, max_new_tokens=1)

@@ -10,7 +10,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if HAS_GPU else "cpu"
 
 
-def use_gpu_runner(patch, kernels):
+def use_gpu_runner(patch, kernels, measure_memory=False):
     """Makes it the native runner, on the given kernels. On a CPU, Triton's are interpreted."""
     from causeway.runners.gpu import loading
 
@@ -23,5 +23,5 @@ def use_gpu_runner(patch, kernels):
         patch.setitem(choice.NATIVE, "cpu", gpu)
         patch.setattr(loading, "SEQUENCES", 16)
         patch.setattr(loading, "STEP_TOKENS", 256)
-    if not HAS_GPU and kernels != "torch":  # the interpreter would take long over it
+    if not HAS_GPU and not measure_memory:
         patch.setattr(loading, "_spare_after_worst_step", lambda *_: 2**30)

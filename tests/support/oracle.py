@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support import tokenizers
+from testbed import tokenizers
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -91,6 +91,9 @@ def assert_matches(llm, model, prompts, new_tokens=6, **parameters):
     )
     for prompt, reply in zip(prompts, replies, strict=True):
         made = [token.id for token in reply.raise_error().tokens]
-        assert made == greedy(model, prompt, new_tokens)
+        text = prompt + made
+        rows = logits(model, text[:-1]).log_softmax(-1)
+        assert made == rows[len(prompt) - 1 :].argmax(-1).tolist()
+        assert len(made) == new_tokens
         ours = [token.logprob for token in (*reply.prompt_tokens[1:], *reply.tokens)]
-        np.testing.assert_allclose(ours, logprobs(model, prompt + made), atol=TOLERANCE, rtol=0)
+        np.testing.assert_allclose(ours, rows[range(len(rows)), text[1:]], atol=TOLERANCE, rtol=0)

@@ -1,7 +1,14 @@
 """A runner that checks what the cache holds, for tests of the engine."""
 
 from causeway.engine.sequence import Sequence
-from causeway.runners.base import BLOCK, PENDING, Capacity, FinishedStep, Pick, Rules
+from causeway.runners.base import (
+    BLOCK,
+    PENDING,
+    Capacity,
+    FinishedStep,
+    SequenceParams,
+    TokenOutput,
+)
 
 POISON = 99
 
@@ -27,7 +34,7 @@ class PagedRunner:
         self.sampled = {}  # by slot and position
         self.steps = []
 
-    def open(self, slot, rules, tokens, blocks):
+    def open(self, slot, params, tokens, blocks):
         assert slot not in self.tables
         self.tables[slot] = list(blocks)
 
@@ -46,7 +53,7 @@ class PagedRunner:
                 self.memory[table[at // BLOCK], at % BLOCK] = known
         asked = [(chunk.slot, length) for chunk in chunks for length, _ in chunk.asked()]
         self.sampled |= {place: successor(self._read(*place)) for place in asked}
-        return FinishedStep([Pick(self.sampled[place]) for place in asked])
+        return FinishedStep([TokenOutput(self.sampled[place]) for place in asked])
 
     def _read(self, slot, length):
         return [
@@ -57,15 +64,17 @@ class PagedRunner:
 class Quiet:
     endings = 0
 
-    def generated(self, pick, last):
+    def generated(self, output, last):
         return False
 
     def ended(self, sequence):
         self.endings += 1
 
 
-def add(engine, prompt, new_tokens, group=None, **rules):
-    sequence = Sequence(prompt, Rules(len(prompt), new_tokens, **rules), Quiet(), group=group)
+def add(engine, prompt, new_tokens, group=None, **params):
+    sequence = Sequence(
+        prompt, SequenceParams(len(prompt), new_tokens, **params), Quiet(), group=group
+    )
     engine.add(sequence)
     return sequence
 
@@ -78,10 +87,10 @@ def drain(engine):
 
 
 def assert_right(sequence):
-    tokens = sequence.tokens[: sequence.rules.prompt_length]
-    for _ in range(sequence.rules.max_new_tokens):
+    tokens = sequence.tokens[: sequence.params.prompt_length]
+    for _ in range(sequence.params.max_new_tokens):
         tokens.append(successor(tokens))
-        if tokens[-1] in sequence.rules.end_tokens:
+        if tokens[-1] in sequence.params.end_tokens:
             break
     assert sequence.tokens == tokens
     assert sequence.listener.endings == 1

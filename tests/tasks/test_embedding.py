@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from causeway import LLM, EndpointHandler, RequestError
-from tests.server.test_openai import client
-from tests.support import command, oracle, tokenizers
+from testbed import tokenizers
+from tests.support import command, oracle
+from tests.support.clients import client
 from tests.support.server import serving
 
 TEXTS = [oracle.random_tokens(length, seed=length) for length in (1, 70, 70)]

@@ -5,7 +5,8 @@ import pytest
 
 from causeway import LLM, EndpointHandler, RequestError
 from causeway.cli.score import coloured
-from tests.support import command, tiny, tokenizers, watch_steps
+from testbed import tiny, tokenizers
+from tests.support import command, watch_steps
 
 TOKENS = np.random.default_rng(1).integers(4, 300, 150).tolist()
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from causeway.text.detokenizer import Detokenizer, decode
 from causeway.text.vocabulary import Vocabulary
-from tests.support import tokenizers
+from testbed import tokenizers
 
 
 @pytest.fixture(scope="module", params=[tokenizers.byte_level, tokenizers.sentencepiece])

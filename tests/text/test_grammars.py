@@ -8,7 +8,8 @@ import pydantic
 import pytest
 
 from causeway import LLM, ChatHandler, RequestError
-from tests.support import ids, tiny, tokenizers, watch_steps
+from testbed import tiny, tokenizers
+from tests.support import ids, watch_steps
 
 
 def record(**properties):
@@ -80,6 +81,7 @@ def assert_valid(llm, schema, **parameters):
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=map(str, range(len(SCHEMAS))))
+@pytest.mark.slow
 def test_every_finished_reply_validates(smollm2, schema):
     assert_valid(smollm2, schema, max_new_tokens=60)
 

@@ -6,8 +6,8 @@ import pytest
 
 from causeway import LLM, RequestError
 from causeway.text import prompts, vocabulary
-from causeway.text.prompts import Chat, Fit
-from tests.support import tiny, tokenizers
+from causeway.text.prompts import Chat, Truncation
+from testbed import tiny, tokenizers
 
 TEXT = " ".join(f"word {n}, " for n in range(60_000))
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -37,12 +37,15 @@ def watch(prompter):
 def test_it_is_refused_from_its_end_alone(prompter, kind):
     sizes = watch(prompter)
     with pytest.raises(RequestError, match=r"the prompt has about \d+ tokens"):
-        prompter.encode(PROMPTS[kind], Fit(199))
+        prompter.encode(PROMPTS[kind], Truncation(199))
     assert sum(sizes) < 70_000
 
 
 @pytest.mark.parametrize("kind", PROMPTS)
-@pytest.mark.parametrize("fit", [Fit(199, "anything", 150), Fit(199, "anything", 150, 90)])
+@pytest.mark.parametrize(
+    "fit", [Truncation(199, "anything", 150), Truncation(199, "anything", 150, 90)]
+)
+@pytest.mark.slow
 def test_it_is_trimmed_as_if_it_had_been_read_whole(prompter, monkeypatch, kind, fit):
     sizes = watch(prompter)
     trimmed = prompter.encode(PROMPTS[kind], fit).tokens

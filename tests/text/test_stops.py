@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from causeway.text.stops import Cutter
+from causeway.text.stops import StopChecker
 
 letters = st.text("ab \n", min_size=1, max_size=4)
 
@@ -9,18 +9,18 @@ letters = st.text("ab \n", min_size=1, max_size=4)
 @settings(max_examples=500)
 @given(st.lists(letters), st.lists(letters, max_size=3), st.sampled_from(["none", "left", "both"]))
 def test_pieces_add_up_to_the_text_before_the_first_stop(pieces, stops, strip):
-    cutter, seen, sent = Cutter(stops, strip), "", ""
+    checker, seen, sent = StopChecker(stops, strip), "", ""
     for piece in pieces:
         seen += piece
-        sent += cutter.add(piece)
-        if cutter.stop:
+        sent += checker.add(piece)
+        if checker.stop:
             break
         assert not any(stop in (seen if strip == "none" else seen.lstrip()) for stop in stops)
     seen = seen if strip == "none" else seen.lstrip()
     expected = seen[: min((seen.index(stop) for stop in stops if stop in seen), default=None)]
-    assert sent + cutter.flush() == (expected.rstrip() if strip == "both" else expected)
+    assert sent + checker.flush() == (expected.rstrip() if strip == "both" else expected)
 
 
 def test_only_a_possible_start_of_a_stop_is_held_back():
-    cutter = Cutter(["END"])
-    assert [cutter.add(piece) for piece in ("an E", "N", "E", "gg")] == ["an ", "", "EN", "Egg"]
+    checker = StopChecker(["END"])
+    assert [checker.add(piece) for piece in ("an E", "N", "E", "gg")] == ["an ", "", "EN", "Egg"]

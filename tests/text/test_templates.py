@@ -6,7 +6,8 @@ import pytest
 
 from causeway import RequestError
 from causeway.text.prompts import Chat
-from tests.support import command, tiny
+from testbed import tiny
+from tests.support import command
 from tests.support.templates import TOOLS, chat_template, turns
 
 PARTS = "{% for p in m.content %}<{{ p.text }}>{% endfor %}"

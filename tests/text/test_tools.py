@@ -13,8 +13,8 @@ from causeway.text.prompts import Chat
 from causeway.text.reasoning import CHANNELS, thinking_of
 from causeway.text.tools import samples
 from causeway.text.tools.arguments import ToolCall
-from causeway.text.tools.offer import Tools
-from causeway.text.tools.splitter import Parts, ReplyFormat, Splitter
+from causeway.text.tools.choice import ToolChoice
+from causeway.text.tools.parser import Parts, ReplyFormat, ReplyParser
 from tests.support.templates import TOOLS, chat_template, turns
 
 F, G = ToolCall("f", '{"a": "}\\"", "b": {"c": 1}}'), ToolCall("g", "{}")
@@ -37,11 +37,11 @@ CASES = {
 
 def split(pieces, tools=("f", "g"), form=None, prompt=""):
     schemas = tools if isinstance(tools, dict) else dict.fromkeys(tools)
-    splitter = Splitter(form or ReplyFormat(), schemas, prompt)
+    parser = ReplyParser(form or ReplyFormat(), schemas, prompt)
     for piece in pieces:
-        splitter.add(piece)
-    splitter.finish()
-    return splitter.parts
+        parser.add(piece)
+    parser.finish()
+    return parser.parts
 
 
 def split_everywhere(text, *arguments, **options):
@@ -178,7 +178,7 @@ def test_every_strict_call_fits_its_schema_in_any_syntax(name, tiny_llm):
         "strict": True,
         "parameters": schema | {"additionalProperties": False},
     }
-    tools = Tools.read([{"type": "function", "function": function}], "auto", parallel=False)
+    tools = ToolChoice.read([{"type": "function", "function": function}], "auto", parallel=False)
     form = ReplyFormat(CHANNELS if name == "channels" else None, is_strict=True)
     if name in SYNTAXES:
         before, call, after = SYNTAXES[name]

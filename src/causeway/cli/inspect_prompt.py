@@ -37,20 +37,20 @@ def prompt_facts(checkpoint: Checkpoint, options: Options, body: Any) -> Iterato
 
 
 def _findings(template: ChatTemplate) -> Iterator[tuple[str, str]]:
-    able = template.abilities(with_tools=True)
-    content = template.abilities(with_tools=False).content
+    features = template.features(with_tools=True)
+    content = template.features(with_tools=False).content
     form = template.reply_format
     yield "content", {"either": "a string or parts"}.get(content["user"], content["user"])
     yield "system", "opens the user's turn" if content["system"] == "no" else "a turn of its own"
-    yield "tools", "listed by the template" if able.tools else "described in the first message"
-    if able.arguments:
-        ids = "any ids" if able.any_call_id else "ids of nine characters"
-        count = "several" if able.several_calls else "one"
-        yield "calls", f"{count} to a message, with {ids}, and arguments as {able.arguments}"
+    yield "tools", "listed by the template" if features.tools else "described in the first message"
+    if features.arguments:
+        ids = "any ids" if features.any_call_id else "ids of nine characters"
+        count = "several" if features.several_calls else "one"
+        yield "calls", f"{count} to a message, with {ids}, and arguments as {features.arguments}"
         yield "call syntax", repr(form.sample)
     else:
         yield "calls", "written into the assistant's text"
     marks = form.thinking
     yield "reasoning", f"between {marks.start!r} and {marks.end!r}" if marks else "none"
-    if able.reasoning:
-        yield "thoughts", f"read from {able.reasoning}"
+    if features.reasoning:
+        yield "thoughts", f"read from {features.reasoning}"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from causeway.base.sampling import FILTERS, Sampling
 from causeway.compare.results import Trace
-from causeway.runners.base import Rules
+from causeway.runners.base import SequenceParams
 from causeway.service.generation import Generation
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
@@ -55,10 +55,10 @@ class Tracer:
 
         def prepare(service: Service, *arguments: Any) -> Generation:
             generation = self._prepare(service, *arguments)
-            asked = [sequence.rules for sequence in generation.sequences]
+            asked = [sequence.params for sequence in generation.sequences]
             for sequence in generation.sequences:
-                greedy = sequence.rules.sampling.model_copy(update={"temperature": 0.0})
-                sequence.rules = replace(sequence.rules, sampling=greedy)
+                greedy = sequence.params.sampling.model_copy(update={"temperature": 0.0})
+                sequence.params = replace(sequence.params, sampling=greedy)
             self._pending.append(functools.partial(self._ours, service, generation, asked))
             return generation
 
@@ -72,7 +72,9 @@ class Tracer:
         self._pending = []
         return [traced for collect in pending for traced in collect()]
 
-    def _ours(self, service: Service, generation: Generation, asked: list[Rules]) -> list[Traced]:
+    def _ours(
+        self, service: Service, generation: Generation, asked: list[SequenceParams]
+    ) -> list[Traced]:
         def logits(adapter: int, trace: Trace) -> Logits:
             names = {number: name for name, number in service.checkpoint.adapter_numbers.items()}
             request = Request(
@@ -87,15 +89,15 @@ class Tracer:
 
         self.services[:] = [service]
         traced = []
-        for sequence, rules in zip(generation.sequences, asked, strict=True):
-            samples = rules.sampling.temperature > 0 and rules.max_new_tokens > 0
+        for sequence, params in zip(generation.sequences, asked, strict=True):
+            samples = params.sampling.temperature > 0 and params.max_new_tokens > 0
             trace = Trace(
-                sequence.tokens[: rules.prompt_length],
-                sequence.tokens[rules.prompt_length :],
-                _filters(dict(rules.sampling), service.capacity.vocabulary) if samples else {},
-                rules.sampling.repetition_penalty,
+                sequence.tokens[: params.prompt_length],
+                sequence.tokens[params.prompt_length :],
+                _filters(dict(params.sampling), service.capacity.vocabulary) if samples else {},
+                params.sampling.repetition_penalty,
             )
-            traced.append(Traced(trace, functools.partial(logits, rules.adapter)))
+            traced.append(Traced(trace, functools.partial(logits, params.adapter)))
         return traced
 
     def _watch(self, mixin: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from causeway.base.options import Options
 from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.runners.base import Resident
+from causeway.runners.base import LoadedWeights
 from causeway.service.service import Service
 
 
@@ -44,8 +44,8 @@ class Backing:
         self.state = state
         self.config = config  # as transformers reads it
         self._service: Service | None = None
-        self._options = state.options  # that the residents were loaded with
-        self._residents: list[Resident] = []
+        self._options = state.options  # that the weights were loaded with
+        self._loaded_weights: list[LoadedWeights] = []
         self._loading = threading.Lock()
 
     def apply(self, state: State) -> None:
@@ -65,11 +65,11 @@ class Backing:
             if not self._serves(checkpoint, state.options):
                 self._retire()
                 if state.options != self._options:  # another device or precision
-                    self._residents.clear()
+                    self._loaded_weights.clear()
                 self._options = state.options
                 gc.collect()  # the old KV cache, whose memory the new one needs
-                self._service = Service(checkpoint, state.options, self._residents)
-                self._residents.clear()
+                self._service = Service(checkpoint, state.options, self._loaded_weights)
+                self._loaded_weights.clear()
             assert self._service is not None
             return self._service
 
@@ -83,5 +83,5 @@ class Backing:
     def _retire(self) -> None:
         if self._service:
             self._service.engines.close()
-            self._residents = list(self._service.residents)
+            self._loaded_weights = list(self._service.loaded_weights)
             self._service = None

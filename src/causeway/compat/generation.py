@@ -17,7 +17,7 @@ from causeway.base.errors import RequestError
 from causeway.compat import forward, settings
 from causeway.compat.backing import Backing
 from causeway.engine.sequence import Sequence
-from causeway.runners.base import Pick
+from causeway.runners.base import TokenOutput
 from causeway.service.request import Request
 from causeway.service.results import Delta
 from causeway.service.service import Service
@@ -31,30 +31,30 @@ class _Chooser:
     ) -> None:
         """Unless it `draws`, it only notes the scores, and the engine's own token stands."""
         self._draws = draws
-        self._rules = sequence.rules
+        self._params = sequence.params
         self._prompt = prompt
         self._chain = chain
         self._keeps = keeps
         self.scores: list[torch.Tensor] = []
         self.logits: list[torch.Tensor] = []
 
-    def __call__(self, tokens: list[int], pick: Pick) -> Pick:
-        rules = self._rules
-        made = tokens[rules.prompt_length :]
-        logits = torch.from_numpy(pick.logits)
+    def __call__(self, tokens: list[int], output: TokenOutput) -> TokenOutput:
+        params = self._params
+        made = tokens[params.prompt_length :]
+        logits = torch.from_numpy(output.logits)
         so_far = torch.cat([self._prompt, torch.tensor(made, dtype=torch.long)])
         scores = self._chain(so_far[None], logits[None].clone())[0]
         if self._keeps:
             self.scores.append(scores)
             self.logits.append(logits)
         if not self._draws:
-            return pick
+            return output
         if not scores.max().isfinite():
             raise RequestError("a logits processor left no token allowed")
-        if rules.sampling.temperature == 0:
-            return Pick(int(scores.argmax()))
+        if params.sampling.temperature == 0:
+            return TokenOutput(int(scores.argmax()))
         held = scores.double().softmax(0).cumsum(0)
-        return Pick(int((held <= rules.uniform(len(tokens)) * held[-1]).sum()))
+        return TokenOutput(int((held <= params.uniform(len(tokens)) * held[-1]).sum()))
 
 
 def generate(
@@ -89,7 +89,7 @@ def generate(
     chain = settings.processors(parameters, ids.shape[1], custom) if custom or wanted else None
     choosers = []
     for row, sequence in enumerate(generation.sequences):
-        sequence.rules = replace(sequence.rules, sample=row, keep_logits=chain is not None)
+        sequence.params = replace(sequence.params, sample=row, keep_logits=chain is not None)
         if chain is not None:
             chooser = _Chooser(sequence, prompts[row].cpu(), chain, bool(wanted), bool(custom))
             choosers.append(chooser)

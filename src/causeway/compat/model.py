@@ -109,7 +109,7 @@ class Model(AdapterMethods, torch.nn.Module):
         return 0 if only_trainable else sum(math.prod(tensor.shape) for tensor in tensors)
 
     def get_memory_footprint(self) -> int:
-        return sum(resident.size for resident in self._service.residents)
+        return sum(loaded.size for loaded in self._service.loaded_weights)
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
         """One stand-in, which has the model's device, dtype and size but none of its values."""

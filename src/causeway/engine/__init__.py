@@ -1,1 +1,1 @@
-"""The engine knows token ids only: scheduler, KV blocks, prefix cache and sampling rules."""
+"""The engine knows token ids only: scheduler, KV blocks, prefix cache and speculation."""

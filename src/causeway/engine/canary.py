@@ -1,7 +1,7 @@
 """Telling a request that breaks the runner from a runner that is broken."""
 
 from causeway.engine.sequence import Sequence
-from causeway.runners.base import Pick, Rules
+from causeway.runners.base import SequenceParams, TokenOutput
 
 
 class Canary:
@@ -16,13 +16,15 @@ class Canary:
             return None
         self._is_running = True
         # A model without a head makes no token, so a failed embedding is followed by another.
-        embeds = not sequence.rules.needs_logits
-        return Sequence([0], Rules(1, max_new_tokens=int(not embeds), keep_hidden=embeds), self)
+        embeds = not sequence.params.needs_logits
+        return Sequence(
+            [0], SequenceParams(1, max_new_tokens=int(not embeds), keep_hidden=embeds), self
+        )
 
-    def scored(self, pick: Pick) -> None:
+    def scored(self, output: TokenOutput) -> None:
         pass
 
-    def generated(self, pick: Pick, last: bool) -> bool:
+    def generated(self, output: TokenOutput, last: bool) -> bool:
         return True
 
     def ended(self, sequence: Sequence) -> None:

@@ -35,7 +35,7 @@ class StepCosts:
             del self._timings[stale], self._last_seen[stale], self._medians[stale]
 
     def of(self, rows: int) -> float:
-        """In seconds if it is measured: scaled from the nearest size that has been."""
+        """Return the cost of a step of `rows`, scaled from the nearest measured size."""
         nearest = min(self._medians, key=lambda known: abs(known - rows), default=None)
         if nearest is None:
             return self._overhead_rows + rows
@@ -44,11 +44,11 @@ class StepCosts:
         )
 
     def of_one_more(self, rows: int) -> float:
-        """A difference of timings is noisy, so it counts for half, and the estimate for half."""
+        """Return the cost of one more row. Timings are noisy, so the estimate counts for half."""
         estimate = self.of(rows) / (self._overhead_rows + rows)
         measured = self.of(rows + 1) - self.of(rows)
         return (estimate + min(max(measured, 0), 2 * estimate)) / 2
 
     def min_chance(self, sequences: int, rows: int) -> float:
-        """How likely a draft token must be to earn a row beside those that a step has already."""
+        """Return how likely a draft token must be to pay for one more row in a step."""
         return min(0.9, _SAFETY * sequences * self.of_one_more(rows) / self.of(sequences))

@@ -59,7 +59,7 @@ class Engine:
             self._retire(sequence)
 
     def end_all(self, ending: Ending, error: str | None = None) -> None:
-        """It trusts nothing of the scheduler's, which may be what has failed."""
+        """End every unfinished sequence, even if the scheduler itself has failed."""
         self._in_flight = None
         for sequence in list(self._unfinished):
             with contextlib.suppress(BaseException):
@@ -111,7 +111,7 @@ class Engine:
             for sequence in batch:
                 if not sequence.is_open:
                     cached = sequence.tokens[: sequence.computed]
-                    self.runner.open(sequence.slot, sequence.rules, cached, sequence.blocks)
+                    self.runner.open(sequence.slot, sequence.params, cached, sequence.blocks)
                     sequence.is_open = True
             chunks = list(batch.values())
             step = self.runner.launch(chunks) if chunks else FinishedStep([])
@@ -124,7 +124,7 @@ class Engine:
         if launched.step is None:
             return launched.error
         try:
-            picks = launched.step.collect()
+            outputs = launched.step.collect()
         except BaseException as error:
             return _failure(launched.batch, error)
         if launched.batch:
@@ -133,7 +133,7 @@ class Engine:
         if not self._in_flight and all(
             len(c.tokens) == len(c.queries) for c in launched.batch.values()
         ):
-            self.scheduler.costs.record(len(picks), time.perf_counter() - launched.began)
+            self.scheduler.costs.record(len(outputs), time.perf_counter() - launched.began)
         end = 0
         for sequence, chunk in launched.batch.items():
             first = end
@@ -141,7 +141,7 @@ class Engine:
             if sequence.ending is not None:  # it ended while this step was in flight
                 continue
             try:
-                sequence.advance(chunk, picks[first:end])
+                sequence.advance(chunk, outputs[first:end])
             except BaseException as error:
                 logger.exception("a request's listener failed")
                 sequence.fail(CausewayError(f"the request's own code failed: {first_line(error)}"))

@@ -44,7 +44,7 @@ class Loop:
 
     @property
     def load(self) -> float:
-        """Its unfinished sequences. A replica whose device is lost is the last to be chosen."""
+        """The number of unfinished sequences, or infinity if the device is lost."""
         scheduler = self.engine.scheduler
         count = len(self._arrived) + len(scheduler.waiting) + len(scheduler.running)
         return math.inf if self.engine.fault else count
@@ -78,7 +78,7 @@ class Loop:
             thread.join()
 
     def trouble(self, patience: float) -> str | None:
-        """Why the engine cannot serve, if it cannot. A step may take `patience` seconds."""
+        """Return why the engine cannot serve, if so. A step may take `patience` seconds."""
         with self._changed:
             if self._closed or (self._thread and not self._thread.is_alive()):
                 return "the engine has stopped: restart the server"
@@ -104,7 +104,7 @@ class Loop:
             self.announce()
 
     def _restart(self, error: BaseException) -> None:
-        """After a fault in the engine itself, whose state cannot be trusted."""
+        """Replace the engine after a fault of its own, as its state cannot be trusted."""
         failed = self.engine
         failed.fault = f"the engine failed: {first_line(error)}"  # it stays, if no new one is made
         failed.end_all(Ending.ERROR, failed.fault)
@@ -145,13 +145,13 @@ class Loop:
 
 @atexit.register
 def _close_all() -> None:
-    """A thread that comes back from C++ to a finalised interpreter would abort the process."""
+    """Stop every engine: a thread that returns to a finalised interpreter aborts the process."""
     for loop in list(_loops):
         loop.close()
 
 
 def _reset_all() -> None:
-    """A forked child has no engine thread, and the requests under way are its parent's."""
+    """Reset every engine in a forked child, which has neither its thread nor its requests."""
     for loop in list(_loops):
         loop._reset()
 

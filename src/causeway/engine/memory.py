@@ -33,19 +33,19 @@ class Memory:
 
     def is_paged(self, sequence: Sequence) -> bool:
         """Whether a sequence can be computed in chunks, and can share its prefix."""
-        return self._capacity.pages_long or not sequence.rules.is_long
+        return self._capacity.pages_long or not sequence.params.is_long
 
     def room(self, sequence: Sequence) -> int:
         """Return how many tokens a sequence can gain before it must be computed again."""
         limit = self._capacity.short_length
-        if limit is None or sequence.rules.is_long:
+        if limit is None or sequence.params.is_long:
             return sys.maxsize
         return limit - len(sequence.tokens)
 
     def classify(self, sequence: Sequence) -> None:
         """Mark a sequence that has outgrown its room as long. It must hold no blocks."""
         if self.room(sequence) < 0:
-            sequence.rules = replace(sequence.rules, is_long=True)
+            sequence.params = replace(sequence.params, is_long=True)
             sequence.digests = []
 
     def cached(self, sequence: Sequence) -> list[int]:
@@ -136,7 +136,7 @@ class Memory:
         """Hash the sequence's namespace and every token up to the end of a block."""
         digests = sequence.digests
         for next_index in range(len(digests), index + 1):
-            before = digests[-1] if digests else hashlib.sha256(sequence.rules.namespace).digest()
+            before = digests[-1] if digests else hashlib.sha256(sequence.params.namespace).digest()
             tokens = array("i", sequence.tokens[next_index * BLOCK : (next_index + 1) * BLOCK])
             digests.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return digests[index]

@@ -20,7 +20,7 @@ class Replicas:
         return [loop.engine.scheduler for loop in self.loops]
 
     def observe(self, observer: Callable[[], None]) -> None:
-        """It is called on an engine's thread, whenever listeners may have been."""
+        """Call `observer` on an engine's thread after each step, and after each cancellation."""
         for loop in self.loops:
             loop.observers.append(observer)
 
@@ -31,7 +31,7 @@ class Replicas:
         self.loops[0].check_open()
 
     def submit(self, sequences: list[Sequence]) -> None:
-        """Each prompt goes to the least busy replica, with its samples, which share its blocks."""
+        """Send each prompt to the least busy replica. Its samples go too, and share its blocks."""
         loads = {loop: loop.load for loop in self.loops}
         shares: dict[Loop, list[Sequence]] = {}
         for _, run in groupby(sequences, key=lambda sequence: sequence.tokens):

@@ -8,7 +8,7 @@ from itertools import islice
 
 from causeway.engine.costs import StepCosts
 from causeway.engine.memory import Memory
-from causeway.engine.proposers.base import Offer, Proposer
+from causeway.engine.proposers.base import DraftBudget, Proposer
 from causeway.engine.sequence import Sequence
 from causeway.engine.waiting import Waiting
 from causeway.runners.base import BLOCK, Capacity, Chunk
@@ -161,7 +161,7 @@ class Scheduler:
 
         for proposer in self.proposers if share > 0 else ():
             undrafted = [s for s in sequences if s not in drafts] if drafts else sequences
-            for sequence, proposal in proposer.propose(Offer(undrafted, costs, reserve)):
+            for sequence, proposal in proposer.propose(DraftBudget(undrafted, costs, reserve)):
                 worth = 0
                 for chance in proposal.chances:
                     if chance < (costs.min_chance(len(sequences), rows + worth) if costs else 1):

@@ -13,9 +13,9 @@ from causeway.runners.base import (
     NONE_ALLOWED,
     PENDING,
     Chunk,
-    Pick,
     Query,
-    Rules,
+    SequenceParams,
+    TokenOutput,
 )
 
 T = TypeVar("T")
@@ -42,10 +42,10 @@ class Ending(Enum):
 class Listener(Protocol):
     """Called on the engine's thread, so it must be quick."""
 
-    def scored(self, pick: Pick) -> None:
+    def scored(self, output: TokenOutput) -> None:
         """Called with the score of each token of the prompt that was asked for."""
 
-    def generated(self, pick: Pick, last: bool) -> bool:
+    def generated(self, output: TokenOutput, last: bool) -> bool:
         """Called for each new token. Return True to stop the sequence."""
 
     def ended(self, sequence: "Sequence") -> None:
@@ -56,20 +56,20 @@ class Guide(Protocol):
     """Keeps a sequence inside a grammar."""
 
     def allowed(self, forced: list[int]) -> list[bytes]:
-        """A bit for each token that may come: before each forced token, and after them all."""
+        """Return a bitmask of allowed tokens before each forced token, and one after the last."""
 
     def forced(self) -> list[int]:
-        """The tokens that are sure to come next."""
+        """Return the tokens that the grammar forces next."""
 
     def consume(self, token: int) -> bool:
-        """True if that ends the reply."""
+        """Advance past a token. Return True if that ends the reply."""
 
 
 class Sequence:
     def __init__(
         self,
         prompt: list[int],
-        rules: Rules,
+        params: SequenceParams,
         listener: Listener,
         guide: Guide | None = None,
         processors: Tokens[Processor] = (),
@@ -77,16 +77,18 @@ class Sequence:
     ) -> None:
         self.group = group or object()  # the same for all the sequences of one request
         self.tokens = list(prompt)
-        self.rules = rules
+        self.params = params
         self.listener = listener
         self.guide = guide
         self.prediction: list[int] = []  # what the caller expects the reply to be
         self._guide_error: RequestError | None = None
-        self.choose: Callable[[list[int], Pick], Pick] | None = None  # overrules the sampler
+        self.choose: Callable[[list[int], TokenOutput], TokenOutput] | None = (
+            None  # overrules the sampler
+        )
         self._processors = processors
         # Whether every position of its reply is sampled by the same query.
-        self._is_plain = bool(rules.max_new_tokens) and not guide and not processors
-        self._longest = len(prompt) + rules.max_new_tokens
+        self._is_plain = bool(params.max_new_tokens) and not guide and not processors
+        self._longest = len(prompt) + params.max_new_tokens
 
         self.ending: Ending | None = None
         self.error: CausewayError | None = None
@@ -96,11 +98,11 @@ class Sequence:
 
         # How many tokens must go through the model. A text that is only scored saves its last.
         self.needed = len(prompt) - (
-            not (rules.max_new_tokens or rules.keep_logits or rules.keep_hidden)
+            not (params.max_new_tokens or params.keep_logits or params.keep_hidden)
         )
         self.computed = 0  # tokens whose keys and values are in `blocks`
         # The first position whose logits are still wanted. They predict the token after it.
-        self.unanswered = (rules.score_from or len(prompt)) - 1
+        self.unanswered = (params.score_from or len(prompt)) - 1
         self.slot = -1  # in the runner, while it is running
         self.is_open = False  # whether the runner has been told of that slot
         self.blocks: list[int] = []
@@ -109,11 +111,11 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.rules.prompt_length
+        return len(self.tokens) - self.params.prompt_length
 
     @property
     def draft_room(self) -> int:
-        """How many draft tokens could follow the newest. The reply's last needs no row."""
+        """The most draft tokens that can follow the newest token, within the reply's length."""
         return self._longest - len(self.tokens) - 1 if self.computed + 1 == len(self.tokens) else 0
 
     @property
@@ -122,14 +124,14 @@ class Sequence:
         return self.draft_room > 0 and self.generated > 0 and not self.guide
 
     def chunk(self, count: int, drafts: Tokens[int] = ()) -> Chunk:
-        """The next `count` of its tokens, and then the draft tokens."""
+        """Return a chunk of the next `count` tokens, followed by the draft tokens."""
         start = self.computed
         tokens = self.tokens
         blocks = tuple(self.blocks[start // BLOCK :])
         if start + 1 == len(tokens) and self._is_plain and not drafts:
             return Chunk(self.slot, start, (tokens[start],), blocks, _SAMPLE_ONE)
         end = start + count
-        samples = end == len(tokens) and self.rules.max_new_tokens > 0
+        samples = end == len(tokens) and self.params.max_new_tokens > 0
         scored = range(max(start, self.unanswered), end - samples)
         # Where logits are kept, the last position has a query too, though no token follows it.
         queries = [Query(tokens[min(position + 1, len(tokens) - 1)]) for position in scored]
@@ -139,7 +141,7 @@ class Sequence:
         return Chunk(self.slot, start, (*tokens[start:end], *drafts), blocks, tuple(queries))
 
     def _masks(self, drafts: list[int]) -> list[bytes]:
-        """A grammar that fails allows no token, which ends this sequence and no other."""
+        """Return a bitmask for each sampled position. A grammar that fails allows no token."""
         if not self.guide:
             return [b""] * (len(drafts) + 1)
         return self._ask_guide(self.guide.allowed, drafts) or [b"\0"] * (len(drafts) + 1)
@@ -177,46 +179,46 @@ class Sequence:
             query = process(self.tokens, drafts, query)
         return query
 
-    def advance(self, chunk: Chunk, picks: list[Pick]) -> None:
+    def advance(self, chunk: Chunk, outputs: list[TokenOutput]) -> None:
         """Take in a chunk's answers, as far as its draft tokens were right."""
         if chunk.queries is _SAMPLE_ONE:
             self.computed = self.unanswered = chunk.start + 1
-            return self._append(picks[0])
-        unasked = len(chunk.tokens) - len(picks)
+            return self._append(outputs[0])
+        unasked = len(chunk.tokens) - len(outputs)
         self.computed = chunk.start + unasked
-        for fed, query, pick in zip(chunk.tokens[unasked:], chunk.queries, picks, strict=True):
+        for fed, query, output in zip(chunk.tokens[unasked:], chunk.queries, outputs, strict=True):
             if self.ending is not None or fed != self.tokens[self.computed]:
                 return
             self.computed = self.unanswered = self.computed + 1
-            if self.rules.max_new_tokens and self.computed == len(self.tokens):
-                self._append(pick, is_forced=query.token is not None)
-            elif pick.token < 0:
-                self.fail(_failure(pick.token))
+            if self.params.max_new_tokens and self.computed == len(self.tokens):
+                self._append(output, is_forced=query.token is not None)
+            elif output.token < 0:
+                self.fail(_failure(output.token))
             else:
-                self.listener.scored(pick)
+                self.listener.scored(output)
         if self.ending is None and self.unanswered >= self.needed:
             self.ending = Ending.LENGTH
 
-    def _append(self, pick: Pick, is_forced: bool = False) -> None:
-        if pick.token < 0:
-            return self.fail(self._guide_error or _failure(pick.token))
+    def _append(self, output: TokenOutput, is_forced: bool = False) -> None:
+        if output.token < 0:
+            return self.fail(self._guide_error or _failure(output.token))
         if self.choose:
-            pick = self.choose(self.tokens, pick)
-        rules = self.rules
-        token = pick.token
+            output = self.choose(self.tokens, output)
+        params = self.params
+        token = output.token
         completes_grammar = self.guide and self._ask_guide(self.guide.consume, token)
         if self._guide_error:
             return self.fail(self._guide_error)
         self.tokens.append(token)
         self.needed += 1
         is_cut_off = is_forced and self.needed >= self._longest
-        if completes_grammar or (token in rules.end_tokens and not is_cut_off):
+        if completes_grammar or (token in params.end_tokens and not is_cut_off):
             self.ending = Ending.END_TOKEN
         elif self.needed >= self._longest or (
-            rules.max_time is not None and time.perf_counter() - self.submitted > rules.max_time
+            params.max_time is not None and time.perf_counter() - self.submitted > params.max_time
         ):
             self.ending = Ending.LENGTH
-        if self.listener.generated(pick, self.ending is not None):
+        if self.listener.generated(output, self.ending is not None):
             self.ending = Ending.STOPPED
 
     def fail(self, error: CausewayError) -> None:

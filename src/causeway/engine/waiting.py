@@ -18,7 +18,7 @@ class Waiting:
         return (sequence for group in self._groups.values() for sequence in group)
 
     def heads(self) -> Iterator[Sequence]:
-        """The next sequence of each request, oldest request first."""
+        """Yield the next sequence of each request, oldest request first."""
         return (next(iter(group)) for group in self._groups.values())
 
     def append(self, sequence: Sequence) -> None:
@@ -26,7 +26,7 @@ class Waiting:
         self._count += 1
 
     def put_back(self, sequence: Sequence) -> None:
-        """At the head of its request, and that at the head of the queue."""
+        """Put a sequence first in its request, and that request first in the queue."""
         self.append(sequence)
         self._groups[sequence.group].move_to_end(sequence, last=False)
         self._groups.move_to_end(sequence.group, last=False)

@@ -78,7 +78,7 @@ class CausewayLM(TemplateLM):  # type: ignore[misc]
         return results
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        """In windows that do not overlap, as the harness's own models do it."""
+        """Score whole texts in windows that do not overlap, as the harness's own models do."""
         texts = (self.tok_encode(request.args[0], add_special_tokens=False) for request in requests)
         options = {"context": [self.prefix_token_id], "stride": self._service.capacity.context - 1}
         return [self.llm.score(tokens, **options).logprob if tokens else 0.0 for tokens in texts]

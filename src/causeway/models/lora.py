@@ -41,7 +41,7 @@ class Lora:
                 raise self.adapter.misfit(module)
 
     def factors(self, op: Linear) -> tuple[NDArray[np.float32], list[NDArray[np.float32]]] | None:
-        """For a fused matrix: the parts' A matrices stacked, and each part's scaled B for them."""
+        """Return a fused matrix's LoRA: its parts' A matrices stacked, and each scaled B."""
         found = {name: self._factors[name] for name in op.parts if name in self._factors}
         if not found:
             return None

@@ -19,7 +19,7 @@ _TRAINED_ROWS = ".trainable_tokens_delta"
 
 
 def program_of(checkpoint: Checkpoint) -> Program:
-    """From configs alone. Raises UnsupportedError if no native runner could be exact."""
+    """Describe a checkpoint from its configs. Raise UnsupportedError if no program is exact."""
     program = describe(checkpoint.config)
     for adapter in checkpoint.adapters.values():
         for key, value in adapter.variants():
@@ -69,7 +69,7 @@ def _tensors(checkpoint: Checkpoint, exact: bool) -> Mapping[str, Tensor]:
 
 
 def _put_in(lora: Lora, weights: Weights, tables: tuple[str, str]) -> bool:
-    """The tensors that an adapter saved whole, and the rows that it trained. False if none."""
+    """Apply the tensors and rows that an adapter saved whole. Return False if it saved none."""
     saved = dict(lora.replacements)
     trained = {name: saved.pop(name) for name in list(saved) if name.endswith(_TRAINED_ROWS)}
     is_tied = weights.tensors.get(tables[0]) is weights.tensors.get(tables[1])

@@ -69,7 +69,7 @@ def make_rope(
 def _longrope(
     periods: Floats, original: int, context: int, unread: dict[str, Any]
 ) -> tuple[Floats, Floats, float]:
-    """The frequencies of short sequences and of long ones, and the attention factor of both."""
+    """Return the frequencies of short and of long sequences, and the attention factor."""
     short, long = (np.array(unread.pop(f"{key}_factor"), np.float32) for key in ("short", "long"))
     if not short.shape == long.shape == periods.shape:
         raise LoadError(f"LongRoPE's factors in config.json must be lists of {len(periods)}")
@@ -79,7 +79,7 @@ def _longrope(
 
 
 def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:
-    """Each frequency as it is where `kept` is 1, and divided by `factor` where it is 0."""
+    """Keep each frequency where `kept` is 1, and divide it by `factor` where `kept` is 0."""
     kept = kept.clip(0, 1)
     return np.asarray(frequencies / factor * (1 - kept) + frequencies * kept, np.float32)
 

@@ -7,7 +7,7 @@ from typing import Any
 from causeway.handlers.dialect import Dialect
 from causeway.handlers.math import MathDialect
 from causeway.protocols.limits import Limits
-from causeway.protocols.refusals import Wording
+from causeway.protocols.refusals import ErrorFormat
 from causeway.service.exchange import Exchange
 from causeway.service.generation import Generation
 from causeway.service.request import Request
@@ -51,7 +51,7 @@ class Stream:
 
     request: Request
     events: Callable[[Delta, Generation], Iterable[Json]]
-    wording: Wording  # of an error after the stream has begun
+    error_format: ErrorFormat  # of an error after the stream has begun
     closing: bytes = b""  # follows a stream that ended well
     named: bool = False  # each event has an `event:` line, with its type
 
@@ -70,7 +70,7 @@ class Progress:
 
     exchange: Exchange[Any]
     event: Callable[[Request, int], Json]  # from the request under way, and how many have ended
-    wording: Wording
+    error_format: ErrorFormat
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Forward:
     """Hands the call to a route of another protocol, with that protocol's errors."""
 
     answer: "Answerer"
-    wording: Wording
+    error_format: ErrorFormat
 
 
 Answer = Whole | Stream | Parallel | Progress | Forward | Exchange[Whole]
@@ -105,6 +105,6 @@ class Route:
 class Protocol:
     name: str
     routes: Sequence[Route]
-    wording: Wording
-    error: Any  # the type of what `wording` makes
-    prefix: str | None = None  # every path under it has its wording, known or not
+    error_format: ErrorFormat
+    error: Any  # the type of what `error_format` makes
+    prefix: str | None = None  # every path under it has its error format, known or not

@@ -33,7 +33,7 @@ class Error(Shape):
     error: str
 
 
-def wording(error: CausewayError) -> tuple[int, Json]:
+def error_format(error: CausewayError) -> tuple[int, Json]:
     return status_of(error, invalid=400, failed=400), {"error": str(error)}
 
 
@@ -74,7 +74,7 @@ def _is_for_tgi(incoming: Incoming) -> bool:
 
 
 def _wording_for_tgi(error: CausewayError) -> tuple[int, Json]:
-    return wording(error)[0], tgi.wording(error)[1]
+    return error_format(error)[0], tgi.error_format(error)[1]
 
 
 def _as_tgi(context: Context, incoming: Incoming) -> Answer:
@@ -98,4 +98,4 @@ def predict(context: Context, incoming: Incoming) -> Answer:
 
 
 _ROUTES = [Route(path, predict, _Body, Any, tgi.Event, TEXT) for path in PATHS]
-PROTOCOL = Protocol("Inference Endpoints", _ROUTES, wording, Error)
+PROTOCOL = Protocol("Inference Endpoints", _ROUTES, error_format, Error)

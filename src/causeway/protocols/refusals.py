@@ -31,7 +31,7 @@ def status_of(error: CausewayError, invalid: int, failed: int) -> int:
 
 
 # A protocol's status and body for an error.
-Wording = Callable[[CausewayError], tuple[int, dict[str, Any]]]
+ErrorFormat = Callable[[CausewayError], tuple[int, dict[str, Any]]]
 
 
 def queue_full(most: int) -> Refusal:

@@ -34,4 +34,4 @@ def score(context: Context, incoming: Incoming) -> Answer:
 
 
 _ROUTES = [Route("/score", score, _Body, _Reply | list[_Reply], example={"inputs": "Hello there"})]
-PROTOCOL = Protocol("Scoring", _ROUTES, endpoints.wording, endpoints.Error)
+PROTOCOL = Protocol("Scoring", _ROUTES, endpoints.error_format, endpoints.Error)

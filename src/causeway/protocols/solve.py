@@ -37,7 +37,9 @@ def solve(context: Context, incoming: Incoming) -> Answer:
     """A solution, its votes and its confidence."""
     asked = validate(_Delivery, {"progress": incoming.body.get("progress")}, "parameter")
     exchange = context.math.exchange(incoming.body)
-    return Progress(exchange, _progress, endpoints.wording) if asked.progress else whole(exchange)
+    return (
+        Progress(exchange, _progress, endpoints.error_format) if asked.progress else whole(exchange)
+    )
 
 
 def _progress(request: Request, ended: int) -> Json:
@@ -52,4 +54,4 @@ def _progress(request: Request, ended: int) -> Json:
 
 _EXAMPLE = {"inputs": "What is 6 plus 3?", "parameters": {"max_new_tokens": 32}}
 _ROUTES = [Route("/solve", solve, _Body, _Reply | list[_Reply], Any, _EXAMPLE)]
-PROTOCOL = Protocol("Math", _ROUTES, endpoints.wording, endpoints.Error)
+PROTOCOL = Protocol("Math", _ROUTES, endpoints.error_format, endpoints.Error)

@@ -103,7 +103,7 @@ class Error(Shape):
     error_type: str
 
 
-def wording(error: CausewayError) -> tuple[int, Json]:
+def error_format(error: CausewayError) -> tuple[int, Json]:
     status = status_of(error, invalid=422, failed=424)
     kind = {429: "overloaded", 424: "generation", 500: "generation", 503: "healthcheck"}
     return status, {"error": str(error), "error_type": kind.get(status, "validation")}
@@ -198,7 +198,7 @@ def stream(request: Request) -> Stream:
                 event["trimmed_tokens"] = ending.trimmed_tokens
         yield event
 
-    return Stream(request.overriding(details=True), events, wording)
+    return Stream(request.overriding(details=True), events, error_format)
 
 
 def generate(context: Context, incoming: Incoming) -> Answer:
@@ -256,4 +256,4 @@ _ROUTES = [
     Route("/chat_tokenize", chat_tokenize, ChatBody, _Templated, example=CHAT),
     Route("/info", info, reply=_Info),
 ]
-PROTOCOL = Protocol("TGI", _ROUTES, wording, Error)
+PROTOCOL = Protocol("TGI", _ROUTES, error_format, Error)

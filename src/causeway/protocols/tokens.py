@@ -30,4 +30,4 @@ def detokenize(context: Context, incoming: Incoming) -> Whole:
 
 
 _ROUTES = [Route("/detokenize", detokenize, _Body, _Reply, example={"tokens": [40, 41]})]
-PROTOCOL = Protocol("Tokens", _ROUTES, endpoints.wording, endpoints.Error)
+PROTOCOL = Protocol("Tokens", _ROUTES, endpoints.error_format, endpoints.Error)

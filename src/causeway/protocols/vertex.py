@@ -63,4 +63,4 @@ def health_paths() -> list[str]:
 def protocol() -> Protocol:
     path = os.environ.get("AIP_PREDICT_ROUTE") or "/vertex"
     route = Route(path, predict, _Body, _Reply, example={"instances": [TEXT]})
-    return Protocol("Vertex AI", [route], tgi.wording, tgi.Error)
+    return Protocol("Vertex AI", [route], tgi.error_format, tgi.Error)

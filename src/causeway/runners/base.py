@@ -1,6 +1,6 @@
 """What the engine asks of a runner, and what it gets back.
 
-A sequence is given a slot once, with its rules. After that a step carries only what is new.
+A sequence is given a slot once, with its parameters. After that a step carries only what is new.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from causeway.base.sampling import Sampling, uniform
 
 BLOCK = 32  # tokens in a block of the KV cache
 
-# A pick's token is one of these when no token could be chosen.
+# An output's token is one of these when no token could be chosen.
 NOT_FINITE = -1
 NONE_ALLOWED = -2
 # In a chunk, this stands for the token that the slot's last step samples, which is not known yet.
@@ -26,7 +26,7 @@ def blocks_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class SequenceParams:
     """All that is fixed about a sequence: how its tokens are drawn, and when it ends."""
 
     prompt_length: int
@@ -54,7 +54,7 @@ class Rules:
         return ascii((self.adapter, self.is_long, self.cache_salt)).encode()
 
     def uniform(self, length: int) -> float:
-        """The random number that draws the token after the sequence's first `length`."""
+        """Return the random number that draws the token after the first `length` tokens."""
         if self.sampling.temperature == 0 or length < self.prompt_length:
             return 0.0
         return uniform(self.seed, self.sample, length - self.prompt_length)
@@ -79,11 +79,11 @@ class Chunk(NamedTuple):
     queries: tuple[Query, ...]  # one for each of the last len(queries) tokens
 
     def asked(self) -> Iterator[tuple[int, Query]]:
-        """Each query, after the length of the text whose next token it is about."""
+        """Yield each query with the length of the text whose next token it asks about."""
         return enumerate(self.queries, self.start + len(self.tokens) - len(self.queries) + 1)
 
 
-class Pick(NamedTuple):
+class TokenOutput(NamedTuple):
     """A query's answer. Scores are of the model's own distribution, before penalty or filter."""
 
     token: int
@@ -114,7 +114,7 @@ class Capacity:
 
 
 class Step(Protocol):
-    def collect(self) -> list[Pick]:
+    def collect(self) -> list[TokenOutput]:
         """Wait for the answers to the step's queries, in order."""
 
 
@@ -122,10 +122,10 @@ class Step(Protocol):
 class FinishedStep:
     """A step of a runner that works on the caller's thread."""
 
-    picks: list[Pick]
+    outputs: list[TokenOutput]
 
-    def collect(self) -> list[Pick]:
-        return self.picks
+    def collect(self) -> list[TokenOutput]:
+        return self.outputs
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Resident:
+class LoadedWeights:
     """Weights that are on a device. A later load of the same base and precision can take them."""
 
     runner: str
@@ -151,9 +151,11 @@ class Runner(Protocol):
     capacity: Capacity
     description: str
     draft: Draft | None
-    resident: Resident | None
+    loaded_weights: LoadedWeights | None
 
-    def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
+    def open(
+        self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
+    ) -> None:
         """Give a slot to a sequence whose first `tokens` are in `blocks` already."""
 
     def close(self, slot: int) -> None:

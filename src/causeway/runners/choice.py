@@ -8,7 +8,7 @@ from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.runners import cpu, discovery, gpu, transformers
-from causeway.runners.base import Resident, Runner
+from causeway.runners.base import LoadedWeights, Runner
 from causeway.runners.plan import Plan
 
 T = TypeVar("T")
@@ -18,23 +18,23 @@ class Backend(Protocol):
     """A runner's package. It imports nothing slow until it is asked for a plan."""
 
     def plan(self, checkpoint: Checkpoint, options: Options, device: str, /) -> Plan:
-        """Raises UnsupportedError with the reason why it cannot serve the checkpoint."""
+        """Plan a load, or raise UnsupportedError with the reason why this runner cannot."""
 
     def load(self, plan: Plan, /) -> Runner:
-        """May raise that too, if the weights turn out otherwise than the config says."""
+        """Load the weights. Raise UnsupportedError if they are not what the config implied."""
 
 
 NATIVE: dict[str, Backend] = {"cpu": cpu, "cuda": gpu}  # by the kind of device
 
 
 def plan_runner(
-    checkpoint: Checkpoint, options: Options, residents: Sequence[Resident] = ()
+    checkpoint: Checkpoint, options: Options, loaded_weights: Sequence[LoadedWeights] = ()
 ) -> Plan:
-    return _follow(checkpoint, options, residents, lambda _, plan: plan)
+    return _follow(checkpoint, options, loaded_weights, lambda _, plan: plan)
 
 
 def plan_for_gpu(checkpoint: Checkpoint, options: Options, memory: int) -> Plan:
-    """For an NVIDIA GPU of that size, which this machine need not have."""
+    """Plan for an NVIDIA GPU with this much memory, which this machine need not have."""
     try:
         _native_backend(checkpoint, options, "cuda")
         return gpu.plan_for_card(checkpoint, options, "cuda", memory)
@@ -45,45 +45,47 @@ def plan_for_gpu(checkpoint: Checkpoint, options: Options, memory: int) -> Plan:
 
 
 def load_runner(
-    checkpoint: Checkpoint, options: Options, residents: list[Resident] | None = None
+    checkpoint: Checkpoint, options: Options, loaded_weights: list[LoadedWeights] | None = None
 ) -> Runner:
-    """It takes over any of `residents` that it can. The others on its device are freed."""
-    residents = [] if residents is None else residents
+    """Load a runner. It reuses any of `loaded_weights` that it can, and frees the others."""
+    loaded_weights = [] if loaded_weights is None else loaded_weights
 
     def load(backend: Backend, plan: Plan) -> Runner:
-        if plan.loaded is None and (useless := [r for r in residents if _share_memory(r, plan)]):
-            plan = replace(plan, free=plan.free + sum(resident.size for resident in useless))
+        if plan.reused is None and (
+            useless := [r for r in loaded_weights if _share_memory(r, plan)]
+        ):
+            plan = replace(plan, free=plan.free + sum(loaded.size for loaded in useless))
             del useless
-            residents[:] = [r for r in residents if not _share_memory(r, plan)]
+            loaded_weights[:] = [r for r in loaded_weights if not _share_memory(r, plan)]
         runner = backend.load(plan)
         runner.capacity = replace(runner.capacity, idle_blocks=plan.idle_blocks())
         return runner
 
-    return _follow(checkpoint, options, residents, load)
+    return _follow(checkpoint, options, loaded_weights, load)
 
 
-def _share_memory(resident: Resident, plan: Plan) -> bool:
-    """Plain "cuda" is every GPU."""
-    return plan.device in (resident.device, resident.device.partition(":")[0])
+def _share_memory(loaded: LoadedWeights, plan: Plan) -> bool:
+    """Whether the weights lie on the plan's device. Plain "cuda" means every GPU."""
+    return plan.device in (loaded.device, loaded.device.partition(":")[0])
 
 
 def load_replicas(
-    checkpoint: Checkpoint, options: Options, residents: list[Resident]
+    checkpoint: Checkpoint, options: Options, loaded_weights: list[LoadedWeights]
 ) -> list[Runner]:
-    """One runner on each GPU that the model fits on, up to `replicas`; otherwise just one."""
+    """Load a runner on each GPU that the model fits on, up to `replicas`, or else just one."""
     wanted = options.replicas
     placed = []
     if wanted != 1 and _device_of(options) == "cuda":
         names = (f"cuda:{index}" for index in range(discovery.count_gpus()))
         placed = [options.model_copy(update={"device": name}) for name in names]
-        placed = [one for one in placed if plan_runner(checkpoint, one, residents).fits()]
+        placed = [one for one in placed if plan_runner(checkpoint, one, loaded_weights).fits()]
     if wanted != "all":
         if wanted > max(1, len(placed)):
             raise LoadError(
                 f"replicas is {wanted}, but the model fits on {len(placed)} GPUs here: lower it"
             )
         del placed[wanted:]
-    return [load_runner(checkpoint, one, residents) for one in placed or [options]]
+    return [load_runner(checkpoint, one, loaded_weights) for one in placed or [options]]
 
 
 def _device_of(options: Options) -> str:
@@ -95,7 +97,7 @@ def _device_of(options: Options) -> str:
 def _follow(
     checkpoint: Checkpoint,
     options: Options,
-    residents: Sequence[Resident],
+    loaded_weights: Sequence[LoadedWeights],
     use: Callable[[Backend, Plan], T],
 ) -> T:
     """Use the native runner's plan or, if that runner declines, the torch runner's."""
@@ -113,7 +115,7 @@ def _follow(
         raise LoadError("draft_model is for speculation, which is off: leave one of them out")
     try:
         native = _native_backend(checkpoint, options, device)
-        plan = native.plan(checkpoint, options, device).taking_over(residents)
+        plan = native.plan(checkpoint, options, device).taking_over(loaded_weights)
         if device == "cuda" and discovery.count_gpus() > 1 and not plan.fits():
             raise UnsupportedError("it does not fit on one GPU")
         if checkpoint.config.get("quantization_config") and not (options.quantize or plan.fits()):
@@ -128,12 +130,12 @@ def _follow(
         )
     if options.runner == "native":
         raise LoadError(f"the native runner cannot serve {name}, as {reason}: use runner='auto'")
-    plan = transformers.plan(checkpoint, options, device, reason).taking_over(residents)
+    plan = transformers.plan(checkpoint, options, device, reason).taking_over(loaded_weights)
     return use(transformers, plan)
 
 
 def _with_draft(native: Backend, plan: Plan) -> Plan:
-    """A smaller checkpoint drafts in int8, and the model for itself in int4."""
+    """Add the draft to a plan: a smaller checkpoint in int8, or the model itself in int4."""
     draft = plan.checkpoint.draft
     if draft is None and plan.options.draft_model != "self":
         return plan

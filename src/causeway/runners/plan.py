@@ -10,7 +10,7 @@ from causeway.base.machine import format_bytes
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.models.program import Program
-from causeway.runners.base import BLOCK, Capacity, Resident, blocks_for
+from causeway.runners.base import BLOCK, Capacity, LoadedWeights, blocks_for
 
 logger = logging.getLogger("causeway")
 
@@ -52,17 +52,17 @@ class Plan:
     needs: Needs
     free: int  # bytes, on the device
     draft: "Plan | None" = None  # of a `draft_model`, whose memory is counted in `needs`
-    loaded: Any = None  # the `weights` of a `Resident`, whose memory is counted in `free`
+    reused: Any = None  # the `weights` of a `LoadedWeights`, whose memory is counted in `free`
 
-    def taking_over(self, residents: Sequence[Resident]) -> "Plan":
-        for resident in residents:
-            if (resident.runner, resident.device) == (self.runner, self.device):
-                return replace(self, free=self.free + resident.size, loaded=resident.weights)
+    def taking_over(self, loaded_weights: Sequence[LoadedWeights]) -> "Plan":
+        for loaded in loaded_weights:
+            if (loaded.runner, loaded.device) == (self.runner, self.device):
+                return replace(self, free=self.free + loaded.size, reused=loaded.weights)
         return self
 
-    def resident(self, weights: Any) -> Resident:
+    def holding(self, weights: Any) -> LoadedWeights:
         drafts = self.draft.needs.weight_bytes if self.draft else 0
-        return Resident(self.runner, self.device, self.needs.weight_bytes - drafts, weights)
+        return LoadedWeights(self.runner, self.device, self.needs.weight_bytes - drafts, weights)
 
     def with_draft(self, draft: "Plan") -> "Plan":
         needs = Needs(
@@ -79,7 +79,7 @@ class Plan:
 
     @property
     def draft_cost(self) -> float:
-        """A step of the draft over a step of the model, going by the bytes that they read."""
+        """The cost of a draft step over that of a model step, going by the bytes that they read."""
         drafts = self.draft.needs.weight_bytes if self.draft else 0
         return drafts / (self.needs.weight_bytes - drafts)
 
@@ -105,7 +105,7 @@ class Plan:
         return self.free - needed
 
     def cache(self, spare: int | None = None, share: float = _GPU_SHARE) -> tuple[int, int]:
-        """The context and the number of blocks. A full context always fits, so nothing is stuck.
+        """Return the context and the number of KV blocks. One full context always fits.
 
         `spare` is the free memory as measured after loading, in place of the estimate. On a GPU,
         the cache takes that `share` of it.
@@ -132,7 +132,7 @@ class Plan:
         return blocks * BLOCK, blocks
 
     def idle_blocks(self) -> int | None:
-        """No limit on a GPU, whose cache is taken whole, or on a cache that was given a size."""
+        """The most unused blocks that the prefix cache keeps. None on a GPU, or with a set size."""
         memory: int | None = self.options.prefix_cache_memory
         if memory is None and self.device == "cpu" and not self.options.kv_cache_memory:
             memory = max(self.needs.weight_bytes, _LEAST_PREFIX_CACHE)

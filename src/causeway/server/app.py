@@ -16,11 +16,11 @@ from causeway.handlers.loading import Called
 from causeway.handlers.math import MathDialect
 from causeway.protocols import endpoints, vertex
 from causeway.protocols.base import Context, Protocol
-from causeway.protocols.refusals import Refusal, Wording
+from causeway.protocols.refusals import ErrorFormat, Refusal
 from causeway.protocols.registry import all_protocols
 from causeway.server import hosted, pages
 from causeway.server.gateway import Backend, Gateway
-from causeway.server.middleware import Envelope
+from causeway.server.middleware import RequestMiddleware
 from causeway.server.openapi import ask_for_key
 from causeway.server.routes import Responder, router
 from causeway.server.settings import Settings
@@ -45,18 +45,18 @@ def _operations(backend: Backend, health_paths: list[str]) -> APIRouter:
     return routes
 
 
-def _wording_for(protocols: list[Protocol], path: str) -> Wording:
+def _error_format_for(protocols: list[Protocol], path: str) -> ErrorFormat:
     for protocol in protocols:
         has_route = any(route.path == path for route in protocol.routes)
         if has_route or (protocol.prefix and path.startswith(protocol.prefix)):
-            return protocol.wording
-    return endpoints.wording
+            return protocol.error_format
+    return endpoints.error_format
 
 
 async def _no_such_route(http: fastapi.Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     refusal = Refusal(error.status_code, f"{error.detail}: /docs lists the routes")
-    response = error_response(refusal, http.state.wording)
+    response = error_response(refusal, http.state.error_format)
     response.headers.update(error.headers or {})
     return response
 
@@ -90,10 +90,10 @@ def create_app(handler: Called, settings: Settings) -> FastAPI:
         ask_for_key(app)
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(
-        Envelope,
+        RequestMiddleware,
         backend=backend,
         open_paths=[*health_paths, *pages.OPEN_PATHS],
-        wording_for=functools.partial(_wording_for, protocols),
+        error_format_for=functools.partial(_error_format_for, protocols),
     )
     if settings.cors_origin:
         origins = settings.cors_origin

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from causeway.base.errors import CausewayError
-from causeway.protocols.refusals import Refusal, Wording
+from causeway.protocols.refusals import ErrorFormat, Refusal
 from causeway.server.gateway import Backend
 from causeway.server.origins import check_origin
 from causeway.server.wire import error_response, shutdown_refusal
@@ -27,18 +27,18 @@ def _route(scope: Scope) -> str:
     return path.removeprefix(scope.get("root_path", "")) or "/"
 
 
-class Envelope:
+class RequestMiddleware:
     def __init__(
         self,
         app: ASGIApp,
         backend: Backend,
         open_paths: Collection[str],
-        wording_for: Callable[[str], Wording],
+        error_format_for: Callable[[str], ErrorFormat],
     ) -> None:
         self._app = app
         self._backend = backend
         self._open_paths = open_paths
-        self._wording_for = wording_for
+        self._error_format_for = error_format_for
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -46,7 +46,7 @@ class Envelope:
         began = time.perf_counter()
         state = scope.setdefault("state", {})
         state.update(id=secrets.token_hex(8), status=None, closers=[], sequences=[])
-        state["wording"] = self._wording_for(_route(scope))
+        state["error_format"] = self._error_format_for(_route(scope))
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -64,7 +64,7 @@ class Envelope:
                 logger.exception("request %s failed", state["id"])
                 error = Refusal(500, f"the server failed: its log has request {state['id']}")
             if state["status"] is None:
-                await error_response(error, state["wording"])(scope, receive, stamp)
+                await error_response(error, state["error_format"])(scope, receive, stamp)
         finally:
             for close in state.pop("closers"):
                 close()
@@ -97,7 +97,7 @@ class Envelope:
         status = scope["state"]["status"] or 499
         self._backend.metrics.count_request(getattr(scope.get("route"), "path", "other"), status)
         sequences = state.pop("sequences")
-        prompt = sum(sequence.rules.prompt_length for sequence in sequences)
+        prompt = sum(sequence.params.prompt_length for sequence in sequences)
         logger.log(
             logging.DEBUG if self._is_open(scope) and status == 200 else logging.INFO,
             "%s %s %s %d %.0f ms, %d + %d tokens",

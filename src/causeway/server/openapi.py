@@ -1,5 +1,6 @@
 """Describing routes that read their own bodies, from their protocols' types."""
 
+import functools
 import re
 from typing import Any
 
@@ -12,8 +13,9 @@ from causeway.protocols.base import Route
 _UNSHOWN = ("title", "default", "$defs")
 
 
+@functools.cache
 def _schema(kind: Any) -> Any:
-    """With references written out, since each route's schema stands alone."""
+    """Return a schema with its references written out, as each route's stands alone."""
     top = TypeAdapter(kind).json_schema()
 
     def tidy(node: Any) -> Any:

@@ -71,12 +71,14 @@ class Responder:
     ) -> Response:
         match answer := await run_in_threadpool(answerer, self._context, incoming):
             case Forward():
-                http.state.wording = answer.wording
+                http.state.error_format = answer.error_format
                 return await self._respond(answer.answer, incoming, http)
             case Stream():
                 return await self._stream(answer, http)
             case Progress():
-                return EventStream(self._progress(answer, http), answer.wording, DONE, named=False)
+                return EventStream(
+                    self._progress(answer, http), answer.error_format, DONE, named=False
+                )
             case Parallel():
                 reply = await self._gather(answer, http)
             case Whole():
@@ -88,7 +90,7 @@ class Responder:
     async def _stream(self, stream: Stream, http: fastapi.Request) -> Response:
         run = await self._gateway.start(stream.request, http, streaming=True)
         events = (e async for delta in run.deltas() for e in stream.events(delta, run.generation))
-        return EventStream(events, stream.wording, stream.closing, stream.named)
+        return EventStream(events, stream.error_format, stream.closing, stream.named)
 
     async def _progress(self, progress: Progress, http: fastapi.Request) -> AsyncIterator[Json]:
         async for step in self._gateway.drive(progress.exchange, http):

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError, RequestError, must_be
 from causeway.protocols.base import Json
-from causeway.protocols.refusals import ClientGone, Refusal, Wording, over_limit
+from causeway.protocols.refusals import ClientGone, ErrorFormat, Refusal, over_limit
 from causeway.server.settings import Settings
 
 _SMALL_BODY = 2**16  # parsed on the event loop: a thread would take longer to wake
@@ -71,8 +71,8 @@ def json_response(
     return Response(jsonio.dumps(value), status, headers, "application/json")
 
 
-def error_response(error: CausewayError, wording: Wording) -> Response:
-    status, body = wording(error)
+def error_response(error: CausewayError, error_format: ErrorFormat) -> Response:
+    status, body = error_format(error)
     extra = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
     return json_response(body, status, extra.get(status))
 
@@ -88,7 +88,7 @@ class EventStream(StreamingResponse):
     """An error after the first event arrives as an event too. `closing` follows a whole stream."""
 
     def __init__(
-        self, events: AsyncIterator[Json], wording: Wording, closing: bytes, named: bool
+        self, events: AsyncIterator[Json], error_format: ErrorFormat, closing: bytes, named: bool
     ) -> None:
         async def frames() -> AsyncIterator[bytes]:
             try:
@@ -97,7 +97,7 @@ class EventStream(StreamingResponse):
                 yield closing
             except (CausewayError, asyncio.CancelledError) as error:
                 refusal = error if isinstance(error, CausewayError) else shutdown_refusal(error)
-                self.status_code, body = wording(refusal)
+                self.status_code, body = error_format(refusal)
                 yield _frame(body, named)
 
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

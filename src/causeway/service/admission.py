@@ -27,7 +27,7 @@ class Admission:
             self._start_those_that_fit()
 
     def leave(self, start: Callable[[], None]) -> None:
-        """A request that is still queued is started too, so that it can end as any other does."""
+        """Free a request's memory. One that is still queued is started, so that it can end."""
         with self._lock:
             if self._queued.pop(start, None) is not None:
                 start()

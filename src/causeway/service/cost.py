@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from causeway.base.errors import RequestError
 from causeway.base.machine import format_bytes
-from causeway.runners.base import Capacity, Rules
+from causeway.runners.base import Capacity, SequenceParams
 from causeway.service.request import Request
 
 
@@ -60,20 +60,20 @@ class Cost:
     def memory(self) -> int:
         return self._memory.total()
 
-    def add(self, rules: Rules) -> None:
+    def add(self, params: SequenceParams) -> None:
         """Charge all the samples of one prompt."""
         prices = self._prices
         samples = self._samples
-        length = rules.prompt_length
-        new_tokens = rules.max_new_tokens
-        scored = length - (rules.score_from or length)
-        detailed = 0 if rules.alternatives is None else new_tokens
-        sampling = rules.sampling
+        length = params.prompt_length
+        new_tokens = params.max_new_tokens
+        scored = length - (params.score_from or length)
+        detailed = 0 if params.alternatives is None else new_tokens
+        sampling = params.sampling
         biases = sum(
             map(len, (sampling.logit_bias, sampling.suppress_tokens, sampling.bad_words_ids))
         )
-        per_scored = prices.scored_token * rules.needs_logits + self._hidden
-        alternatives = (scored + detailed) * (rules.alternatives or 0)
+        per_scored = prices.scored_token * params.needs_logits + self._hidden
+        alternatives = (scored + detailed) * (params.alternatives or 0)
         memory = {
             "the number of prompts": self._fixed + biases * _BIAS,
             self._size: length * _PROMPT_TOKEN + scored * per_scored,

@@ -7,11 +7,11 @@ from dataclasses import replace
 from causeway.base.errors import RequestError
 from causeway.base.sampling import FILTERS, Sampling
 from causeway.engine.processors import ForceAt, NoRepeatNgram, Processor, SequenceBias, SuppressAt
-from causeway.runners.base import Rules
+from causeway.runners.base import SequenceParams
 from causeway.service.defaults import ModelDefaults
 from causeway.service.parameters import NEW_TOKENS, Parameters
 from causeway.service.request import Request
-from causeway.text.prompts import Encoded, Fit, Prompter
+from causeway.text.prompts import Encoded, Prompter, Truncation
 
 _COLDEST = 1e-6  # any colder is greedy in all but name, and overflows
 _TOKEN_LISTS = (
@@ -38,7 +38,7 @@ class Decoding:
         ends = model.end_tokens if p.eos_token_id is None else p.eos_token_id
         wanted = [*(() if p.ignore_eos else ends), *(p.stop_token_ids or ())]
         end_tokens = frozenset(token for token in wanted if 0 <= token < prompter.table_size)
-        self._shared = Rules(
+        self._shared = SequenceParams(
             prompt_length=0,
             max_new_tokens=0,
             sampling=_sampling(p, end_tokens, prompter),
@@ -53,11 +53,11 @@ class Decoding:
         runs = [*p.sequence_bias, *((word, -float("inf")) for word in p.bad_words_ids if word[1:])]
         self._sequence_bias = SequenceBias(runs) if runs else None
 
-    def fit(self) -> Fit:
+    def fit(self) -> Truncation:
         """Return how long a prompt may be. Trimming leaves room for the reply, up to half."""
         p = self.parameters
         wanted = NEW_TOKENS if p.max_new_tokens is None else p.max_new_tokens
-        return Fit(
+        return Truncation(
             longest=self._context - (wanted > 0),
             trim=self._request.trim,
             trim_to=self._context - min(wanted, self._context // 2),
@@ -65,7 +65,7 @@ class Decoding:
             variables=p.chat_template_kwargs or {},
         )
 
-    def rules(self, index: int, prompt: Encoded) -> Rules:
+    def params(self, index: int, prompt: Encoded) -> SequenceParams:
         """Return the settings of the first sample of the request's prompt at `index`."""
         p = self.parameters
         request = self._request
@@ -86,22 +86,22 @@ class Decoding:
             cache_salt=("private " if prompt.private else "public ") + (p.cache_salt or ""),
         )
 
-    def processors(self, rules: Rules, has_grammar: bool) -> Iterator[Processor]:
+    def processors(self, params: SequenceParams, has_grammar: bool) -> Iterator[Processor]:
         """Yield one sequence's, in transformers' order. A grammar overrules a forced token."""
         p = self.parameters
         if self._sequence_bias:
             yield self._sequence_bias
-        if rules.sampling.no_repeat_ngram_size:
-            yield NoRepeatNgram(rules.sampling.no_repeat_ngram_size)
-        is_bos_forced = p.forced_bos_token_id is not None and rules.prompt_length == 1
+        if params.sampling.no_repeat_ngram_size:
+            yield NoRepeatNgram(params.sampling.no_repeat_ngram_size)
+        is_bos_forced = p.forced_bos_token_id is not None and params.prompt_length == 1
         if p.begin_suppress_tokens:
-            yield SuppressAt(rules.prompt_length + is_bos_forced, p.begin_suppress_tokens)
+            yield SuppressAt(params.prompt_length + is_bos_forced, p.begin_suppress_tokens)
         if is_bos_forced and not has_grammar:
             yield ForceAt(1, p.forced_bos_token_id or 0)
         if p.forced_eos_token_id and not has_grammar:
-            last = rules.prompt_length + rules.max_new_tokens - 1
+            last = params.prompt_length + params.max_new_tokens - 1
             choices = sorted(p.forced_eos_token_id)
-            yield ForceAt(last, choices[int(rules.uniform(last) * len(choices))])
+            yield ForceAt(last, choices[int(params.uniform(last) * len(choices))])
 
     def _new_tokens(self, prompt_length: int) -> int:
         p = self.parameters
@@ -127,7 +127,7 @@ def _check_tokens(p: Parameters, prompter: Prompter) -> None:
 
 
 def _sampling(p: Parameters, end_tokens: frozenset[int], prompter: Prompter) -> Sampling:
-    """Spell them as runners do: greedy is a temperature of 0, and a top_k of 0 keeps all."""
+    """Return the runners' form: greedy is a temperature of 0, and a top_k of 0 keeps all."""
     values = {name: getattr(p, name) for name in Sampling.model_fields}
     if not p.do_sample or p.temperature < _COLDEST:
         values = {name: values[name] for name in values.keys() - FILTERS}

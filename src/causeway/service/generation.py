@@ -26,7 +26,7 @@ class Generation:
         self.replies: list[Reply] = []
 
     def start(self, sink: Callable[[Delta], Any], streaming: bool) -> None:
-        """`sink` is called on the engine's thread: for each token if streaming, or at the end."""
+        """Start generating. The engine's thread calls `sink` for each token, or at each end."""
         for reply in self.replies:
             reply.sink = sink
             reply.streaming = streaming
@@ -34,7 +34,7 @@ class Generation:
         self._admission.enter(self._submit, self.memory)
 
     def _submit(self) -> None:
-        """It may run on another request's thread, so it reports faults through the replies."""
+        """Hand the sequences to the engine. Faults go to the replies, as any thread may call it."""
         try:
             self._engines.submit(self.sequences)
         except (CausewayError, RuntimeError) as error:  # closed meanwhile, or no thread could start

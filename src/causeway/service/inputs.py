@@ -10,7 +10,7 @@ Prompts = tuple[Prompt, ...]
 
 
 def is_list_of(value: object, kind: Any) -> bool:
-    """True of a non-empty list with nothing else in it."""
+    """Whether a value is a non-empty list whose items are all of one kind."""
     return (
         isinstance(value, list | tuple)
         and len(value) > 0
@@ -19,7 +19,7 @@ def is_list_of(value: object, kind: Any) -> bool:
 
 
 def parse_texts(value: Any, name: str) -> tuple[Prompts, bool]:
-    """A text, as a string or as token ids, or a list of texts."""
+    """Read one text or a list of texts, each a string or token ids."""
 
     def is_text(item: object) -> bool:
         return isinstance(item, str) or is_list_of(item, int)
@@ -32,7 +32,7 @@ def parse_texts(value: Any, name: str) -> tuple[Prompts, bool]:
 
 
 def parse_inputs(value: Any, name: str) -> tuple[Prompts, bool]:
-    """Texts as above, a conversation, or a list of conversations."""
+    """Read texts as `parse_texts` does, or a conversation, or a list of conversations."""
     if is_list_of(value, Mapping):
         return (Chat.parse(value, name),), False
     if is_list_of(value, list) and all(is_list_of(item, Mapping) for item in value):

@@ -38,7 +38,7 @@ def cache_salt_field() -> Any:
 
 
 def _pairs(value: object) -> object:
-    """transformers also takes `sequence_bias` as a map from tuples of tokens."""
+    """Turn transformers' other form of `sequence_bias`, a map from tuples, into pairs."""
     return list(value.items()) if isinstance(value, Mapping) else value
 
 
@@ -139,7 +139,7 @@ class Parameters(Sampling):
         return found[0] if found else None
 
     def predicted_text(self) -> str:
-        """`prediction` is a text, or OpenAI's {"type": "content", "content": ...}."""
+        """Return the text of `prediction`, which may be OpenAI's object with a `content`."""
         given = self.prediction or ""
         return read_content(
             given.get("content") if isinstance(given, Mapping) else given, "prediction"

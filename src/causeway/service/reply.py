@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from causeway.base.errors import CausewayError, first_line
 from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import Pick, Rules
+from causeway.runners.base import SequenceParams, TokenOutput
 from causeway.service.results import Completion, Delta, FinishReason, Token
 from causeway.text.detokenizer import Detokenizer
 from causeway.text.prompts import Encoded
-from causeway.text.stops import Cutter
+from causeway.text.stops import StopChecker
 from causeway.text.vocabulary import Vocabulary
 
 _REASONS: dict[Ending | None, FinishReason] = {
@@ -40,13 +40,13 @@ class TokenTable(dict[int, Token]):
         self[token] = Token(token, self._vocabulary.text_of(token), special=special)
         return self[token]
 
-    def scored(self, pick: Pick) -> Token:
+    def scored(self, output: TokenOutput) -> Token:
         alternatives = tuple(
             Token(other, self[other].text, logprob, rank, special=self[other].special)
-            for rank, (other, logprob) in enumerate(pick.alternatives, 1)
+            for rank, (other, logprob) in enumerate(output.alternatives, 1)
         )
-        plain = self[pick.token]
-        return Token(plain.id, plain.text, pick.logprob, pick.rank, alternatives, plain.special)
+        plain = self[output.token]
+        return Token(plain.id, plain.text, output.logprob, output.rank, alternatives, plain.special)
 
 
 class Reply:
@@ -56,21 +56,21 @@ class Reply:
         self,
         index: int,
         prompt: Encoded,
-        rules: Rules,
+        params: SequenceParams,
         full_text: bool,
-        cutter: Cutter,
+        checker: StopChecker,
         table: TokenTable,
         detokenizer: Detokenizer,
     ) -> None:
         self._index = index
         self.prompt = prompt
-        self._rules = rules
+        self._params = params
         self._full_text = full_text
         self._table = table
         self.sink: Callable[[Delta], Any] = _discard
         self.streaming = False
         self._detokenizer = detokenizer
-        self._cutter = cutter
+        self._checker = checker
         self._pieces: list[str] = []
         self._tokens: list[Token] = []
         self._delivered = 0  # a token known to be the last waits, to go out with the completion
@@ -78,75 +78,77 @@ class Reply:
         self._logits: NDArray[np.float32] | None = None
         self._hidden: NDArray[np.float32] | None = None
         self._scored = 0
-        is_all_scored = rules.score_from == prompt.private + 1
+        is_all_scored = params.score_from == prompt.private + 1
         self.prompt_tokens = [table[prompt.tokens[prompt.private]]] if is_all_scored else []
 
-    def scored(self, pick: Pick) -> None:
+    def scored(self, output: TokenOutput) -> None:
         length = len(self.prompt.tokens)
-        if pick.logits is not None:
-            self._logits = self._with_row(self._logits, pick.logits)
-        if pick.hidden is not None:
-            self._hidden = self._with_row(self._hidden, pick.hidden)
+        if output.logits is not None:
+            self._logits = self._with_row(self._logits, output.logits)
+        if output.hidden is not None:
+            self._hidden = self._with_row(self._hidden, output.hidden)
         self._scored += 1
-        is_last = (self._rules.score_from or 0) + self._scored > length  # it predicts nothing
-        if self._rules.needs_logits and not is_last:
-            self.prompt_tokens.append(self._table.scored(pick))
+        is_last = (self._params.score_from or 0) + self._scored > length  # it predicts nothing
+        if self._params.needs_logits and not is_last:
+            self.prompt_tokens.append(self._table.scored(output))
 
     def _with_row(
         self, rows: NDArray[np.float32] | None, row: NDArray[np.float32]
     ) -> NDArray[np.float32]:
         if rows is None:
-            count = len(self.prompt.tokens) + 1 - (self._rules.score_from or 1)
+            count = len(self.prompt.tokens) + 1 - (self._params.score_from or 1)
             rows = np.empty((count, len(row)), np.float32)
         rows[self._scored] = row
         return rows
 
-    def generated(self, pick: Pick, last: bool) -> bool:
-        rules = self._rules
-        cutter = self._cutter
+    def generated(self, output: TokenOutput, last: bool) -> bool:
+        params = self._params
+        checker = self._checker
         if self._first_token_time is None:
             self._first_token_time = time.perf_counter()
-        token = self._table[pick.token] if rules.alternatives is None else self._table.scored(pick)
+        token = (
+            self._table[output.token] if params.alternatives is None else self._table.scored(output)
+        )
         self._tokens.append(token)
-        if token.special and token.text in cutter.stops:
-            cutter.stop = token.text
-        if token.id in rules.end_tokens or cutter.stop:
+        if token.special and token.text in checker.stops:
+            checker.stop = token.text
+        if token.id in params.end_tokens or checker.stop:
             self._pieces.append("")
-            return cutter.stop is not None
-        self._pieces.append(cutter.add(self._detokenizer.add(token.id)))
-        if self.streaming and cutter.stop is None and not last:
+            return checker.stop is not None
+        self._pieces.append(checker.add(self._detokenizer.add(token.id)))
+        if self.streaming and checker.stop is None and not last:
             self.sink(Delta(self._index, self._pieces[-1], token))
             self._delivered = len(self._tokens)
-        return cutter.stop is not None
+        return checker.stop is not None
 
     def ended(self, sequence: Sequence) -> None:
-        """Whatever goes wrong, the caller is sent a completion, as it waits for one."""
+        """Send the completion. The caller waits for one, so it is sent even after a fault."""
         try:
             last = self._last_delta(sequence)
         except BaseException as error:
             reason = f"the reply could not be put together: {first_line(error)}"
-            rules = self._rules
-            failed = Completion("", "error", [], rules.prompt_length, rules.seed, 0.0, reason)
+            params = self._params
+            failed = Completion("", "error", [], params.prompt_length, params.seed, 0.0, reason)
             last = Delta(self._index, "", None, failed)
         self.sink(last)
         self.sink = _discard  # breaks a cycle, which would keep the logits until a collection
 
     def _last_delta(self, sequence: Sequence) -> Delta:
         now = time.perf_counter()
-        cutter = self._cutter
-        tail = "" if cutter.stop else cutter.add(self._detokenizer.flush())
-        self._pieces.append(tail + cutter.flush())
-        opening = self.prompt.echo + cutter.stripped if self._full_text else ""
+        checker = self._checker
+        tail = "" if checker.stop else checker.add(self._detokenizer.flush())
+        self._pieces.append(tail + checker.flush())
+        opening = self.prompt.echo + checker.stripped if self._full_text else ""
         completion = Completion(
             text=opening + "".join(self._pieces),
             finish_reason=_REASONS[sequence.ending],
             tokens=self._tokens,
-            prompt_length=self._rules.prompt_length,
-            seed=self._rules.seed,
+            prompt_length=self._params.prompt_length,
+            seed=self._params.seed,
             seconds=now - sequence.submitted,
             error=str(sequence.error) if sequence.error else None,
             error_type=type(sequence.error or CausewayError()),
-            stop=cutter.stop,
+            stop=checker.stop,
             text_start=len(opening),
             prompt=self.prompt,
             trimmed_tokens=self.prompt.trimmed,

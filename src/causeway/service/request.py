@@ -29,7 +29,7 @@ class Request:
 
     @property
     def samples(self) -> int:
-        """Replies to each prompt."""
+        """The number of replies to each prompt."""
         return self.parameters.num_return_sequences or 1
 
     def overriding(self, **parameters: Any) -> "Request":

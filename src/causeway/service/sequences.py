@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from causeway.engine.sequence import Sequence
-from causeway.runners.base import Rules
+from causeway.runners.base import SequenceParams
 from causeway.service.decoding import Decoding
 from causeway.service.reply import Reply, TokenTable
 from causeway.service.request import Request
@@ -15,7 +15,7 @@ from causeway.text.grammars import Grammar
 from causeway.text.guides import Compiler, Guide
 from causeway.text.prompts import Chat, Encoded, Prompter
 from causeway.text.reasoning import Thinking
-from causeway.text.stops import Cutter
+from causeway.text.stops import StopChecker
 
 _PREDICTED_CHARACTERS = 2**17  # that guesses are taken from
 
@@ -35,7 +35,7 @@ class SequenceMaker:
         request: Request,
         decoding: Decoding,
         grammar: Grammar | None,
-        prompts: Iterable[tuple[Encoded, Rules]],
+        prompts: Iterable[tuple[Encoded, SequenceParams]],
     ) -> Iterator[tuple[Reply, Sequence]]:
         """Yield them prompt by prompt, and within a prompt sample by sample."""
         p = decoding.parameters
@@ -51,22 +51,22 @@ class SequenceMaker:
         for index, (prompt, first) in enumerate(prompts):
             is_chat = isinstance(request.prompts[index], Chat)
             for sample in range(request.samples):
-                rules = replace(first, sample=first.sample + sample)
+                params = replace(first, sample=first.sample + sample)
                 reply = Reply(
                     index * request.samples + sample,
                     prompt,
-                    rules,
+                    params,
                     bool(p.return_full_text),
-                    Cutter(p.stop_sequences or (), request.strip, keeps_stop),
+                    StopChecker(p.stop_sequences or (), request.strip, keeps_stop),
                     self._tokens,
                     Detokenizer(vocabulary, prompt.continues or bool(grammar), markers),
                 )
                 guide = self._guide(grammar, is_chat, prompt) if grammar else None
-                processors = list(decoding.processors(rules, bool(grammar)))
+                processors = list(decoding.processors(params, bool(grammar)))
                 if p.thinking_token_budget is not None:
                     processors.append(self._thinking_budget(p.thinking_token_budget, prompt))
-                sequence = Sequence(prompt.tokens, rules, reply, guide, processors, group)
-                sequence.prediction = prediction[: rules.max_new_tokens]
+                sequence = Sequence(prompt.tokens, params, reply, guide, processors, group)
+                sequence.prediction = prediction[: params.max_new_tokens]
                 yield reply, sequence
 
     def _spelt(self, grammar: Grammar) -> tuple[str, ...]:

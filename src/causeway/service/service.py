@@ -18,7 +18,7 @@ from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.pooling import MODULES, Pooling
 from causeway.checkpoint.tokenizer import Codec, read_tokenizer
 from causeway.engine.replicas import Replicas
-from causeway.runners.base import Resident
+from causeway.runners.base import LoadedWeights
 from causeway.runners.choice import load_replicas
 from causeway.service.admission import Admission
 from causeway.service.cost import BYTES_PER_CHARACTER, Budget, Cost, Prices
@@ -39,9 +39,12 @@ _LEAST_REQUEST_MEMORY = 64 * 2**20
 
 class Service:
     def __init__(
-        self, checkpoint: Checkpoint, options: Options, residents: list[Resident] | None = None
+        self,
+        checkpoint: Checkpoint,
+        options: Options,
+        loaded_weights: list[LoadedWeights] | None = None,
     ) -> None:
-        """`residents` are weights that an earlier service of the same base has left."""
+        """`loaded_weights` were left by an earlier service of the same base, and are reused."""
         self.options = options
         self.checkpoint = checkpoint
         folder = checkpoint.folder
@@ -59,8 +62,10 @@ class Service:
         overrides = options.override_generation_config
         self.defaults = ModelDefaults(checkpoint, overrides, self.vocabulary.eos)
 
-        runners = load_replicas(checkpoint, options, [] if residents is None else residents)
-        self.residents = [runner.resident for runner in runners if runner.resident]
+        runners = load_replicas(
+            checkpoint, options, [] if loaded_weights is None else loaded_weights
+        )
+        self.loaded_weights = [runner.loaded_weights for runner in runners if runner.loaded_weights]
         self.runner = runners[0]
         self.capacity = replace(
             self.runner.capacity,
@@ -81,7 +86,7 @@ class Service:
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> "Service":
-        """From options that have not been checked yet."""
+        """Check the options, and load a model with them."""
         checked = read_options(options)
         return cls(Checkpoint.open(model, checked), checked)
 
@@ -101,9 +106,9 @@ class Service:
         prompts = []
         for index, prompt in enumerate(request.prompts):
             encoded = self.prompter.encode(prompt, fit)
-            prompts.append((encoded, rules := decoding.rules(index, encoded)))
+            prompts.append((encoded, params := decoding.params(index, encoded)))
             if cost:
-                cost.add(rules)  # it raises at the first prompt that is over the budget
+                cost.add(params)  # it raises at the first prompt that is over the budget
 
         generation = Generation(self.engines, self._admission, cost.memory if cost else 0)
         for reply, sequence in self._sequences.make(request, decoding, grammar, prompts):
@@ -124,7 +129,7 @@ class Service:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """The same for the same weights, tokenizer and precision, wherever their files lie."""
+        """A hash of the weights, tokenizer and precision, wherever their files lie."""
         options = self.options
         checkpoint = self.checkpoint
         shaping = [
@@ -154,7 +159,7 @@ class Service:
 
 
 def _check_same_tokenizer(draft: Checkpoint, codec: Codec) -> None:
-    """Either may have added tokens of its own."""
+    """Refuse a draft model with another vocabulary. Their added tokens may differ."""
     theirs = read_tokenizer(draft.tokenizer_folder, str(draft.config.get("model_type"))).codec
     for token in itertools.count():
         pieces = (codec.piece_of(token), theirs.piece_of(token))

@@ -10,7 +10,7 @@ from causeway.service.inputs import is_list_of
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.view import ModelView
-from causeway.text.prompts import Chat, Fit, Prompt, shared_length
+from causeway.text.prompts import Chat, Prompt, Truncation, shared_length
 
 Tokens = tuple[int, ...]
 PARAMETERS = ("adapter_id", "chat_template_kwargs", "cache_salt")  # that have a bearing on a label
@@ -32,7 +32,7 @@ def check_labels(labels: object, name: str = "labels") -> list[str]:
 def classify(
     model: ModelView, prompts: Sequence[Prompt], labels: Sequence[str], asked: Parameters
 ) -> Exchange[list[Classification]]:
-    """A prompt's labels are scored in one batch, and share its blocks of the KV cache."""
+    """Score each prompt's labels in one batch, in which they share the prompt's KV blocks."""
     if stray := asked.model_fields_set - set(PARAMETERS):
         raise RequestError(f"labels are scored, not sampled: leave out {min(stray)}", min(stray))
     groups = [with_replies(model, prompt, labels, asked) for prompt in prompts]
@@ -59,7 +59,7 @@ def with_replies(
         raise RequestError("a label follows a text or a chat, not token ids", "prompt")
     prompter = model.prompter
     encoded = prompter.encode(
-        prompt, Fit(prompter.context - 1, variables=asked.chat_template_kwargs or {})
+        prompt, Truncation(prompter.context - 1, variables=asked.chat_template_kwargs or {})
     )
     codec = prompter.vocabulary.codec
     text = encoded.text
@@ -76,7 +76,11 @@ def with_replies(
 
 
 def _probabilities(texts: list[Tokens], logprobs: list[float]) -> list[float]:
-    """A label that begins another, as "good" begins "good enough", gives up that one's share."""
+    """Normalise the labels' likelihoods.
+
+    If one label begins another, as "good" begins "good enough", the longer one's probability is
+    taken out of the shorter one's.
+    """
     best = max(logprobs)
     shares: dict[Tokens, float] = {}
     for text, logprob in sorted(zip(texts, logprobs, strict=True), key=lambda pair: -len(pair[0])):

@@ -35,7 +35,7 @@ class Score:
 
     @property
     def logprob(self) -> float:
-        """Their sum."""
+        """The sum of the tokens' log-probabilities."""
         return math.fsum(token.logprob or 0.0 for token in self.tokens)
 
     @property
@@ -95,7 +95,7 @@ def score(model: ModelView, texts: Sequence[Prompt], options: Scoring) -> Exchan
 
 
 def total_length(texts: Sequence[Prompt], options: Scoring) -> int:
-    """Characters or token ids, with a shared context counted once for each text."""
+    """Count the characters or token ids, with a shared context counted once for each text."""
     parts = (part for pair in _with_contexts(texts, options) for part in pair)
     return sum(len(part) for part in parts if isinstance(part, str | tuple))
 
@@ -113,7 +113,7 @@ def _with_contexts(texts: Sequence[Prompt], options: Scoring) -> list[tuple[Prom
 
 
 def _join(model: ModelView, context: Prompt | None, text: Prompt) -> _Passage:
-    """Strings are tokenised together. A token that straddles the join counts as the text's."""
+    """Tokenise a context and its text together. A token across the join belongs to the text."""
     vocabulary = model.prompter.vocabulary
     if not text:
         raise RequestError("the text is empty: give at least one token", "text")

@@ -19,7 +19,7 @@ _INSTRUCTIONS = (
 
 
 @dataclass(frozen=True)
-class Abilities:
+class TemplateFeatures:
     """What a template renders. The defaults leave a conversation as it is."""
 
     content: Mapping[str, Form] = field(default_factory=dict)  # by role; "no" if it loses the role
@@ -34,8 +34,8 @@ class Abilities:
     reasoning: str | None = None  # the key of a message that it reads that from
     sparse: bool = True  # it copes with a call, a result or a tool that lacks an optional key
 
-    def concessions(self) -> Iterator["Abilities"]:
-        """Itself, then ever plainer forms, for what no probe foresaw."""
+    def concessions(self) -> Iterator["TemplateFeatures"]:
+        """Yield these features, then ever plainer ones, to try when a template refuses."""
         yield self
         yield (plain := replace(self, sparse=False, later_system=False, repeated_roles=False))
         yield (plain := replace(plain, text_with_calls=False, several_calls=False))
@@ -43,27 +43,29 @@ class Abilities:
         yield replace(plain, tools=False)
 
 
-def adapt(messages: Sequence[Message], tools: Any, able: Abilities) -> tuple[list[Message], Any]:
-    """Every text, call and tool is kept. Contents are still strings: see `with_forms`."""
-    adapted = [_with_reasoning(message, able.reasoning) for message in messages]
+def adapt(
+    messages: Sequence[Message], tools: Any, features: TemplateFeatures
+) -> tuple[list[Message], Any]:
+    """Rewrite a conversation in the roles that a template knows, losing no text or call."""
+    adapted = [_with_reasoning(message, features.reasoning) for message in messages]
     if any("tool_calls" in message or message["role"] == "tool" for message in adapted):
-        adapted = list(_with_calls(adapted, able))
-    if tools and not able.tools:
+        adapted = list(_with_calls(adapted, features))
+    if tools and not features.tools:
         adapted[0] = _prefixed(adapted[0], _described(tools))
         tools = None
-    elif isinstance(tools, list | tuple) and not able.sparse:
+    elif isinstance(tools, list | tuple) and not features.sparse:
         tools = list(map(_completed, tools))
-    return _merged(adapted, able), tools
+    return _merged(adapted, features), tools
 
 
-def with_forms(messages: Sequence[Message], able: Abilities) -> list[Message]:
-    """Each content as a string or as parts, whichever the template reads."""
+def with_forms(messages: Sequence[Message], features: TemplateFeatures) -> list[Message]:
+    """Give each message's content as a string or as parts, whichever the template reads."""
 
     def content(message: Message) -> object:
         text = message["content"]
-        form = able.content.get(message["role"], able.content.get("user"))
+        form = features.content.get(message["role"], features.content.get("user"))
         if not text and "tool_calls" in message and form != "parts":
-            return able.beside_calls
+            return features.beside_calls
         if form == "parts" or (form == "either" and isinstance(text, Parts)):
             return [{"type": "text", "text": part} for part in getattr(text, "texts", [text])]
         return str(text)
@@ -81,21 +83,23 @@ def _prefixed(message: Message, *texts: str) -> Message:
     return {**message, "content": joined} if texts else message
 
 
-def _merged(messages: Sequence[Message], able: Abilities) -> list[Message]:
-    """A system message that the template would lose opens the next user's turn, or is one."""
+def _merged(messages: Sequence[Message], features: TemplateFeatures) -> list[Message]:
+    """Move each system message that the template would drop into a user's turn."""
     turns: list[list[Message]] = []
     opens_turn = False
     for index, message in enumerate(messages):
         role = message["role"]
-        if role == "developer" and able.content.get(role) == "no":
+        if role == "developer" and features.content.get(role) == "no":
             role = "system"
-        is_lost = able.content.get("system") == "no" or (index > 0 and not able.later_system)
+        is_lost = features.content.get("system") == "no" or (
+            index > 0 and not features.later_system
+        )
         is_folded = role == "system" and is_lost
         last = turns[-1][-1] if turns else {}
         if is_folded and not (len(turns) == 1 and last["role"] == "system"):
             role = "user"
         is_plain = role != "tool" and "tool_calls" not in last and "tool_calls" not in message
-        must_join = opens_turn or is_folded or not able.repeated_roles
+        must_join = opens_turn or is_folded or not features.repeated_roles
         if not (last.get("role") == role and is_plain and must_join):
             turns.append([])
         turns[-1].append({**message, "role": role})
@@ -124,70 +128,72 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _with_calls(messages: Sequence[Message], able: Abilities) -> Iterator[Message]:
+def _with_calls(messages: Sequence[Message], features: TemplateFeatures) -> Iterator[Message]:
     unanswered: list[Message] = []
     waiting: list[Message] = []  # calls that go one to a message, each before its result
     for index, message in enumerate(messages):
         if message["role"] == "tool":
             given = message.get("tool_call_id")
-            identity = given and _call_id(given, able)
+            identity = given and _call_id(given, features)
             call = next((c for c in unanswered if not given or c.get("id") == identity), None)
             unanswered = [other for other in unanswered if other is not call]
             if call in waiting:
                 waiting.remove(call)
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
-            yield _result({**message, "tool_call_id": identity} if given else message, call, able)
+            yield _result(
+                {**message, "tool_call_id": identity} if given else message, call, features
+            )
             continue
         yield from ({"role": "assistant", "content": "", "tool_calls": [c]} for c in waiting)
         waiting = []
         given = message.get("tool_calls", ())
-        unanswered = calls = [_call(call, f"{index} {n}", able) for n, call in enumerate(given)]
+        unanswered = calls = [_call(call, f"{index} {n}", features) for n, call in enumerate(given)]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         if not calls:
             yield message
-        elif able.arguments is None:
+        elif features.arguments is None:
             written = (f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls)
             yield rest | {"content": message["content"] + "".join(written)}
         else:
-            if message["content"] and not able.text_with_calls:
+            if message["content"] and not features.text_with_calls:
                 yield rest
                 rest = {"role": message["role"], "content": ""}
-            waiting = [] if able.several_calls else calls[1:]
+            waiting = [] if features.several_calls else calls[1:]
             yield rest | {"tool_calls": calls[: len(calls) - len(waiting)]}
     yield from ({"role": "assistant", "content": "", "tool_calls": [c]} for c in waiting)
 
 
-def _result(message: Message, call: Message | None, able: Abilities) -> Message:
-    if able.arguments is None or able.content.get("tool") == "no":
+def _result(message: Message, call: Message | None, features: TemplateFeatures) -> Message:
+    if features.arguments is None or features.content.get("tool") == "no":
         return {
             "role": "user",
             "content": f"<tool_response>\n{message['content']}\n</tool_response>",
         }
-    if call is None or (able.sparse and able.any_call_id):
+    if call is None or (features.sparse and features.any_call_id):
         return message
     return {"tool_call_id": call["id"], "name": call["function"]["name"], **message}
 
 
-def _call_id(given: object, able: Abilities) -> object:
-    if able.any_call_id or re.fullmatch("[A-Za-z0-9]{9}", str(given)):
+def _call_id(given: object, features: TemplateFeatures) -> object:
+    if features.any_call_id or re.fullmatch("[A-Za-z0-9]{9}", str(given)):
         return given
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
 
-def _call(call: Message, place: str, able: Abilities) -> Message:
+def _call(call: Message, place: str, features: TemplateFeatures) -> Message:
     given = call["function"]["arguments"]
     arguments: object = _as_object(given)
-    if able.arguments == "a string":
+    if features.arguments == "a string":
         arguments = given if arguments and isinstance(given, str) else _json(arguments)
     adapted = {**call, "function": {**call["function"], "arguments": arguments}}
-    if able.sparse and able.any_call_id:
+    if features.sparse and features.any_call_id:
         return adapted
-    identity = call.get("id") or _call_id(place, replace(able, any_call_id=False))
-    return {"type": "function", **adapted, "id": _call_id(identity, able)}
+    identity = call.get("id") or _call_id(place, replace(features, any_call_id=False))
+    return {"type": "function", **adapted, "id": _call_id(identity, features)}
 
 
 def _as_object(given: object) -> object:
-    """What is not an object, such as JSON that ran out of tokens, is kept under one key."""
+    """Parse a call's arguments. Text that is not a JSON object is kept under one key."""
     try:
         parsed = json.loads(given.strip() or "null") if isinstance(given, str) else given
     except (ValueError, RecursionError):

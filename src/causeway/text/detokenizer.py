@@ -25,7 +25,7 @@ class Detokenizer:
         self._drop_space = vocabulary.opens_with_space and not continues
 
     def add(self, token: int) -> str:
-        """The characters that this token completes. Special tokens have none."""
+        """Return the characters that this token completes. Special tokens have none."""
         if (
             token in self._vocabulary.special
             and self._vocabulary.text_of(token) not in self._markers
@@ -38,7 +38,7 @@ class Detokenizer:
         return self._decoder.decode(data)
 
     def flush(self) -> str:
-        """U+FFFD if the tokens ended inside a character."""
+        """Return U+FFFD if the tokens ended inside a character, or else nothing."""
         return self._decoder.decode(b"", final=True)
 
 
@@ -48,7 +48,7 @@ def decode(vocabulary: Vocabulary, tokens: Sequence[int], markers: Collection[st
 
 
 def spans(vocabulary: Vocabulary, tokens: Sequence[int], text: str) -> list[tuple[int, int]]:
-    """The characters of `text` that each of its tokens covers.
+    """Return the range of characters in `text` that each of its tokens covers.
 
     Tokens that share a character each cover it. One that the tokenizer added covers none, and so
     does one whose text it normalised beyond recognition.

@@ -38,7 +38,7 @@ class Grammar:
         return other.inside("start: @first | @other", "other", *self.parts, ("first", self.lark))
 
     def after_thinking(self, marks: Thinking, opened: bool) -> "Grammar":
-        """A free thought first, if the prompt `opened` one or the model does."""
+        """Allow free reasoning before the answer. The prompt may have `opened` it already."""
         thought = "thought /\\s{0,4}/"
         thinking = thought if opened else f"({json.dumps(marks.start)} {thought})?"
         end = lark_regex(marks.end)
@@ -81,7 +81,7 @@ def json_lark(schema: Any, field: str) -> str:
 
 
 def read_grammar(given: Any, field: str) -> Grammar | None:
-    """OpenAI's `response_format`, TGI's `grammar`, or a pydantic class. None constrains nothing."""
+    """Read OpenAI's `response_format`, TGI's `grammar` or a pydantic class. None is free text."""
     if hasattr(given, "model_json_schema"):
         given = {"type": "json", "value": given.model_json_schema()}
     kind = given.get("type") if isinstance(given, Mapping) else None

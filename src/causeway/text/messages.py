@@ -25,7 +25,7 @@ class Parts(str):
 
 
 def read_message(message: object, name: str) -> Message:
-    """Its content is a string, and it has `tool_calls` only if there are some."""
+    """Normalise a message: its content is a string, and empty `tool_calls` are dropped."""
     if not isinstance(message, Mapping):
         raise must_be(name, "an object with a role and content", message)
     if not isinstance(message.get("role"), str) or not message["role"]:
@@ -70,7 +70,7 @@ def _part(part: object, name: str) -> str:
 
 
 def function_of(entry: object, field: str) -> Mapping[str, Any]:
-    """Of a tool, a call or a tool choice."""
+    """Return the `function` object of a tool, a tool call or a tool choice."""
     function = entry.get("function") if isinstance(entry, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if not (

@@ -81,7 +81,7 @@ class _Group:
 
 
 def _measure(tokens: Iterable[str], atom: Callable[[str], _Runs]) -> _Runs:
-    """Regexes and Lark write groups, branches and quantifiers alike.
+    """Measure the runs in a regex or a Lark rule, which write groups and quantifiers alike.
 
     Lark adds `[optional]`, `a & b` and `~a`. The last two count as `a | b` and `a?`, to be safe.
     """
@@ -104,7 +104,7 @@ def _measure(tokens: Iterable[str], atom: Callable[[str], _Runs]) -> _Runs:
 
 
 def _regex_tokens(pattern: str) -> Iterator[str]:
-    """A character class, which may hold others, becomes one dot. So does an operator of Lark's."""
+    """Tokenise a regex. A character class, or one of Lark's operators, becomes one dot."""
     depth = 0
     for token in _REGEX_TOKEN.findall(pattern):
         if token[0] == "[":
@@ -124,7 +124,7 @@ def _of_regex(pattern: str, flags: str = "") -> _Runs:
 
 
 def _read_lark(lark: str) -> tuple[dict[str, list[str]], list[str]]:
-    """The tokens of each rule and terminal, and the strings of its JSON schemas."""
+    """Return the tokens of each rule and terminal, and the strings of the JSON schemas."""
     definitions: dict[str, list[str]] = {}
     strings: list[str] = []
     body: list[str] = []
@@ -146,7 +146,7 @@ def _read_lark(lark: str) -> tuple[dict[str, list[str]], list[str]]:
 
 
 def _in_order_of_use(definitions: dict[str, list[str]]) -> list[str]:
-    """Each name after those that it uses. Recursive rules come last, from the bottom up."""
+    """Order the names so that each follows those that it uses. Recursive rules come last."""
     sorter = TopologicalSorter(definitions)
     with contextlib.suppress(CycleError):
         sorter.prepare()

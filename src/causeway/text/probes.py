@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from causeway.text.adapting import REASONING_KEYS, Abilities, Form, adapt, with_forms
+from causeway.text.adapting import REASONING_KEYS, Form, TemplateFeatures, adapt, with_forms
 from causeway.text.messages import Message
 from causeway.text.tools.samples import ARGUMENTS, CALL_IDS, NAMES, TOOLS, cut_out
 
@@ -38,10 +38,10 @@ def _history(ids: Sequence[str], content: str = "", result: Any = "Qz7result") -
 class Prober:
     def __init__(self, render: Render) -> None:
         self._render = render
-        self._able = Abilities()
+        self._able = TemplateFeatures()
 
-    def abilities(self) -> Abilities:
-        """Each probe is rendered in the forms that the earlier ones found."""
+    def features(self) -> TemplateFeatures:
+        """Find out what the template supports, by rendering small conversations."""
         self._learn_form("user", lambda content: [{**_ASK, "content": content}])
         self._learn_form("assistant", lambda content: [_ASK, {**_ANSWER, "content": content}, _ASK])
         self._learn_form("system", lambda content: [{"role": "system", "content": content}, _ASK])
@@ -59,12 +59,12 @@ class Prober:
         self._note(reasoning=next(shown, None))
         return self._able
 
-    def sample_calls(self, able: Abilities) -> str | None:
-        """The assistant's turn, as it makes the calls of `tools/samples.py`."""
-        if able.arguments is None:
+    def sample_calls(self, features: TemplateFeatures) -> str | None:
+        """Render an assistant's turn that makes the calls of `tools/samples.py`."""
+        if features.arguments is None:
             return None
-        self._able = able
-        calls = _calling(CALL_IDS[: 1 + able.several_calls])
+        self._able = features
+        calls = _calling(CALL_IDS[: 1 + features.several_calls])
         texts = [self._text([_ASK, *turn], _ENDED) for turn in ([calls], [_ANSWER])]
         texts.append(self._text([_ASK], _WITH_TOOLS))
         with_calls, answer, prompt = (text.rpartition(_ASK["content"])[2] for text in texts)
@@ -77,9 +77,9 @@ class Prober:
         return self._render(self._formed(messages), variables)
 
     def _formed(self, messages: Sequence[Message]) -> list[Message]:
-        able = self._able
-        adapted, _ = adapt(messages, None, Abilities(arguments=able.arguments))
-        return with_forms(adapted, able)
+        features = self._able
+        adapted, _ = adapt(messages, None, TemplateFeatures(arguments=features.arguments))
+        return with_forms(adapted, features)
 
     def _learn_form(
         self, role: str, chat: Callable[[str], list[Message]], variables: Mapping[str, Any] = {}

@@ -47,7 +47,7 @@ Prompt = str | Chat | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Fit:
+class Truncation:
     """How long a prompt may be, and what becomes of a longer one."""
 
     longest: int
@@ -91,7 +91,7 @@ class Prompter:
         self.table_size = table_size  # rows of the embedding table
         self.context = context
 
-    def encode(self, prompt: Prompt, fit: Fit) -> Encoded:
+    def encode(self, prompt: Prompt, fit: Truncation) -> Encoded:
         spell, tokens, length = self._tokenize(prompt, fit.variables, self.context)
         if not tokens:
             raise RequestError("the prompt is empty: give at least one token of text", "prompt")
@@ -138,7 +138,9 @@ class Prompter:
                 allowed = f"made of token ids from 0 to {self.table_size - 1}"
                 raise must_be(name, allowed, token)
 
-    def _shorten(self, prompt: Prompt, tokens: list[int], length: int, fit: Fit) -> list[int]:
+    def _shorten(
+        self, prompt: Prompt, tokens: list[int], length: int, fit: Truncation
+    ) -> list[int]:
         if fit.truncate or (fit.trim == "anything" and not isinstance(prompt, Chat)):
             return self._keep_end(tokens, fit.trim_to or fit.longest)
         if fit.trim != "nothing" and isinstance(prompt, Chat):
@@ -157,7 +159,7 @@ class Prompter:
             return [tokens[0], *tokens[1 - count :]]  # models degrade badly without a BOS
         return tokens[-count:]
 
-    def _trim_chat(self, chat: Chat, fit: Fit) -> list[int]:
+    def _trim_chat(self, chat: Chat, fit: Truncation) -> list[int]:
         """Drop the oldest turns. If the newest still overflows, cut its longest text's middle."""
         messages = _latest(chat.messages, self.context)
         turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [0]

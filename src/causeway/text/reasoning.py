@@ -35,7 +35,7 @@ _FAMILIES = (
 
 
 def thinking_of(template: str) -> Thinking | None:
-    """Its source is searched, as most templates leave earlier thoughts out of what they render."""
+    """Find the reasoning marks in a template's source. Most templates never render them."""
     if "<|channel|>" in template and "<|message|>" in template:
         return CHANNELS
     return next((marks for marks in _FAMILIES if marks.end in template), None)

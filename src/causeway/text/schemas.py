@@ -91,7 +91,7 @@ class _Narrower:
         return node
 
     def _resolved(self, node: Any) -> Schema:
-        """With what a local reference points to."""
+        """Merge into a schema what its local `$ref` points to."""
         if not isinstance(node, dict):
             return {}
         target: Any = {}
@@ -102,7 +102,7 @@ class _Narrower:
         return (target if isinstance(target, dict) else {}) | node
 
     def _values(self, schema: Schema) -> set[str] | None:
-        """All that it allows, if it lists them."""
+        """Return every value that a schema allows, if it lists them."""
         if "const" in schema:
             return _spelt([schema["const"]])
         if not isinstance(listed := schema.get("enum"), list):
@@ -126,7 +126,7 @@ class _Narrower:
 
 
 def _spelt(values: list[Any]) -> set[str]:
-    """Each after its type. Objects all count as one value, and so do arrays."""
+    """Return the values in a comparable form. All objects count as one, and so do arrays."""
 
     def spell(value: Any) -> str:
         kind = _TYPES.get(type(value), "number")
@@ -160,7 +160,7 @@ def _simple_keywords(node: Schema) -> None:
 
 
 def _one_of(node: Schema, branches: list[_Branch]) -> None:
-    """It is `anyOf` where no value fits two branches. A tag is made required to that end."""
+    """Rewrite `oneOf` as `anyOf` if no value fits two branches, requiring a tag if need be."""
     needed: list[dict[str, None]] = [{} for _ in branches]
     for (i, a), (j, b) in itertools.combinations(enumerate(branches), 2):
         if _are_apart(a.values, b.values) or _are_apart(a.types, b.types):

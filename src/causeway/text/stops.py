@@ -7,7 +7,7 @@ Strip = Literal["none", "left", "both"]
 
 
 def partial_match(text: str, marks: Sequence[str]) -> int:
-    """Where the longest end of `text` that could grow into one of `marks` begins."""
+    """Return where the longest end of `text` that could grow into one of `marks` begins."""
     earliest = len(text)
     for mark in marks:
         at = text.find(mark[0], max(0, len(text) - len(mark) + 1))
@@ -18,7 +18,7 @@ def partial_match(text: str, marks: Sequence[str]) -> int:
     return earliest
 
 
-class Cutter:
+class StopChecker:
     """Holds back only text that may yet become a stop string, or be stripped."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Cutter:
         return ready
 
     def flush(self) -> str:
-        """What was held back, now that nothing more will come."""
+        """Return the text that was held back, now that nothing more will come."""
         held = self._held
         self._held = ""
         return held.rstrip() if self._strip_right else held

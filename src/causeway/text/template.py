@@ -8,12 +8,12 @@ from typing import Any
 
 from causeway.base.errors import RequestError, first_line
 from causeway.checkpoint.tokenizer import TokenizerFiles
-from causeway.text.adapting import Abilities, adapt, with_forms
+from causeway.text.adapting import TemplateFeatures, adapt, with_forms
 from causeway.text.jinja import compile_template, read_override
 from causeway.text.messages import Message
 from causeway.text.probes import Prober
 from causeway.text.reasoning import thinking_of
-from causeway.text.tools.splitter import ReplyFormat
+from causeway.text.tools.parser import ReplyFormat
 
 CONTINUE = "continue_final_message"  # a variable, as in transformers
 _TRACER = "Qz7x{}x"
@@ -28,7 +28,7 @@ class ChatTemplate:
     def __init__(self, files: TokenizerFiles, override: str | os.PathLike[str] | None) -> None:
         self._sources = {"default": read_override(override)} if override else files.templates
         self._named_tokens = files.named_tokens
-        self._abilities: dict[str, Abilities] = {}
+        self._features: dict[str, TemplateFeatures] = {}
 
     @property
     def exists(self) -> bool:
@@ -38,44 +38,50 @@ class ChatTemplate:
     def source(self) -> str:
         return self._sources.get("default", "")
 
-    def abilities(self, with_tools: bool) -> Abilities:
+    def features(self, with_tools: bool) -> TemplateFeatures:
         source = self._source_for(with_tools)
-        if source not in self._abilities:
-            self._abilities[source] = self._prober(source).abilities()
-        return self._abilities[source]
+        if source not in self._features:
+            self._features[source] = self._prober(source).features()
+        return self._features[source]
 
     @functools.cached_property
     def reply_format(self) -> ReplyFormat:
         if not self.exists:
             return ReplyFormat()
-        sample = self._prober(self._source_for(True)).sample_calls(self.abilities(True))
+        sample = self._prober(self._source_for(True)).sample_calls(self.features(True))
         return ReplyFormat(thinking_of(self.source), sample)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """The conversation as text, up to where the assistant's reply begins."""
+        """Render a conversation as text, up to where the assistant's reply begins."""
         with_tools = bool(variables.get("tools"))
         source = self._source_for(with_tools)
         refusal = None
         tried: list[object] = []
-        for able in self.abilities(with_tools).concessions():
-            adapted = adapt(messages, variables.get("tools"), able)
+        for features in self.features(with_tools).concessions():
+            adapted = adapt(messages, variables.get("tools"), features)
             if adapted in tried:
                 continue
             tried.append(adapted)
             try:
-                return self._whole(source, adapted[0], able, {**variables, "tools": adapted[1]})
+                return self._whole(source, adapted[0], features, {**variables, "tools": adapted[1]})
             except TemplateRefusal as error:
                 refusal = refusal or error
         assert refusal
         raise refusal
 
     def _whole(
-        self, source: str, messages: list[Message], able: Abilities, variables: Mapping[str, Any]
+        self,
+        source: str,
+        messages: list[Message],
+        features: TemplateFeatures,
+        variables: Mapping[str, Any],
     ) -> str:
-        """Templates rewrite text, so a second rendering, with tracers, shows what they lose."""
-        text = self._run(source, with_forms(messages, able), variables)
+        """Render a conversation, and check with tracers that the template dropped none of it."""
+        text = self._run(source, with_forms(messages, features), variables)
         traced, tools, wanted = _traced(messages, variables["tools"])
-        with_tracers = self._try(source, with_forms(traced, able), {**variables, "tools": tools})
+        with_tracers = self._try(
+            source, with_forms(traced, features), {**variables, "tools": tools}
+        )
         seen = set(_TRACERS.findall(with_tracers))
         if with_tracers and (lost := [what for n, what in enumerate(wanted) if str(n) not in seen]):
             raise TemplateRefusal(
@@ -84,18 +90,24 @@ class ChatTemplate:
                 "messages",
             )
         return (
-            self._left_open(source, messages, able, variables) if variables.get(CONTINUE) else text
+            self._left_open(source, messages, features, variables)
+            if variables.get(CONTINUE)
+            else text
         )
 
     def _left_open(
-        self, source: str, messages: list[Message], able: Abilities, variables: Mapping[str, Any]
+        self,
+        source: str,
+        messages: list[Message],
+        features: TemplateFeatures,
+        variables: Mapping[str, Any],
     ) -> str:
-        """Up to the end of the last message's text, for the reply to carry on."""
+        """Render up to the end of the last message's text, so that the reply continues it."""
         *earlier, last = messages
         end = _TRACER.format("end")
         marked = [*earlier, {**last, "content": f"{last['content']}{end} "}]
         ended = {**variables, "add_generation_prompt": False}
-        text, _, after = self._run(source, with_forms(marked, able), ended).rpartition(end)
+        text, _, after = self._run(source, with_forms(marked, features), ended).rpartition(end)
         return text if after.startswith(" ") else text.rstrip()  # as the template trims
 
     def _source_for(self, with_tools: bool) -> str:
@@ -130,7 +142,7 @@ class ChatTemplate:
 
 
 def _traced(messages: Sequence[Message], tools: Any) -> tuple[list[Message], Any, list[str]]:
-    """With a numbered tracer after each text and each function's name, and what each stands for."""
+    """Put a numbered tracer after each text and function name, and return what each marks."""
     wanted: list[str] = []
 
     def after(text: str, what: str) -> str:

@@ -39,7 +39,7 @@ class Vocabulary:
         self.opens_with_space = spelt == b" a" and codec.decode(self._sample) == "a"
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
-        """`framed` adds what the tokenizer puts around a text, such as BOS."""
+        """Tokenise a text. `framed` adds what the tokenizer puts around it, such as BOS."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -56,7 +56,7 @@ class Vocabulary:
         return self.codec.encode(_ANCHOR + text)[len(self.codec.encode(_ANCHOR)) :]
 
     def check_length(self, characters: int) -> None:
-        """Of what a request asks to have tokenised whole."""
+        """Refuse a request whose texts are too long to tokenise within the memory limit."""
         if characters > self.longest_text:
             raise RequestError(
                 f"the text has {characters} characters, and there is memory to tokenise "
@@ -81,7 +81,7 @@ class Vocabulary:
         return tokens, len(tokens)
 
     def bytes_of(self, token: int) -> bytes:
-        """What a token adds in the middle of a text. Nothing, if the tokenizer lacks it."""
+        """Return the bytes that a token adds in the middle of a text. An unknown one adds none."""
         found = self._bytes.get(token)
         if found is None:
             found = self._bytes[token] = self._spell(token)
@@ -92,13 +92,13 @@ class Vocabulary:
         return frozenset(filter(None, map(self.text_of, self.special)))
 
     def special_in(self, text: str) -> tuple[str, ...]:
-        """The special tokens that a text holds."""
+        """Return the special tokens that a text holds."""
         if text not in self._special_in:
             self._special_in[text] = tuple(one for one in self.special_texts if one in text)
         return self._special_in[text]
 
     def text_of(self, token: int) -> str:
-        """A token alone, for display. Part of a character shows as U+FFFD."""
+        """Return a token's own text, for display. Part of a character shows as U+FFFD."""
         return self.bytes_of(token).decode(errors="replace")
 
     def _spell(self, token: int) -> bytes:

@@ -7,7 +7,8 @@ import pytest
 
 from causeway import LLM
 from causeway.engine.loop import Loop
-from tests.support import SMOLLM2, tiny, watch_steps
+from testbed import tiny
+from tests.support import SMOLLM2, watch_steps
 
 SEEDED = {"seed": 7, "temperature": 0.9, "top_p": 0.95, "top_n_tokens": 2, "eos_token_id": []}
 
@@ -61,6 +62,7 @@ def test_quantised_model(isa, quantize, tiny_folder):
     check_invariance(tiny_folder, 250, 40, quantize=quantize)
 
 
+@pytest.mark.slow
 def test_smollm2():
     check_invariance(SMOLLM2, 250, 12)
 

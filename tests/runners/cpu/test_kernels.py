@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from causeway import LLM, LoadError
-from causeway.runners.base import BLOCK, Chunk, Query, Rules
+from causeway.runners.base import BLOCK, Chunk, Query, SequenceParams
 from causeway.runners.cpu.kernels import load_kernels
 from causeway.runners.cpu.packing import PANEL
 
@@ -37,7 +37,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(tiny_folder, monkeypat
 )
 def test_a_step_out_of_bounds_raises(tiny_folder, chunk):
     runner = LLM(tiny_folder)._service.runner
-    runner.open(0, Rules(1, 1), (), ())
+    runner.open(0, SequenceParams(1, 1), (), ())
     with pytest.raises((ValueError, IndexError)):
         runner.launch([chunk])
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from causeway import LLM
-from causeway.runners.base import BLOCK, Chunk, Query, Rules, blocks_for
+from causeway.runners.base import BLOCK, Chunk, Query, SequenceParams, blocks_for
 from causeway.runners.cpu.kernels import load_kernels
 from tests.support import oracle
 
@@ -33,12 +33,12 @@ def step(folder, threads, context, tokens):
     """The tasks in each of a step's jobs, the scratch memory that it took, and its answer."""
     runner = LLM(folder, threads=threads, kv_cache_memory="300MB")._service.runner
     blocks = range(blocks_for(context + tokens))
-    runner.open(0, Rules(1, 1, alternatives=0), [5] * context, blocks)
+    runner.open(0, SequenceParams(1, 1, alternatives=0), [5] * context, blocks)
     chunk = Chunk(0, context, tuple(range(tokens)), tuple(blocks[context // BLOCK :]), (Query(7),))
     runner._pool.task_counts = []
     before = load_kernels()[1].scratch_grown()
-    (pick,) = runner.launch([chunk]).collect()
-    return np.array(runner._pool.task_counts), load_kernels()[1].scratch_grown() - before, pick
+    (output,) = runner.launch([chunk]).collect()
+    return np.array(runner._pool.task_counts), load_kernels()[1].scratch_grown() - before, output
 
 
 @pytest.mark.parametrize("threads", THREADS)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from causeway import LLM, LikelihoodHandler, LoadError
-from tests.support import SMOLLM2, tiny
+from testbed import tiny
+from tests.support import SMOLLM2
 
 TOKENS = np.random.default_rng(0).integers(4, 300, 70).tolist()
 
@@ -29,6 +30,7 @@ def test_12_bit_logits_equal_16_bit_logits(isa, tmp_path):
     assert ("12-bit" in assert_same_logits(folder, dtype="bfloat16")) == (isa != "portable")
 
 
+@pytest.mark.slow
 def test_12_bit_logits_equal_16_bit_logits_on_smollm2():
     assert "12-bit" in assert_same_logits(SMOLLM2)
 

@@ -12,8 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from benchmarks.launches import QWEN_7B, meta_network, tally_step
 from causeway.runners.gpu.operations import triton_operations
+from testbed.launches import QWEN_7B, meta_network, tally_step
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64", torch.uint8: "u8"}

@@ -5,9 +5,9 @@ import pytest
 from tests.support.gpu import torch
 
 pytest.importorskip("triton")
-from benchmarks.launches import QWEN_7B, launches_a_layer, meta_network, tally_step
 from causeway.models.families import FAMILIES, describe
-from causeway.runners.gpu.operations import TWINS, triton_operations
+from causeway.runners.gpu.operations import REFERENCE, triton_operations
+from testbed.launches import QWEN_7B, launches_a_layer, meta_network, tally_step
 
 # Experts' launches depend on which are chosen.
 DENSE = [name for name in FAMILIES if not describe({"model_type": name}).has_experts]
@@ -34,4 +34,4 @@ def test_a_steps_memory_follows_its_tokens_and_not_their_context():
 
 def test_attention_in_pytorch_does_not_pad_to_the_longest():
     short, long = [(100, 1)] * 63, [(32_000, 1)]
-    assert peak(TWINS, short + long) <= peak(TWINS, short) + peak(TWINS, long)
+    assert peak(REFERENCE, short + long) <= peak(REFERENCE, short) + peak(REFERENCE, long)

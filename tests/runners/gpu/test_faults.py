@@ -1,4 +1,4 @@
-"""The self-check's ladder, a device that fails, and several GPUs."""
+"""The self-check's fallbacks, a device that fails, and several GPUs."""
 
 import itertools
 import sys
@@ -8,11 +8,12 @@ import pytest
 
 from causeway import LLM, EndpointHandler, LoadError
 from causeway.runners import choice, discovery, gpu
-from tests.support import command, eventually, ids, oracle, tiny, watch_steps
+from testbed import tiny
+from tests.support import command, eventually, ids, oracle, watch_steps
 from tests.support.gpu import DEVICE, use_gpu_runner
 
 pytest.importorskip("triton")
-from causeway.runners.gpu import ladder
+from causeway.runners.gpu import backends
 from causeway.runners.torch import devices
 
 PLANTS = {
@@ -31,7 +32,8 @@ PLANTS = {
 
 
 @pytest.mark.parametrize("name", PLANTS)
-def test_the_ladder_descends_to_what_is_right(name, tmp_path, monkeypatch, caplog):
+@pytest.mark.slow
+def test_it_falls_back_to_what_is_right(name, tmp_path, monkeypatch, caplog):
     plant, expected = PLANTS[name]
     use_gpu_runner(monkeypatch, None)
     script = (
@@ -39,7 +41,7 @@ def test_the_ladder_descends_to_what_is_right(name, tmp_path, monkeypatch, caplo
         f"attention._PROGRAMS = 8\n{plant}\n"
         "runpy.run_module('causeway.runners.gpu.probe', run_name='__main__')"
     )
-    monkeypatch.setattr(ladder, "PROBE", [sys.executable, "-c", script])
+    monkeypatch.setattr(backends, "PROBE", [sys.executable, "-c", script])
     monkeypatch.setattr("causeway.runners.gpu.kernels.attention._PROGRAMS", 8)
     llm = LLM(tiny.random_model(tmp_path, layers=1), runner="auto", dtype="float32")
     assert expected in llm._service.runner.description
@@ -47,6 +49,7 @@ def test_the_ladder_descends_to_what_is_right(name, tmp_path, monkeypatch, caplo
     oracle.assert_matches(llm, oracle.load(tmp_path), [[5, 6, 7]], new_tokens=2)
 
 
+@pytest.mark.slow
 def test_a_graph_that_replays_wrongly_is_not_used(monkeypatch):
     from causeway.models.families import describe
     from causeway.runners.gpu import graphs, probe
@@ -60,10 +63,15 @@ def test_a_graph_that_replays_wrongly_is_not_used(monkeypatch):
     monkeypatch.setattr(probe, "_STEPS", ((5, 2), (1, 1)))
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
     program = describe({"model_type": "llama", **sizes})
-    rungs = probe.check(ladder.Trial(program, DEVICE, "float32", None, ladder.Rung.GRAPHS))
-    assert [next(rungs), next(rungs)] == [ladder.Rung.TORCH, ladder.Rung.TRITON]
+    passed = probe.check(
+        backends.Trial(program, DEVICE, "float32", None, backends.KernelBackend.GRAPHS)
+    )
+    assert [next(passed), next(passed)] == [
+        backends.KernelBackend.TORCH,
+        backends.KernelBackend.TRITON,
+    ]
     with pytest.raises(SystemExit, match="differ"):
-        next(rungs)
+        next(passed)
 
 
 def test_a_lost_device_fails_its_requests_and_then_health(tiny_folder, monkeypatch):

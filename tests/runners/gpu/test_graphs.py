@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from causeway.runners.gpu import graphs, loading
+from causeway.runners.gpu.backends import KernelBackend
 from causeway.runners.gpu.kernels import launcher
-from causeway.runners.gpu.ladder import Rung
 
 
 class Recording(TorchDispatchMode):
@@ -51,13 +51,14 @@ class Recorder:
 
 
 @pytest.mark.parametrize(("case", "quantize"), [("gemma3_text", None), ("llama", "int4")])
+@pytest.mark.slow
 def test_a_replayed_step_equals_a_fresh_one(case, quantize, tmp_path, monkeypatch):
     use_gpu_runner(monkeypatch, "triton")
     if not HAS_GPU:
         monkeypatch.setattr(graphs, "Recorder", Recorder)
         monkeypatch.setattr("causeway.runners.gpu.kernels.quantized._MATVEC_ROWS", 0)
         monkeypatch.setattr(graphs, "BUCKETS", (1, 4))
-        monkeypatch.setattr(loading, "highest_rung", lambda device: Rung.GRAPHS)
+        monkeypatch.setattr(loading, "fastest_backend", lambda device: KernelBackend.GRAPHS)
         monkeypatch.setattr("causeway.runners.gpu.kernels.attention._PROGRAMS", 8)
     options = {"quantize": quantize} if quantize else {"dtype": "float32"}
     options["speculate"] = False
@@ -94,12 +95,12 @@ def test_a_replayed_step_equals_a_fresh_one(case, quantize, tmp_path, monkeypatc
 @pytest.mark.skipif(HAS_GPU, reason="the meta device stands in for a GPU")
 def test_a_whole_step_reads_nothing_back_until_it_is_collected(monkeypatch):
     """On the meta device there are no values, so any read raises."""
-    from benchmarks.launches import QWEN_7B, meta_network
     from causeway.base.sampling import Sampling
-    from causeway.runners.base import PENDING, Capacity, Chunk, Query, Rules
+    from causeway.runners.base import PENDING, Capacity, Chunk, Query, SequenceParams
     from causeway.runners.gpu.operations import triton_operations
     from causeway.runners.gpu.runner import GpuRunner
     from causeway.runners.torch import sampler
+    from testbed.launches import QWEN_7B, meta_network
 
     downloads = []
     monkeypatch.setattr(sampler, "Download", downloads.append)
@@ -107,6 +108,6 @@ def test_a_whole_step_reads_nothing_back_until_it_is_collected(monkeypatch):
     network = meta_network(QWEN_7B | {"num_hidden_layers": 1}, torch.bfloat16)
     runner = GpuRunner(network, triton_operations(True), Capacity(152_064, 4096, 99), False)
     busy = Sampling(top_p=0.9, typical_p=0.9, frequency_penalty=1, logit_bias={5: 1})
-    runner.open(0, Rules(3, 9, busy, alternatives=2), [1, 2, 3], [7])
+    runner.open(0, SequenceParams(3, 9, busy, alternatives=2), [1, 2, 3], [7])
     runner.launch([Chunk(0, 3, (PENDING,), (7,), (Query(None, ((4, -1.0),), b"\xff"),))])
     assert sum(tensor.numel() for tensor in downloads[0]) < 10

@@ -1,4 +1,4 @@
-"""Each Triton kernel equals its twin. Without a GPU they run under Triton's interpreter."""
+"""Each Triton kernel equals its reference. Without a GPU, Triton's interpreter runs them."""
 
 import pytest
 from hypothesis import given, settings
@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tests.support.gpu import DEVICE, HAS_GPU, torch
 
 pytest.importorskip("triton")
-from causeway.runners.base import BLOCK, Chunk, Query, Rules, blocks_for
+from causeway.runners.base import BLOCK, Chunk, Query, SequenceParams, blocks_for
 from causeway.runners.gpu.kernels import attention as attention_kernels
-from causeway.runners.gpu.operations import TWINS, has_fast_dot, triton_operations
+from causeway.runners.gpu.operations import REFERENCE, has_fast_dot, triton_operations
 from causeway.runners.gpu.quantization import Quantized
 from causeway.runners.gpu.tensors import AttentionLayer, NormWeights
 from causeway.runners.torch.layout import StagedLayout
@@ -42,7 +42,7 @@ def test_add_norm(rows, width, centred, has_residual, dtype):
     norm = NormWeights(random(width), random(width + 1)[1:].clone() if centred else None, 1e-2)
     ours, theirs = (x.float().flip(1) + 1 if has_residual else None for _ in range(2))
     assert_close(
-        TRITON.add_norm(x, ours, norm, dtype), TWINS.add_norm(x, theirs, norm, dtype), dtype
+        TRITON.add_norm(x, ours, norm, dtype), REFERENCE.add_norm(x, theirs, norm, dtype), dtype
     )
     torch.testing.assert_close(ours, theirs)
 
@@ -51,7 +51,7 @@ def test_add_norm(rows, width, centred, has_residual, dtype):
 @pytest.mark.parametrize(("gated", "dtype"), [(True, torch.float32), (False, torch.float16)])
 def test_activate(kind, gated, dtype):
     x = random(3, 2100, dtype=dtype) * 4
-    assert_close(TRITON.activate(x, kind, gated), TWINS.activate(x, kind, gated), dtype)
+    assert_close(TRITON.activate(x, kind, gated), REFERENCE.activate(x, kind, gated), dtype)
 
 
 heads = st.sampled_from([(1, 1), (4, 4), (6, 2), (14, 2), (20, 1)])
@@ -67,7 +67,7 @@ def test_rope_and_store(heads, size, rotates, normalises, dtype):
     norms = [NormWeights(random(size) + n, None, 1e-2) if normalises else None for n in (0, 1)]
     places = torch.tensor([70, 0, 33], device=DEVICE)
     results = []
-    for run in (TRITON, TWINS):
+    for run in (TRITON, REFERENCE):
         layer = AttentionLayer(queries, *(qkv.new_ones(96, keys, size) for _ in "kv"), *norms)
         results.append((run.rope_and_store(qkv, layer, rotation, places), layer.keys, layer.values))
     for found, expected in zip(*results, strict=True):
@@ -80,7 +80,7 @@ def layout_for(pieces, tile_tokens):
     slots, chunks = Slots(len(pieces), 320, DEVICE), []
     for slot, (start, count) in enumerate(pieces):
         blocks = [free.pop() for _ in range(blocks_for(start + count))]
-        slots.open(slot, Rules(1, 1), [0] * start, blocks)
+        slots.open(slot, SequenceParams(1, 1), [0] * start, blocks)
         chunks.append(Chunk(slot, start, (0,) * count, tuple(blocks[start // BLOCK :]), (Query(),)))
     staged = StagedLayout(slots, chunks, upload := Upload(), tile_tokens)
     upload.send(DEVICE)
@@ -101,9 +101,12 @@ pieces = st.lists(st.tuples(starts, st.sampled_from([1, 1, 2, 32, 35])), min_siz
     st.sampled_from([1, 24]),
     dtypes,
 )
+@pytest.mark.slow
 def test_attention(pieces, heads, size, window, cap, programs, dtype):
     queries, key_heads = heads
-    layouts = [layout_for(pieces, run.tile_tokens(queries // key_heads)) for run in (TRITON, TWINS)]
+    layouts = [
+        layout_for(pieces, run.tile_tokens(queries // key_heads)) for run in (TRITON, REFERENCE)
+    ]
     keys = random(40 * BLOCK, key_heads, size, dtype=dtype)
     values = keys.flip(0).contiguous()
     stale = torch.ones(len(keys), dtype=torch.bool, device=DEVICE)
@@ -114,7 +117,7 @@ def test_attention(pieces, heads, size, window, cap, programs, dtype):
         patch.setattr(attention_kernels, "_PROGRAMS", programs)  # whole, or split
         found, expected = (
             run.attention(query, keys, values, layout, size**-0.5, window, cap)
-            for run, layout in zip((TRITON, TWINS), layouts, strict=True)
+            for run, layout in zip((TRITON, REFERENCE), layouts, strict=True)
         )
     assert_close(found, expected, dtype)
 
@@ -135,12 +138,13 @@ def quantized(weights, bits):
     st.booleans(),
     dtypes,
 )
+@pytest.mark.slow
 def test_quantized_linear(rows, shape, bits, has_bias, fast_dot, dtype):
     weight = quantized(random(*shape) / shape[1] ** 0.5, bits)
     x = random(rows, shape[1], dtype=dtype)
     bias = random(shape[0], dtype=dtype) if has_bias else None
     found = triton_operations(fast_dot).quantized_linear(x, weight, bias)
-    assert_close(found, TWINS.quantized_linear(x, weight, bias), dtype)
+    assert_close(found, REFERENCE.quantized_linear(x, weight, bias), dtype)
 
 
 @pytest.mark.parametrize(("bits", "most_error"), [(8, 0.006), (4, 0.088)])

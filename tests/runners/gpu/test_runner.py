@@ -30,10 +30,11 @@ BEST = "graphs" if HAS_GPU else "triton"
 
 @pytest.fixture
 def runner(monkeypatch):
-    use_gpu_runner(monkeypatch, "graphs" if HAS_GPU else "torch")
+    use_gpu_runner(monkeypatch, "graphs" if HAS_GPU else "torch", measure_memory=True)
 
 
 @pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.slow
 def test_each_family_matches_on_triton(case, tmp_path, monkeypatch):
     use_gpu_runner(monkeypatch, BEST)
     monkeypatch.setattr("causeway.runners.gpu.kernels.attention._PROGRAMS", 256 if HAS_GPU else 8)
@@ -44,13 +45,14 @@ def test_each_family_matches_on_triton(case, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_case_matches_on_the_twins(case, tmp_path, monkeypatch):
+def test_each_case_matches_on_the_reference_kernels(case, tmp_path, monkeypatch):
     use_gpu_runner(monkeypatch, "torch")
     model = oracle.load(build_case(tmp_path, case))
     prompts = [oracle.random_tokens(length, seed=length) for length in (1, 37, 600)]
     oracle.assert_matches(LLM(tmp_path, dtype="float32"), model, prompts)
 
 
+@pytest.mark.slow
 def test_real_checkpoint_gives_transformers_reply(runner):
     tokenizer = oracle.transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     messages = [{"role": "user", "content": "Name a river."}]

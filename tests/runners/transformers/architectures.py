@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 from causeway import LLM, LoadError
-from tests.support import oracle, tiny
+from testbed import tiny
+from tests.support import oracle
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 HEADS = SMALL | {"num_attention_heads": 4, "max_position_embeddings": 256}

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from causeway import LLM, LoadError
+from testbed import tiny
 from tests.runners.transformers import architectures
 from tests.runners.transformers.architectures import GROUPED, PROMPTS, REMOTE
-from tests.support import SMOLLM2, ids, oracle, tiny, watch_steps
+from tests.support import SMOLLM2, ids, oracle, watch_steps
 
 torch = oracle.torch
 PAGED, ALONE = "paged", "per sequence"
@@ -29,6 +30,7 @@ def test_a_ragged_batch_matches(name, tmp_path):
     assert architectures.check(architectures.build(tmp_path, name), name, "torch") == PATHS[name]
 
 
+@pytest.mark.slow
 def test_smollm2_matches():
     llm = LLM(SMOLLM2, runner="torch", dtype="float32")
     oracle.assert_matches(llm, oracle.load(SMOLLM2), PROMPTS[:2], new_tokens=3)
@@ -63,6 +65,7 @@ def test_speculation_saves_steps_and_changes_nothing(tiny_folder, untimed):
 
 
 @pytest.mark.parametrize("is_right", [True, False])
+@pytest.mark.slow
 def test_tritons_attention_is_used_if_it_passes_the_self_check(is_right, tmp_path, monkeypatch):
     kernels = pytest.importorskip("causeway.runners.gpu.kernels.attention")
     if torch.cuda.is_available():

@@ -58,9 +58,9 @@ def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(name, tm
 
     def watched(chunks):
         with Traffic() as traffic:
-            picks = launch(chunks)
+            outputs = launch(chunks)
         steps.append(traffic)
-        return picks
+        return outputs
 
     runner.launch = watched
     busy = {"top_p": 0.9, "typical_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {5: 1}}

@@ -12,7 +12,7 @@ class Proposal(NamedTuple):
     chances: list[float]  # for each token, that it and all before it are accepted
 
 
-class Offer(NamedTuple):
+class DraftBudget(NamedTuple):
     """The room that a step has for draft tokens."""
 
     sequences: list[Sequence]  # those of the step that have none yet
@@ -22,5 +22,5 @@ class Offer(NamedTuple):
 
 
 class Proposer(Protocol):
-    def propose(self, offer: Offer) -> Iterable[tuple[Sequence, Proposal]]:
-        """Tokens to follow some of the sequences. The scheduler keeps those worth a row."""
+    def propose(self, budget: DraftBudget) -> Iterable[tuple[Sequence, Proposal]]:
+        """Guess the next tokens of some sequences. The scheduler keeps the likely ones."""

@@ -15,11 +15,11 @@ from weakref import WeakKeyDictionary
 
 from causeway.base.errors import DeviceLostError
 from causeway.engine.costs import StepCosts
-from causeway.engine.proposers.base import Offer, Proposal
+from causeway.engine.proposers.base import DraftBudget, Proposal
 from causeway.engine.proposers.draft_slots import MOST_DRAFTS, DraftSlots
 from causeway.engine.proposers.lookup import PromptLookup
 from causeway.engine.sequence import Sequence
-from causeway.runners.base import Pick, Runner
+from causeway.runners.base import Runner, TokenOutput
 
 logger = logging.getLogger("causeway")
 
@@ -39,8 +39,8 @@ class Acceptance:
         self._hits = [0.0] * len(self._PRIOR)
         self._tries = [0.0] * len(self._PRIOR)
 
-    def bucket(self, pick: Pick) -> int:
-        return bisect.bisect(self._EDGES, math.exp(pick.logprob))
+    def bucket(self, output: TokenOutput) -> int:
+        return bisect.bisect(self._EDGES, math.exp(output.logprob))
 
     def rate(self, bucket: int = -1) -> float:
         prior_hits = self._PRIOR[bucket] * self._PRIOR_TRIES
@@ -52,7 +52,7 @@ class Acceptance:
             self._tries[index] += 1
 
     def age(self) -> None:
-        """Old counts fade, so a draft that was given up on is tried again now and then."""
+        """Fade the old counts, so that a draft that was given up on is tried again."""
         self._hits = [hits * self._DECAY for hits in self._hits]
         self._tries = [tries * self._DECAY for tries in self._tries]
 
@@ -81,19 +81,19 @@ class DraftModel:
         self._last: WeakKeyDictionary[Sequence, _Drafted] = WeakKeyDictionary()
         self._speedup = 1.0  # that drafting has lately been expected to give
 
-    def propose(self, offer: Offer) -> Iterable[tuple[Sequence, Proposal]]:
-        if not self._draft or not offer.costs:
+    def propose(self, budget: DraftBudget) -> Iterable[tuple[Sequence, Proposal]]:
+        if not self._draft or not budget.costs:
             return ()
         self._acceptance.age()
-        sequences = [sequence for sequence in offer.sequences if sequence.can_speculate]
-        count = len(offer.sequences)
-        cost = self._round_cost(offer.costs, count, len(sequences))
-        if len(sequences) * self._acceptance.rate() * offer.costs.of(count) <= count * cost:
+        sequences = [sequence for sequence in budget.sequences if sequence.can_speculate]
+        count = len(budget.sequences)
+        cost = self._round_cost(budget.costs, count, len(sequences))
+        if len(sequences) * self._acceptance.rate() * budget.costs.of(count) <= count * cost:
             return ()
         try:
             if self._slots is None and (runner := self._draft.runner()):
                 self._slots = DraftSlots(runner, self._draft.shares_cache)
-            return self._propose(self._slots, sequences, offer) if self._slots else ()
+            return self._propose(self._slots, sequences, budget) if self._slots else ()
         except DeviceLostError:
             raise
         except Exception:
@@ -102,7 +102,7 @@ class DraftModel:
             return ()
 
     def _round_cost(self, costs: StepCosts, rows: int, sequences: int) -> float:
-        """Of a step of the draft, and of the rows that it adds to the model's."""
+        """Return the cost of one draft step, plus that of verifying the tokens that it makes."""
         return self._step_cost(costs, sequences) + sequences * costs.of_one_more(rows)
 
     def _step_cost(self, costs: StepCosts, rows: int) -> float:
@@ -112,9 +112,9 @@ class DraftModel:
         return costs.of(rows) * self._draft.relative_cost
 
     def _propose(
-        self, slots: DraftSlots, sequences: list[Sequence], offer: Offer
+        self, slots: DraftSlots, sequences: list[Sequence], budget: DraftBudget
     ) -> list[tuple[Sequence, Proposal]]:
-        costs = offer.costs
+        costs = budget.costs
         assert costs is not None
         drafts = {}
         for sequence in sequences:
@@ -125,15 +125,15 @@ class DraftModel:
             if not is_repeating and slots.catch_up(sequence):
                 drafts[sequence] = self._last[sequence] = _Drafted(len(sequence.tokens))
 
-        count = rows = len(offer.sequences)
+        count = rows = len(budget.sequences)
         plain_rate = rate = count / costs.of(count)  # of tokens, by time
         spent = 0.0
-        while active := {s: one for s, one in drafts.items() if _can_go_on(s, one, offer)}:
+        while active := {s: one for s, one in drafts.items() if _can_go_on(s, one, budget)}:
             gain = sum(one.chance for one in active.values()) * self._acceptance.rate()
             cost = self._round_cost(costs, rows, len(active))
             if spent and gain <= cost * max(rate, self._speedup * plain_rate):
                 break
-            self._round(slots, active, offer)
+            self._round(slots, active, budget)
             spent += self._step_cost(costs, len(active))
             chances = [chance for one in drafts.values() for chance in one.proposal.chances]
             rows = count + len(chances)
@@ -143,7 +143,7 @@ class DraftModel:
         return [(sequence, one.proposal) for sequence, one in drafts.items()]
 
     def _learn(self, sequence: Sequence) -> None:
-        """From the tokens that followed its last draft, whether or not they were verified."""
+        """Update the acceptance rate from the tokens that really followed the last draft."""
         if last := self._last.pop(sequence, None):
             made = sequence.tokens[last.length :]
             for bucket, token, real in zip(last.buckets, last.proposal.tokens, made, strict=False):
@@ -151,35 +151,39 @@ class DraftModel:
                 if token != real:
                     break
 
-    def _round(self, slots: DraftSlots, drafts: dict[Sequence, _Drafted], offer: Offer) -> None:
-        guesses = {sequence: self._guess(sequence, one, offer) for sequence, one in drafts.items()}
+    def _round(
+        self, slots: DraftSlots, drafts: dict[Sequence, _Drafted], budget: DraftBudget
+    ) -> None:
+        guesses = {sequence: self._guess(sequence, one, budget) for sequence, one in drafts.items()}
         chunks = [slots.chunk(s, one.proposal.tokens, guesses[s]) for s, one in drafts.items()]
         began = time.perf_counter()
-        picks = iter(slots.runner.launch(chunks).collect())
+        outputs = iter(slots.runner.launch(chunks).collect())
         self._costs.record(sum(len(chunk.tokens) for chunk in chunks), time.perf_counter() - began)
         for sequence, drafted in drafts.items():
-            answers = [(next(picks), guess) for guess in (*guesses[sequence], None)]
-            for pick, guess in answers:
-                bucket = self._acceptance.bucket(pick)
-                chance = self._acceptance.rate(bucket) if 0 <= pick.token < self._vocabulary else 0
+            answers = [(next(outputs), guess) for guess in (*guesses[sequence], None)]
+            for output, guess in answers:
+                bucket = self._acceptance.bucket(output)
+                chance = (
+                    self._acceptance.rate(bucket) if 0 <= output.token < self._vocabulary else 0
+                )
                 drafted.proposal.chances.append(drafted.chance * chance)
-                drafted.proposal.tokens.append(pick.token)
+                drafted.proposal.tokens.append(output.token)
                 drafted.buckets.append(bucket)
-                if pick.token != guess:
+                if output.token != guess:
                     break
 
-    def _guess(self, sequence: Sequence, drafted: _Drafted, offer: Offer) -> list[int]:
-        """What prompt lookup expects after the tokens so far, for the draft itself to verify."""
+    def _guess(self, sequence: Sequence, drafted: _Drafted, budget: DraftBudget) -> list[int]:
+        """Return the tokens that prompt lookup expects next, for the draft model to verify."""
         done = len(drafted.proposal.tokens)
         looked_up = self._lookup.repetition_in(sequence).propose(_LOOKUP_FOR_DRAFT).tokens
         if looked_up[:done] != drafted.proposal.tokens:
             return []
-        return looked_up[done : offer.reserve(sequence, min(len(looked_up) + 1, MOST_DRAFTS)) - 1]
+        return looked_up[done : budget.reserve(sequence, min(len(looked_up) + 1, MOST_DRAFTS)) - 1]
 
 
-def _can_go_on(sequence: Sequence, drafted: _Drafted, offer: Offer) -> bool:
+def _can_go_on(sequence: Sequence, drafted: _Drafted, budget: DraftBudget) -> bool:
     tokens = drafted.proposal.tokens
     wanted = len(tokens) + 1
-    if not drafted.chance or (tokens and tokens[-1] in sequence.rules.end_tokens):
+    if not drafted.chance or (tokens and tokens[-1] in sequence.params.end_tokens):
         return False
-    return wanted <= MOST_DRAFTS and offer.reserve(sequence, wanted) == wanted
+    return wanted <= MOST_DRAFTS and budget.reserve(sequence, wanted) == wanted

@@ -55,7 +55,7 @@ class DraftSlots:
         return len(tokens) - slot.checked <= MOST_DRAFTS
 
     def chunk(self, sequence: Sequence, drafted: list[int], guesses: list[int]) -> Chunk:
-        """It samples after the drafted tokens, and after each of the guesses that follow them."""
+        """Return a chunk that samples after the drafted tokens, and after each guess."""
         slot = self._slots[sequence]
         text = [*sequence.tokens[slot.checked :], *drafted]
         self._keep_common(slot, text[:-1])
@@ -64,7 +64,7 @@ class DraftSlots:
 
     @staticmethod
     def _keep_common(slot: _Slot, text: list[int]) -> None:
-        """Forget what it read past `checked`, from where that differs from `text`."""
+        """Forget the tokens that the draft model has read and that differ from `text`."""
         pairs = zip(slot.tokens[slot.checked :], text, strict=False)
         common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         del slot.tokens[slot.checked + common :]
@@ -85,15 +85,15 @@ class DraftSlots:
         return BLOCK * sum(1 for _ in takewhile(lambda p: self._digests.get(p[0]) == p[1], pairs))
 
     def _open(self, sequence: Sequence, cached: int) -> _Slot:
-        rules = replace(sequence.rules, alternatives=0, keep_logits=False, keep_hidden=False)
+        params = replace(sequence.params, alternatives=0, keep_logits=False, keep_hidden=False)
         if not self._shares_cache:  # another checkpoint has no adapters, and may have fewer tokens
             size = self.runner.capacity.vocabulary
-            biases = {t: bias for t, bias in rules.sampling.biases().items() if t < size}
+            biases = {t: bias for t, bias in params.sampling.biases().items() if t < size}
             changes = {"logit_bias": biases, "suppress_tokens": [], "bad_words_ids": []}
-            ends = frozenset(token for token in rules.end_tokens if token < size)
-            sampling = rules.sampling.model_copy(update=changes)
-            rules = replace(rules, sampling=sampling, end_tokens=ends, adapter=0)
+            ends = frozenset(token for token in params.end_tokens if token < size)
+            sampling = params.sampling.model_copy(update=changes)
+            params = replace(params, sampling=sampling, end_tokens=ends, adapter=0)
         tokens = sequence.tokens[:cached]
-        self.runner.open(sequence.slot, rules, tokens, sequence.blocks)
+        self.runner.open(sequence.slot, params, tokens, sequence.blocks)
         slot = self._slots[sequence] = _Slot(sequence.blocks, tokens, cached)
         return slot

@@ -5,7 +5,7 @@ from collections.abc import Sequence as Tokens
 from weakref import WeakKeyDictionary
 
 from causeway.engine.ngrams import occurrence_before, spell
-from causeway.engine.proposers.base import Offer, Proposal
+from causeway.engine.proposers.base import DraftBudget, Proposal
 from causeway.engine.sequence import Sequence
 
 _KEY_LENGTHS = (4, 2)  # n-grams that are looked up, the surer first
@@ -22,15 +22,15 @@ class PromptLookup:
     def __init__(self) -> None:
         self._repetitions: WeakKeyDictionary[Sequence, Repetition] = WeakKeyDictionary()
 
-    def propose(self, offer: Offer) -> Iterator[tuple[Sequence, Proposal]]:
-        for sequence in offer.sequences if offer.costs else ():
+    def propose(self, budget: DraftBudget) -> Iterator[tuple[Sequence, Proposal]]:
+        for sequence in budget.sequences if budget.costs else ():
             if sequence.can_speculate:
                 yield sequence, self.repetition_in(sequence).propose(_LEAST_CHANCE)
 
     def repetition_in(self, sequence: Sequence) -> "Repetition":
         if sequence not in self._repetitions:
             self._repetitions[sequence] = Repetition(
-                sequence.tokens, sequence.prediction, sequence.rules.prompt_length
+                sequence.tokens, sequence.prediction, sequence.params.prompt_length
             )
         return self._repetitions[sequence]
 
@@ -43,7 +43,7 @@ class Repetition:
     """
 
     def __init__(self, text: list[int], prediction: Tokens[int] = (), start: int = 0) -> None:
-        """A `prediction` of the text from `start` on is indexed as if it stood there before it."""
+        """`prediction` is the expected text from `start` on. It is searched like the prompt."""
         self._tokens = text  # the sequence's own list, which grows
         self._inserted = len(prediction)
         self._text = spell([*text[:start], *prediction] if prediction else text)

@@ -45,7 +45,7 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def describe(config: Mapping[str, Any]) -> Program:
-    """The program that computes a model, if the native runner can do so exactly."""
+    """Return the program that computes a model. Raise UnsupportedError if none is exact."""
     config = text_config(config)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:

@@ -7,7 +7,7 @@ from causeway.models.settings import Settings
 
 
 def olmo2(settings: Settings) -> Program:
-    """Its norms come after each branch, and not before."""
+    """OLMo 2 puts its norms after each branch, and not before."""
     settings.assume(vocab_size=50_304, rms_norm_eps=1e-5)
     settings.assume(intermediate_size=11_008, max_position_embeddings=2048)
     decoder = Decoder.read(

@@ -51,7 +51,7 @@ class _Count(Shape):
     input_tokens: int
 
 
-def wording(error: CausewayError) -> tuple[int, Json]:
+def error_format(error: CausewayError) -> tuple[int, Json]:
     status = status_of(error, invalid=400, failed=500)
     kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
     return status, {"type": "error", "error": {"type": kind, "message": str(error)}}
@@ -129,7 +129,7 @@ def messages(context: Context, incoming: Incoming) -> Answer:
     call = ChatCall(chat_body(incoming.body), context.model)
     message = _Message(call)
     return (
-        Stream(call.request, message.events, wording, named=True)
+        Stream(call.request, message.events, error_format, named=True)
         if call.streams
         else message.whole()
     )
@@ -149,4 +149,4 @@ _ROUTES = [
     Route("/v1/messages", messages, Body, _Reply, Any, CHAT),
     Route("/v1/messages/count_tokens", count_tokens, Body, _Count, example=CHAT),
 ]
-PROTOCOL = Protocol("Anthropic", _ROUTES, wording, Error)
+PROTOCOL = Protocol("Anthropic", _ROUTES, error_format, Error)

@@ -80,4 +80,4 @@ _ROUTES = [
     Route("/v1/models", list_models, reply=_Models),
     Route("/v1/models/{model:path}", get_model, reply=_Model),
 ]
-PROTOCOL = Protocol("OpenAI", _ROUTES, calls.wording, calls.Error, prefix="/v1/")
+PROTOCOL = Protocol("OpenAI", _ROUTES, calls.error_format, calls.Error, prefix="/v1/")

@@ -26,7 +26,7 @@ from causeway.service.view import ModelView
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
-def wording(error: CausewayError) -> tuple[int, Json]:
+def error_format(error: CausewayError) -> tuple[int, Json]:
     status = status_of(error, invalid=400, failed=500)
     field = getattr(error, "field", None)
     code = (
@@ -117,7 +117,7 @@ class Call(ABC):
 
     def answer(self) -> Answer:
         if self.streams:
-            return Stream(self.request, self._chunks, wording, closing=DONE)
+            return Stream(self.request, self._chunks, error_format, closing=DONE)
         return whole(self.exchange())
 
     def exchange(self) -> Exchange[Json]:

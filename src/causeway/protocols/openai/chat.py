@@ -19,8 +19,8 @@ from causeway.service.results import Completion, Delta, Token
 from causeway.service.view import ModelView
 from causeway.text.prompts import Chat
 from causeway.text.template import CONTINUE
-from causeway.text.tools.offer import Tools
-from causeway.text.tools.splitter import Splitter
+from causeway.text.tools.choice import ToolChoice
+from causeway.text.tools.parser import ReplyParser
 
 
 class ChatFields(Fields):
@@ -99,7 +99,7 @@ class ChatCall(Call):
         fields = self.fields
         request = self.request
         template = model.prompter.template
-        self._tools = tools = Tools.read(
+        self._tools = tools = ToolChoice.read(
             fields.tools, fields.tool_choice, fields.parallel_tool_calls
         )
         (chat,) = request.prompts
@@ -109,7 +109,7 @@ class ChatCall(Call):
             prompted = {**last, "content": f"{last['content']}\n---\n{fields.tool_prompt}"}
             request = replace(request, prompts=(Chat((*earlier, prompted)),))
         variables = fields.variables() | (request.parameters.chat_template_kwargs or {})
-        if tools.callable or (tools.offered and template.abilities(True).tools):
+        if tools.callable or (tools.offered and template.features(True).tools):
             variables["tools"] = tools.offered
         self._form = template.reply_format
         grammar = tools.grammar(request.parameters.constraint())
@@ -120,7 +120,7 @@ class ChatCall(Call):
         request = replace(request, grammar=grammar, markers=markers)
         self.request = request.overriding(chat_template_kwargs=variables)
         self._history = ascii(chat.messages) if tools.callable else ""
-        self._splitters: dict[int, Splitter] = {}
+        self._parsers: dict[int, ReplyParser] = {}
 
     def _prompts(self, value: object) -> Prompts:
         messages = Chat.parse(value).messages  # templates know no "developer", the newer "system"
@@ -165,22 +165,22 @@ class ChatCall(Call):
 
     def _ending(self, index: int, completion: Completion | None) -> Json:
         called = (
-            completion and completion.finish_reason == "stop" and self._splitters[index].parts.calls
+            completion and completion.finish_reason == "stop" and self._parsers[index].parts.calls
         )
         return {"finish_reason": "tool_calls"} if called else {}
 
     def additions(self, index: int, text: str, ending: Completion | None, prompt: str) -> Json:
         """What a piece of text adds to a choice's message."""
-        if index not in self._splitters:
-            self._splitters[index] = Splitter(self._form, self._tools.callable, prompt)
-        splitter = self._splitters[index]
-        parts = splitter.parts
+        if index not in self._parsers:
+            self._parsers[index] = ReplyParser(self._form, self._tools.callable, prompt)
+        parser = self._parsers[index]
+        parts = parser.parts
         sent_reasoning = len(parts.reasoning)
         sent_content = len(parts.content)
         sent_arguments = [len(call.arguments) for call in parts.calls]
-        splitter.add(text)
+        parser.add(text)
         if ending:
-            splitter.finish()
+            parser.finish()
         calls: list[Json] = []
         for n, call in enumerate(parts.calls if self._tools.several else parts.calls[:1]):
             if n >= len(sent_arguments):

@@ -82,9 +82,9 @@ class _Response:
                 "sequence_number": next(self._numbers),
             }
 
-    def wording(self, error: CausewayError) -> tuple[int, Json]:
+    def error_format(self, error: CausewayError) -> tuple[int, Json]:
         """As an event, which also has the usual `error`, for the client to raise."""
-        status, body = calls.wording(error)
+        status, body = calls.error_format(error)
         return status, body["error"] | body | {
             "type": "error",
             "sequence_number": next(self._numbers),
@@ -195,5 +195,5 @@ def responses(context: Context, incoming: Incoming) -> Answer:
     call.request = replace(call.request, trim=trim).overriding(num_return_sequences=1)
     response = _Response(body, call)
     if call.streams:
-        return Stream(call.request, response.events, response.wording, named=True)
+        return Stream(call.request, response.events, response.error_format, named=True)
     return response.whole()

@@ -64,9 +64,9 @@ def load(plan: Plan) -> CpuRunner:
     capacity = Capacity(0, context, blocks, step_overhead_rows=overhead * options.speculate)
     pool = kernels.Pool(threads)
     caches = _caches(model, blocks, exact)
-    packer = Packer(kernels, pool, options, earlier=plan.loaded)
+    packer = Packer(kernels, pool, options, earlier=plan.reused)
     runner = _runner(model, packer, pool, caches, exact, capacity)
-    runner.resident = plan.resident(packer.packed)
+    runner.loaded_weights = plan.holding(packer.packed)
     runner.description = (
         f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
         f"{' and '.join(sorted(packer.formats))} weights" + ", float32 arithmetic" * exact

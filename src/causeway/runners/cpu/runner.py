@@ -13,10 +13,10 @@ from causeway.runners.base import (
     Chunk,
     Draft,
     FinishedStep,
-    Pick,
+    LoadedWeights,
     Query,
-    Resident,
-    Rules,
+    SequenceParams,
+    TokenOutput,
 )
 
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
@@ -30,43 +30,45 @@ class CpuRunner:
         self.capacity = capacity
         self.description = ""
         self.draft: Draft | None = None
-        self.resident: Resident | None = None
-        self._rules: dict[int, Rules] = {}
+        self.loaded_weights: LoadedWeights | None = None
+        self._params: dict[int, SequenceParams] = {}
         self._sequences: dict[int, object] = {}  # each slot's tokens, blocks and sampling, in C++
 
-    def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
-        self._rules[slot] = rules
-        self._sequences[slot] = self._kernels.Sequence(rules, tokens, blocks)
+    def open(
+        self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
+    ) -> None:
+        self._params[slot] = params
+        self._sequences[slot] = self._kernels.Sequence(params, tokens, blocks)
 
     def close(self, slot: int) -> None:
-        self._rules.pop(slot, None)
+        self._params.pop(slot, None)
         self._sequences.pop(slot, None)
 
     def launch(self, chunks: Sequence[Chunk]) -> FinishedStep:
         self._model.forward([self._sequences[chunk.slot] for chunk in chunks], chunks)
         rows = [(chunk.slot, *asked) for chunk in chunks for asked in chunk.asked()]
-        picks: list[Pick] = []
+        outputs: list[TokenOutput] = []
         for first in range(0, len(rows), _LOGIT_ROWS):
-            picks += self._answer(first, rows[first : first + _LOGIT_ROWS])
-        return FinishedStep(picks)
+            outputs += self._answer(first, rows[first : first + _LOGIT_ROWS])
+        return FinishedStep(outputs)
 
-    def _answer(self, first: int, rows: list[tuple[int, int, Query]]) -> Iterator[Pick]:
+    def _answer(self, first: int, rows: list[tuple[int, int, Query]]) -> Iterator[TokenOutput]:
         """`rows` has the slot, the length and the query of each output from `first` on."""
-        rules = self._rules
-        if not any(rules[slot].needs_logits for slot, _, _ in rows):
+        params = self._params
+        if not any(params[slot].needs_logits for slot, _, _ in rows):
             for hidden in map(self._hidden, range(first, first + len(rows))):
-                yield Pick(0 if np.isfinite(hidden).all() else NOT_FINITE, hidden=hidden)
+                yield TokenOutput(0 if np.isfinite(hidden).all() else NOT_FINITE, hidden=hidden)
             return
         size = self.capacity.vocabulary
         logits = self._model.logits(first, len(rows))
         queries = [
-            (self._sequences[slot], length, rules[slot].uniform(length), query)
+            (self._sequences[slot], length, params[slot].uniform(length), query)
             for slot, length, query in rows
         ]
-        for row, found in enumerate(self._kernels.pick(self._pool, logits, size, queries)):
-            asked = rules[rows[row][0]]
+        for row, found in enumerate(self._kernels.answer(self._pool, logits, size, queries)):
+            asked = params[rows[row][0]]
             kept = logits[row, :size].copy() if asked.keep_logits else None
-            yield Pick._make(
+            yield TokenOutput._make(
                 (*found, kept, self._hidden(first + row) if asked.keep_hidden else None)
             )
 

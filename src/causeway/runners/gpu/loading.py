@@ -9,10 +9,10 @@ import torch
 from causeway.base.errors import LoadError, UnsupportedError
 from causeway.base.sampling import Sampling
 from causeway.models.model import Model
-from causeway.runners.base import BLOCK, Capacity, Chunk, Draft, Query, Rules, blocks_for
+from causeway.runners.base import BLOCK, Capacity, Chunk, Draft, Query, SequenceParams, blocks_for
+from causeway.runners.gpu.backends import KernelBackend, Trial, best_backend
 from causeway.runners.gpu.forward import Network
-from causeway.runners.gpu.ladder import Rung, Trial, climb
-from causeway.runners.gpu.operations import TWINS, Operations, has_fast_dot, triton_operations
+from causeway.runners.gpu.operations import REFERENCE, Operations, has_fast_dot, triton_operations
 from causeway.runners.gpu.runner import GpuRunner
 from causeway.runners.gpu.tensors import Loader, Matrices
 from causeway.runners.plan import Plan, capacity_for
@@ -21,16 +21,20 @@ from causeway.runners.torch.devices import choose_dtype, free_memory, working_on
 STEP_TOKENS = 2048
 SEQUENCES = 256
 _STEP_OVERHEAD_ROWS = {None: 48, "int8": 12, "int4": 8}
-_EMBEDDING = Rules(1, 0, keep_hidden=True)
+_EMBEDDING = SequenceParams(1, 0, keep_hidden=True)
 _BITS = {None: None, "int8": 8, "int4": 4}
 _SPECULATING_SEQUENCES = 8  # with more, it pays better to overlap the host's work
 _MEASURED_SHARE = 0.92  # of the memory that the worst step leaves; the rest is for fragmentation
 
 
-def highest_rung(device: torch.device) -> Rung:
+def fastest_backend(device: torch.device) -> KernelBackend:
     if not importlib.util.find_spec("triton"):
-        return Rung.TORCH
-    return Rung.GRAPHS if device.type == "cuda" and has_fast_dot(device) else Rung.TRITON
+        return KernelBackend.TORCH
+    return (
+        KernelBackend.GRAPHS
+        if device.type == "cuda" and has_fast_dot(device)
+        else KernelBackend.TRITON
+    )
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class _Loaded:
     """A network, and the kernels that passed their self-check for it."""
 
     network: Network
-    rung: Rung
+    backend: KernelBackend
     matrices: Matrices
 
     @classmethod
@@ -46,25 +50,27 @@ class _Loaded:
         model = Model.open(plan.checkpoint, exact=dtype == torch.float32)
         device = torch.device(plan.device)
         bits = _BITS[plan.options.quantize]
-        highest = highest_rung(device)
+        highest = fastest_backend(device)
         if model.program.has_experts:  # the host reads which experts are chosen
-            highest = min(highest, Rung.TRITON)
-        rung = climb(Trial(model.program, plan.device, _name(dtype), bits, highest))
-        if rung is None:
+            highest = min(highest, KernelBackend.TRITON)
+        backend = best_backend(Trial(model.program, plan.device, _name(dtype), bits, highest))
+        if backend is None:
             raise UnsupportedError("the native runner fails its self-check on this GPU")
-        loader = Loader(model, device, dtype, bits, plan.loaded)
+        loader = Loader(model, device, dtype, bits, plan.reused)
         network = Network(model, loader)
-        return cls(network, rung, loader.matrices)
+        return cls(network, backend, loader.matrices)
 
     @property
     def operations(self) -> Operations:
-        if self.rung is Rung.TORCH:
-            return TWINS
+        if self.backend is KernelBackend.TORCH:
+            return REFERENCE
         return triton_operations(has_fast_dot(self.network.device))
 
     def runner(self, capacity: Capacity) -> GpuRunner:
         capacity = capacity_for(self.network.program, capacity)
-        return GpuRunner(self.network, self.operations, capacity, self.rung is Rung.GRAPHS)
+        return GpuRunner(
+            self.network, self.operations, capacity, self.backend is KernelBackend.GRAPHS
+        )
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -103,10 +109,10 @@ def _load(plan: Plan) -> GpuRunner:
     model.network.resize_cache(blocks + 1)
     capacity = replace(capacity, context=context, blocks=blocks)
     runner = model.runner(capacity)
-    runner.resident = plan.resident(model.matrices)
+    runner.loaded_weights = plan.holding(model.matrices)
     weights = f"{options.quantize} weights, " if options.quantize else ""
     runner.description = (
-        f"native runner, {plan.device}, {model.rung.title}, {weights}{_name(dtype)}"
+        f"native runner, {plan.device}, {model.backend.title}, {weights}{_name(dtype)}"
     )
 
     if draft and plan.draft:
@@ -133,15 +139,19 @@ def _spare_after_worst_step(model: _Loaded, capacity: Capacity, block_bytes: int
     # Only attention in PyTorch takes more memory at the end of a long text than at its start.
     end = (
         context
-        if model.operations.attention is TWINS.attention
+        if model.operations.attention is REFERENCE.attention
         else min(context, capacity.step_tokens)
     )
     count = min(end, capacity.step_tokens)
     costly = Sampling(top_k=0, top_p=0.9, typical_p=0.9, frequency_penalty=1)
     chunks = []
     for slot in range(min(capacity.sequences, capacity.step_tokens // count)):
-        rules = Rules(1, context, costly, alternatives=1) if network.program.head else _EMBEDDING
-        runner.open(slot, rules, [0] * (end - count), [0] * blocks_for(end))
+        params = (
+            SequenceParams(1, context, costly, alternatives=1)
+            if network.program.head
+            else _EMBEDDING
+        )
+        runner.open(slot, params, [0] * (end - count), [0] * blocks_for(end))
         blocks = (0,) * (blocks_for(end) - (end - count) // BLOCK)
         queries = (Query(),) * min(count, capacity.sequences)
         chunks.append(Chunk(slot, end - count, (0,) * count, blocks, queries))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from causeway.runners.gpu import twins
-from causeway.runners.torch import attention as twin_attention
+from causeway.runners.gpu import reference
+from causeway.runners.torch import attention as reference_attention
 from causeway.runners.torch.devices import is_ampere_or_later
 
 
@@ -22,12 +22,12 @@ class Operations:
     tile_tokens: Callable[[int], int | None] = lambda per_key: None
 
 
-TWINS = Operations(
-    twins.add_norm,
-    twins.rope_and_store,
-    twin_attention.attention,
-    twins.activate,
-    twins.quantized_linear,
+REFERENCE = Operations(
+    reference.add_norm,
+    reference.rope_and_store,
+    reference_attention.attention,
+    reference.activate,
+    reference.quantized_linear,
 )
 
 
@@ -42,7 +42,7 @@ def triton_operations(fast_dot: bool) -> Operations:
     operations = Operations(
         norm.add_norm,
         rope.rope_and_store,
-        twin_attention.attention,
+        reference_attention.attention,
         activation.activate,
         quantized.quantized_linear_without_dot,
     )

@@ -1,4 +1,4 @@
-"""The self-check's process. It tries each rung in turn, on a few layers with random weights."""
+"""The self-check's process. It tries each backend in turn, on a few layers with random weights."""
 
 import math
 import pickle
@@ -16,10 +16,10 @@ from causeway.checkpoint.tensors import Tensor
 from causeway.models.model import Model
 from causeway.models.program import Embed, Experts, Linear, Operation, Program, Value
 from causeway.models.weights import Weights
-from causeway.runners.base import BLOCK, Capacity, Chunk, Query, Rules, blocks_for
+from causeway.runners.base import BLOCK, Capacity, Chunk, Query, SequenceParams, blocks_for
+from causeway.runners.gpu.backends import PASSED, KernelBackend, Trial
 from causeway.runners.gpu.forward import Network
-from causeway.runners.gpu.ladder import PASSED, Rung, Trial
-from causeway.runners.gpu.operations import TWINS, has_fast_dot, triton_operations
+from causeway.runners.gpu.operations import REFERENCE, has_fast_dot, triton_operations
 from causeway.runners.gpu.runner import GpuRunner
 from causeway.runners.gpu.tensors import Loader
 
@@ -69,16 +69,20 @@ def abridged(program: Program) -> Program:
     )
 
 
-def _logits(network: Network, rung: Rung) -> Iterator[NDArray[np.float32]]:
-    run = TWINS if rung is Rung.TORCH else triton_operations(has_fast_dot(network.device))
+def _logits(network: Network, backend: KernelBackend) -> Iterator[NDArray[np.float32]]:
+    run = (
+        REFERENCE
+        if backend is KernelBackend.TORCH
+        else triton_operations(has_fast_dot(network.device))
+    )
     count = max(map(len, _STEPS))
     capacity = Capacity(
         _VOCABULARY, _SEQUENCE_BLOCKS * BLOCK, count * _SEQUENCE_BLOCKS, sequences=8
     )
     network.resize_cache(capacity.blocks + 1)
-    runner = GpuRunner(network, run, capacity, use_graphs=rung is Rung.GRAPHS)
+    runner = GpuRunner(network, run, capacity, use_graphs=backend is KernelBackend.GRAPHS)
     for slot in range(count):
-        runner.open(slot, Rules(capacity.context, 0, keep_logits=True), (), ())
+        runner.open(slot, SequenceParams(capacity.context, 0, keep_logits=True), (), ())
     lengths = [0] * count
     for step in _STEPS:
         chunks = []
@@ -89,24 +93,26 @@ def _logits(network: Network, rung: Rung) -> Iterator[NDArray[np.float32]]:
             # The sequences' blocks are interleaved, so that a wrong table shows.
             blocks = range(slot, count * blocks_for(lengths[slot]), count)[start // BLOCK :]
             chunks.append(Chunk(slot, start, tokens, tuple(blocks), (Query(0),) * min(added, 3)))
-        yield np.array([pick.logits for pick in runner.launch(chunks).collect()])
+        yield np.array([output.logits for output in runner.launch(chunks).collect()])
 
 
-def check(trial: Trial) -> Iterator[Rung]:
-    """Yields each rung that passes, and ends the process at the first that does not."""
+def check(trial: Trial) -> Iterator[KernelBackend]:
+    """Yield each backend that passes, and end the process at the first that does not."""
     model = Model(abridged(trial.program), _RandomWeights({}), {})
     dtype = getattr(torch, trial.dtype)
     network = Network(model, Loader(model, torch.device(trial.device), dtype, trial.bits))
-    expected = np.concatenate(list(_logits(network, Rung.TORCH)))
+    expected = np.concatenate(list(_logits(network, KernelBackend.TORCH)))
     if not np.isfinite(expected).all():
         sys.exit("their results are not finite")
-    yield Rung.TORCH
+    yield KernelBackend.TORCH
     tolerance = (1e-3 if dtype == torch.float32 else 0.05) * expected.std()
-    for rung in (rung for rung in Rung if Rung.TORCH < rung <= trial.highest):
-        errors = np.concatenate(list(_logits(network, rung))) - expected
+    for backend in (
+        backend for backend in KernelBackend if KernelBackend.TORCH < backend <= trial.highest
+    ):
+        errors = np.concatenate(list(_logits(network, backend))) - expected
         if not np.sqrt(np.square(errors).mean(1)).max() <= tolerance:
             sys.exit("their results differ from PyTorch's")
-        yield rung
+        yield backend
 
 
 if __name__ == "__main__":

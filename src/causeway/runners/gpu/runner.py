@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from causeway.runners.base import Capacity, Chunk, Draft, Resident, Rules
+from causeway.runners.base import Capacity, Chunk, Draft, LoadedWeights, SequenceParams
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.graphs import Graphs
 from causeway.runners.gpu.operations import Operations
@@ -26,7 +26,7 @@ class GpuRunner:
         self.capacity = capacity
         self.description = ""
         self.draft: Draft | None = None
-        self.resident: Resident | None = None
+        self.loaded_weights: LoadedWeights | None = None
         self.device = network.device
         self.dtype = network.dtype
         self._run = run
@@ -37,9 +37,11 @@ class GpuRunner:
             table[-1].fill_(capacity.blocks)
             self._graphs = Graphs(self._forward, table, capacity.sequences) if use_graphs else None
 
-    def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
+    def open(
+        self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
+    ) -> None:
         with working_on(self.device):
-            self._slots.open(slot, rules, tokens, blocks)
+            self._slots.open(slot, params, tokens, blocks)
 
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)

@@ -1,4 +1,4 @@
-"""Paged attention in plain PyTorch: the twin of the Triton kernel, and what runs without it."""
+"""Paged attention in plain PyTorch: the Triton kernel's reference, and its fallback."""
 
 import math
 

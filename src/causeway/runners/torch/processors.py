@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from causeway.runners.base import Chunk, Query, Rules
+from causeway.runners.base import Chunk, Query, SequenceParams
 from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Upload
 
@@ -16,14 +16,14 @@ class Row(NamedTuple):
     """One row of logits: a query about the token after the first `length` of a slot."""
 
     slot: int
-    rules: Rules
+    params: SequenceParams
     length: int
     query: Query
 
 
 def rows_of(slots: Slots, chunks: Sequence[Chunk]) -> list[Row]:
     return [
-        Row(chunk.slot, slots[chunk.slot].rules, length, query)
+        Row(chunk.slot, slots[chunk.slot].params, length, query)
         for chunk in chunks
         for length, query in chunk.asked()
     ]
@@ -34,11 +34,11 @@ class _Penalties:
 
     def __init__(self, slots: Slots, rows: dict[int, Row], upload: Upload) -> None:
         self._slots = slots
-        samplings = [row.rules.sampling for row in rows.values()]
+        samplings = [row.params.sampling for row in rows.values()]
         self._total = sum(row.length for row in rows.values())
         self._counts_replies = any(s.presence_penalty or s.frequency_penalty for s in samplings)
         self._places = upload.ints(
-            [(index, row.slot, row.length, row.rules.prompt_length) for index, row in rows.items()]
+            [(index, row.slot, row.length, row.params.prompt_length) for index, row in rows.items()]
         )
         self._factors = upload.floats(
             [(s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings]
@@ -65,7 +65,7 @@ class _Penalties:
 
 class Processors:
     def __init__(self, slots: Slots, rows: Sequence[Row], upload: Upload) -> None:
-        penalised = {n: row for n, row in enumerate(rows) if row.rules.sampling.has_penalties}
+        penalised = {n: row for n, row in enumerate(rows) if row.params.sampling.has_penalties}
         self._penalties = _Penalties(slots, penalised, upload) if penalised else None
 
         biased = {n: biases for n, row in enumerate(rows) if (biases := slots[row.slot].biases)}
@@ -105,6 +105,6 @@ class Processors:
 
 def _first_biases(row: Row) -> list[tuple[int, float]]:
     """Return the biases that come before the penalties."""
-    rules = row.rules
-    too_soon = row.length - rules.prompt_length < rules.sampling.min_new_tokens
-    return [*row.query.biases, *((token, -math.inf) for token in rules.end_tokens if too_soon)]
+    params = row.params
+    too_soon = row.length - params.prompt_length < params.sampling.min_new_tokens
+    return [*row.query.biases, *((token, -math.inf) for token in params.end_tokens if too_soon)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Pick
+from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, TokenOutput
 from causeway.runners.torch.devices import working_on
 from causeway.runners.torch.processors import Processors, Row
 from causeway.runners.torch.slots import Slots
@@ -23,7 +23,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 def _kind(row: Row) -> tuple[bool, bool]:
-    return row.rules.sampling.temperature == 0, row.rules.sampling.top_k == 0
+    return row.params.sampling.temperature == 0, row.params.sampling.top_k == 0
 
 
 class _Draws:
@@ -32,13 +32,13 @@ class _Draws:
     def __init__(self, slots: Slots, rows: dict[int, Row], upload: Upload) -> None:
         self.rows = upload.ints(list(rows))
         listed = list(rows.values())
-        options = self._options = [row.rules.sampling for row in listed]
+        options = self._options = [row.params.sampling for row in listed]
         self._greedy, self._whole = _kind(listed[0])
         self._processors = Processors(slots, listed, upload)
         self._top_k = upload.ints([[option.top_k] for option in options])
         self._filters = upload.floats(
             [
-                (o.temperature, o.top_p, o.min_p, o.typical_p, row.rules.uniform(row.length))
+                (o.temperature, o.top_p, o.min_p, o.typical_p, row.params.uniform(row.length))
                 for o, row in zip(options, listed, strict=True)
             ]
         )
@@ -90,18 +90,18 @@ class Answers:
     def __init__(self, slots: Slots, rows: Sequence[Row], upload: Upload) -> None:
         self._rows = rows
         # If not, the hidden states stand in for logits, and are only checked to be finite.
-        self.needs_logits = any(row.rules.needs_logits for row in rows)
+        self.needs_logits = any(row.params.needs_logits for row in rows)
         self._given = upload.ints([row.query.token or 0 for row in rows])
         kinds: dict[tuple[bool, bool], dict[int, Row]] = {}
         for index, row in enumerate(rows):
             if row.query.token is None and self.needs_logits:
                 kinds.setdefault(_kind(row), {})[index] = row
         self._draws = [_Draws(slots, members, upload) for members in kinds.values()]
-        scored = (r for r in rows if r.query.token is not None or r.rules.alternatives is not None)
+        scored = (r for r in rows if r.query.token is not None or r.params.alternatives is not None)
         scored = (row for row in scored if self.needs_logits)
-        self._alternatives = max((row.rules.alternatives or 0 for row in scored), default=None)
-        self._kept = upload.ints([n for n, row in enumerate(rows) if row.rules.keep_logits])
-        self._states = upload.ints([n for n, row in enumerate(rows) if row.rules.keep_hidden])
+        self._alternatives = max((row.params.alternatives or 0 for row in scored), default=None)
+        self._kept = upload.ints([n for n, row in enumerate(rows) if row.params.keep_logits])
+        self._states = upload.ints([n for n, row in enumerate(rows) if row.params.keep_hidden])
 
     @classmethod
     def in_tiles(cls, slots: Slots, rows: Sequence[Row], upload: Upload) -> list["Answers"]:
@@ -123,16 +123,16 @@ class Answers:
         best, others = logprobs.topk(min(self._alternatives, logits.shape[1]))
         return [tokens, chosen, (logprobs > chosen).sum(1, keepdim=True) + 1, others, best, *kept]
 
-    def read(self, arrays: Sequence[NDArray[Any]]) -> list[Pick]:
+    def read(self, arrays: Sequence[NDArray[Any]]) -> list[TokenOutput]:
         kept, states = map(iter, arrays[-2:])
-        picks = []
+        outputs = []
         columns = zip(self._rows, *(array.tolist() for array in arrays[:-2]), strict=True)
         for row, token, (logprob,), (rank,), others, best in columns:
-            alternatives = list(zip(others, best, strict=True))[: row.rules.alternatives or 0]
-            logits = next(kept) if row.rules.keep_logits else None
-            hidden = next(states) if row.rules.keep_hidden else None
-            picks.append(Pick(token, logprob, rank, alternatives, logits, hidden))
-        return picks
+            alternatives = list(zip(others, best, strict=True))[: row.params.alternatives or 0]
+            logits = next(kept) if row.params.keep_logits else None
+            hidden = next(states) if row.params.keep_hidden else None
+            outputs.append(TokenOutput(token, logprob, rank, alternatives, logits, hidden))
+        return outputs
 
 
 class DeviceStep:
@@ -151,10 +151,10 @@ class DeviceStep:
         self._download = Download([tensor for tensors in results for tensor in tensors])
         self._order = order
 
-    def collect(self) -> list[Pick]:
+    def collect(self) -> list[TokenOutput]:
         with working_on(self._device):
             arrays = self._download.wait()
-        picks = []
+        outputs = []
         for index, tile in enumerate(self._tiles):
-            picks += tile.read(arrays[index * _RESULTS : (index + 1) * _RESULTS])
-        return picks if self._order is None else [picks[row] for row in self._order]
+            outputs += tile.read(arrays[index * _RESULTS : (index + 1) * _RESULTS])
+        return outputs if self._order is None else [outputs[row] for row in self._order]

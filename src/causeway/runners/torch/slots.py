@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from causeway.runners.base import BLOCK, Rules, blocks_for
+from causeway.runners.base import BLOCK, SequenceParams, blocks_for
 from causeway.runners.torch.transfer import to_device
 
 
 @dataclass
 class Slot:
-    rules: Rules
+    params: SequenceParams
     biases: tuple[torch.Tensor, torch.Tensor] | None  # tokens, and what is added to their logits
     private_cache: tuple[Any, int] = (None, 0)  # an unpaged model's own cache, and its length
 
@@ -26,16 +26,18 @@ class Slots(dict[int, Slot]):
         # [slots, positions]: each sequence's tokens. It widens with the longest.
         self.history = torch.zeros(count, BLOCK, dtype=torch.int32, device=device)
 
-    def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
+    def open(
+        self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
+    ) -> None:
         biases = None
-        if given := rules.sampling.biases():
+        if given := params.sampling.biases():
             biases = (
                 self._send(list(given), torch.long),
                 self._send(list(given.values()), torch.float),
             )
-        self[slot] = Slot(rules, biases)
-        self.adapters[slot].fill_(rules.adapter)
-        self.is_long[slot].fill_(rules.is_long)
+        self[slot] = Slot(params, biases)
+        self.adapters[slot].fill_(params.adapter)
+        self.is_long[slot].fill_(params.is_long)
         if tokens:
             self.reserve(len(tokens))
             self.history[slot, : len(tokens)] = self._send(tokens, torch.int32)

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.config import SLIDING
 from causeway.runners.base import BLOCK
-from causeway.runners.gpu.operations import TWINS, Operations
+from causeway.runners.gpu.operations import REFERENCE, Operations
 from causeway.runners.torch.layout import Layout
 
 IMPLEMENTATION = "causeway"
@@ -21,7 +21,7 @@ _BOOKKEEPING = {"position_ids", "cache_position"}  # tensors that attention is h
 class PagedAttention:
     """A model's keys and values. Each layer's are allocated on first use, where that layer runs."""
 
-    def __init__(self, blocks: int, run: Operations = TWINS, per_key: int = 1) -> None:
+    def __init__(self, blocks: int, run: Operations = REFERENCE, per_key: int = 1) -> None:
         """`per_key` is how many query heads share a key head, which Triton's tiles depend on."""
         self.run = run
         self._per_key = per_key

@@ -10,7 +10,7 @@ import torch
 
 from causeway.base import machine
 from causeway.checkpoint.config import static_rope_length
-from causeway.runners.base import Capacity, Chunk, Draft, Rules
+from causeway.runners.base import Capacity, Chunk, Draft, SequenceParams
 from causeway.runners.plan import Plan
 from causeway.runners.torch.devices import free_memory, working_on
 from causeway.runners.torch.layout import StagedLayout
@@ -63,7 +63,7 @@ class TransformersRunner:
         plan.spare()  # refuses a model that cannot fit, before its weights are fetched
         threads = options.threads or machine.usable_cores()
         torch.set_num_threads(threads)
-        model = self.model = (plan.loaded and plan.loaded.take()) or load_model(
+        model = self.model = (plan.reused and plan.reused.take()) or load_model(
             checkpoint, options, device
         )
         if rows := checkpoint.edits.vocabulary:
@@ -75,7 +75,7 @@ class TransformersRunner:
 
             self._adapters = Adapters(model, checkpoint.adapters)
         is_intact = not (0 in checkpoint.adapters and checkpoint.adapters[0].changes_base)
-        self.resident = plan.resident(_Handover(model, self._adapters)) if is_intact else None
+        self.loaded_weights = plan.holding(_Handover(model, self._adapters)) if is_intact else None
         table = model.get_input_embeddings().weight
         self.device = torch.device(device) if table.is_meta else table.device
         self._forward = Forward(model)
@@ -125,9 +125,11 @@ class TransformersRunner:
         fitting = min(free_memory(device) // size for device, size in sizes.items())
         return replace(plan, needs=needs).cache(spare=fitting * needs.block_bytes)
 
-    def open(self, slot: int, rules: Rules, tokens: Sequence[int], blocks: Sequence[int]) -> None:
+    def open(
+        self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
+    ) -> None:
         with working_on(self.device):
-            self._slots.open(slot, rules, tokens, blocks)
+            self._slots.open(slot, params, tokens, blocks)
 
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
@@ -151,10 +153,10 @@ class TransformersRunner:
         )
 
     def _is_paged(self, chunk: Chunk) -> bool:
-        return not self._slots[chunk.slot].rules.is_long
+        return not self._slots[chunk.slot].params.is_long
 
     def _adapter_of(self, chunk: Chunk) -> int:
-        return self._slots[chunk.slot].rules.adapter
+        return self._slots[chunk.slot].params.adapter
 
     def _split(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         """The chunks that can share each call of the model."""

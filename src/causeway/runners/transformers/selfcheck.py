@@ -9,9 +9,9 @@ import torch
 from causeway.base.errors import UnsupportedError, first_line
 from causeway.checkpoint.config import FULL, SLIDING
 from causeway.models.families import describe
-from causeway.runners.base import BLOCK, Chunk, Query, Rules
-from causeway.runners.gpu.ladder import Rung, Trial, climb
-from causeway.runners.gpu.loading import highest_rung
+from causeway.runners.base import BLOCK, Chunk, Query, SequenceParams
+from causeway.runners.gpu.backends import KernelBackend, Trial, best_backend
+from causeway.runners.gpu.loading import fastest_backend
 from causeway.runners.gpu.operations import triton_operations
 from causeway.runners.torch.layout import Layout, StagedLayout
 from causeway.runners.torch.slots import Slots
@@ -74,7 +74,7 @@ class SelfCheck:
     ) -> str | None:
         slots = Slots(len(self._texts), BLOCK, self._device)
         for slot, text in enumerate(self._texts):
-            slots.open(slot, Rules(len(text), 0), (), ())
+            slots.open(slot, SequenceParams(len(text), 0), (), ())
         try:
             for row, (start, end) in enumerate([(0, -1), (-1, None)]):
                 chunks = [
@@ -118,11 +118,14 @@ def with_triton(model: Any, check: SelfCheck, plain: PagedAttention) -> PagedAtt
     small = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
     program = describe({"model_type": "llama", **sizes, **small})
     dtype = str(model.dtype).removeprefix("torch.")
-    if climb(Trial(program, str(device), dtype, None, Rung.TRITON)) is not Rung.TRITON:
+    if (
+        best_backend(Trial(program, str(device), dtype, None, KernelBackend.TRITON))
+        is not KernelBackend.TRITON
+    ):
         return None
     attention = PagedAttention(2, triton_operations(fast_dot=True), heads // key_heads)
     return None if check.try_paging(attention) else attention
 
 
 def can_run_triton(device: torch.device) -> bool:
-    return not torch.version.hip and highest_rung(device) is Rung.GRAPHS
+    return not torch.version.hip and fastest_backend(device) is KernelBackend.GRAPHS

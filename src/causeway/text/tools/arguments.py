@@ -42,7 +42,7 @@ def _dumps(value: object) -> str:
 
 
 def _literal(node: ast.expr) -> Any:
-    """A Python literal, which may have JSON's constants in it."""
+    """Evaluate a Python literal, which may have JSON's constants in it."""
     match node:
         case ast.Name(id=name) if name in _CONSTANTS:
             return _CONSTANTS[name]
@@ -165,7 +165,7 @@ def _string(reader: Reader, ends: list[str], call: ToolCall) -> Reading[bool]:
 
 
 def _types_of(schema: Any, key: str) -> set[str]:
-    """Those that a parameter may have; empty if its schema does not say."""
+    """Return the JSON types that a parameter may have, or none if its schema does not say."""
     try:
         described = schema["properties"][key]
         found: set[str] = set()

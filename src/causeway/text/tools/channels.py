@@ -16,7 +16,7 @@ _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 def read_channels(
     reader: Reader, calls: Calls, think: Sink, answer: Callable[[list[str]], Reading[None]]
 ) -> Reading[None]:
-    """Reads nothing unless the reply opens with a header. `answer` reads content up to marks."""
+    """Parse a reply that opens with a channel header. `answer` reads a channel's content."""
     for opening in _OPENINGS:
         if (yield from reader.take(opening)):
             break

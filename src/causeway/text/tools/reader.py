@@ -45,18 +45,18 @@ class Reader:
         self.ended = False
 
     def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
+        """Return the next character, or nothing at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
         return self.text[self.at : self.at + 1]
 
     def skip(self, characters: str = "") -> Reading[None]:
-        """Those, and white space."""
+        """Move past white space, and past any of these characters."""
         while (char := (yield from self.peek())) and (char in characters or char.isspace()):
             self.at += 1
 
     def take(self, pattern: Pattern) -> Reading[re.Match[str] | None]:
-        """Moves past a match, if one starts here."""
+        """Move past a match of the pattern, if one starts here."""
         while not (found := pattern.whole.match(self.text, self.at)):
             if self.ended or not pattern.begun.fullmatch(self.text, self.at):
                 return None
@@ -73,7 +73,7 @@ class Reader:
         return True
 
     def up_to(self, marks: Sequence[str], sink: Sink) -> Reading[bool]:
-        """Gives `sink` the text before the first of `marks`. False if the text ends first."""
+        """Give `sink` the text before the first of `marks`. Return False if the text ends first."""
         while True:
             rest = self.text[self.at :]
             safe = len(rest) if self.ended else partial_match(rest, marks)
@@ -87,7 +87,7 @@ class Reader:
             yield
 
     def enclosed(self, sink: Sink, quotes: str = '"', depth: int = 0) -> Reading[bool]:
-        """Gives `sink` the text to the bracket that closes the outermost. False if none does."""
+        """Give `sink` the text up to the outermost closing bracket. Return False if none comes."""
         quote = ""
         is_escaped = False
         while (yield from self.peek()):

@@ -25,13 +25,13 @@ UNIT = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|\w+|\s+|.", re.S)
 
 
 def shared_units(*texts: str) -> str:
-    """The opening that they all have."""
+    """Return the opening that all the samples share."""
     columns = zip(*map(UNIT.findall, texts), strict=False)
     return "".join(units[0] for units in takewhile(lambda units: len(set(units)) == 1, columns))
 
 
 def cut_out(calls: str, answer: str, prompt: str, content: str) -> str:
-    """What a model itself writes of a rendered turn with `calls`.
+    """Return the part of a rendered turn with `calls` that the model itself would write.
 
     `answer` is that turn with `content` in their place, and `prompt` is what leads up to it.
     """

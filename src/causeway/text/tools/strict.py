@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from causeway.text import reasoning
 from causeway.text.grammars import lark_regex
+from causeway.text.tools.parser import ReplyFormat
 from causeway.text.tools.reader import ANY, NAME
-from causeway.text.tools.splitter import ReplyFormat
 
 _TEXT = r"(.|\n)*"
 _CHANNEL_TRIGGER = rf"({_TEXT}(<\|channel\|>\w*|<\|start\|>assistant))?\s*to="

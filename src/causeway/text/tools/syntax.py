@@ -21,7 +21,7 @@ _TAGGED = rf"{_KEY}(.+?){_STRING}(.+?){_OTHER_KEY}(.+?){_NUMBER}(.*)"
 
 class Arguments(Protocol):
     def read(self, reader: Reader, calls: Calls, name: str) -> Reading[None]:
-        """Adds a call to `calls`, if one stands here."""
+        """Add a call to `calls`, if one starts here."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def with_json_arguments(syntax: Syntax) -> Syntax:
 
 
 def _arguments(text: str) -> tuple[Arguments, str] | None:
-    """How they are read, and a regular expression without groups for the sample's."""
+    """Return a reader for arguments in the sample's style, and a regex that matches them."""
     if re.search(_OBJECTS, text):
         return AsObjects(), _OBJECTS
     if re.search(_JSON, text):

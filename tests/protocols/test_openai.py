@@ -6,18 +6,8 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from causeway import ChatHandler
+from tests.support.clients import HI, SAID, client, strict
 from tests.support.server import events, serving
-
-HI = [{"role": "user", "content": "Hi"}]
-SAID = "Why?\nIt is 🦙 END"
-
-
-def client(server, **options):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, **options)
-
-
-def strict(server):
-    return client(server, _strict_response_validation=True)
 
 
 def test_chat(server):
@@ -114,7 +104,7 @@ def test_models(server):
 
 
 def test_adapters_are_models(tmp_path):
-    from tests.runners.test_adapters import oracle, train
+    from tests.support.adapters import oracle, train
 
     base = oracle.build(tmp_path / "base", "llama", **oracle.AWKWARD)
     train(base, tmp_path / "tuned", target_modules="all-linear")

@@ -8,7 +8,7 @@ from typing import Any
 from causeway.base.errors import RequestError, must_be
 from causeway.text.grammars import LARGEST, Grammar, json_lark
 from causeway.text.messages import function_of
-from causeway.text.tools.splitter import ReplyFormat
+from causeway.text.tools.parser import ReplyFormat
 from causeway.text.tools.strict import text_with_calls
 
 _ANY = {"type": "object"}
@@ -16,7 +16,7 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True)
-class Tools:
+class ToolChoice:
     offered: Sequence[Any]
     callable: dict[str, Any]  # each one's parameters, by its name
     required: bool
@@ -29,7 +29,7 @@ class Tools:
         return {one["name"] for one in functions if one.get("strict")} & self.callable.keys()
 
     @classmethod
-    def read(cls, tools: Sequence[Any], choice: Any, parallel: bool) -> "Tools":
+    def read(cls, tools: Sequence[Any], choice: Any, parallel: bool) -> "ToolChoice":
         tools = [_with_parameters(tool, f"tools[{n}]") for n, tool in enumerate(tools)]
         schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
         if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
@@ -46,7 +46,7 @@ class Tools:
         return cls(tools, {name: schemas[name]} if name else schemas, True, parallel and not name)
 
     def grammar(self, otherwise: Grammar | None) -> Grammar | None:
-        """Of calls. If none is required, a reply in the grammar `otherwise` may come instead."""
+        """Return the grammar of the calls. If none is required, `otherwise` may come instead."""
         if self.required and otherwise:
             raise RequestError(
                 "a required tool call leaves no reply for response_format: give one", "tool_choice"
@@ -63,7 +63,7 @@ class Tools:
         return Grammar(lark, _argument_grammars(schemas), "tools", form.marks(calls=True))
 
     def _calls(self) -> Grammar:
-        """A bare JSON list, which needs no special token."""
+        """Return a grammar for calls as a bare JSON list, which needs no special token."""
         heads = (f'{{"name": {json.dumps(name)}, "arguments": ' for name in self.callable)
         calls = " | ".join(f'{json.dumps(head)} @tool_{n} "}}"' for n, head in enumerate(heads))
         start = 'start: "[" call ' + ('(", " call)* ' if self.several else "") + '"]"'
@@ -84,7 +84,7 @@ def _argument_grammars(schemas: Iterable[Any]) -> tuple[tuple[str, str], ...]:
 
 
 def _with_parameters(tool: Any, field: str) -> Any:
-    """TGI's clients call a function's schema `arguments`."""
+    """Give a tool's schema its usual key. TGI's clients call it `arguments`."""
     function = dict(function_of(tool, field))
     if function.get("parameters") is None and function.get("arguments") is not None:
         function["parameters"] = function.pop("arguments")

@@ -5,7 +5,8 @@ import pytest
 
 from causeway import LLM
 from causeway.runners.cpu.kernels import instruction_sets
-from tests.support import DISTILGPT2, SMOLLM2, ids, oracle, tiny
+from testbed import tiny
+from tests.support import DISTILGPT2, SMOLLM2, ids, oracle
 from tests.support.cases import CASES, build_case
 from tests.support.gpu import use_gpu_runner
 
@@ -27,14 +28,15 @@ STORY = (
 def test_tiny_checkpoint_matches_on_every_instruction_set(case, tmp_path, monkeypatch):
     model = oracle.load(build_case(tmp_path, case))
     prompts = [oracle.random_tokens(length, seed=length) for length in (1, 37, 600)]
+    expected = oracle.logprobs(model, prompts[-1])
     for isa in instruction_sets():
         monkeypatch.setenv("CAUSEWAY_ISA", isa)
         oracle.assert_matches(LLM(tmp_path, dtype="float32"), model, prompts)
-        rounded = LLM(tmp_path).score(prompts[-1]).logprobs
-        assert np.abs(rounded - oracle.logprobs(model, prompts[-1])).mean() < 0.02
+        assert np.abs(LLM(tmp_path).score(prompts[-1]).logprobs - expected).mean() < 0.02
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, DISTILGPT2])
+@pytest.mark.slow
 def test_real_checkpoint_matches_on_every_instruction_set(name, monkeypatch):
     model = oracle.load(name)
     tokens = [token.id for token in LLM(name).score(STORY).tokens]

@@ -6,7 +6,7 @@ from typing import Any
 
 from causeway.text import reasoning
 from causeway.text.reasoning import Thinking
-from causeway.text.stops import Cutter
+from causeway.text.stops import StopChecker
 from causeway.text.tools import channels, samples
 from causeway.text.tools.arguments import Calls, ToolCall
 from causeway.text.tools.reader import Reader, Reading
@@ -34,7 +34,7 @@ class ReplyFormat:
         return [] if self.thinking == reasoning.CHANNELS else [with_json_arguments(next(known))]
 
     def marks(self, calls: bool) -> str:
-        """A text with every token that must stay in a reply to be parsed, though it is special."""
+        """Return a text with every special token that the parser needs to see in a reply."""
         marks = [mark for thinking in self.thoughts for mark in (thinking.start, thinking.end)]
         marks += [channels.MARKS] * (self.thinking == reasoning.CHANNELS)
         return "".join(marks + [syntax.sample for syntax in (self.syntaxes if calls else ())])
@@ -47,17 +47,17 @@ class Parts:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-class Splitter:
+class ReplyParser:
     """`parts` only ever grows. What looks like a call but names none of `tools` stays content."""
 
     def __init__(self, form: ReplyFormat, tools: Mapping[str, Any], prompt_end: str = "") -> None:
-        """`tools` has each one's schema. A thought may have been opened by the prompt's end."""
+        """`tools` has each tool's schema. `prompt_end` shows whether reasoning is already open."""
         self.parts = Parts()
         self._form = form
         self._syntaxes = form.syntaxes if tools else []
         self._calls = Calls(tools, self.parts.calls)
-        self._reasoning = Cutter((), "both")
-        self._content = Cutter((), "both" if tools else "none")
+        self._reasoning = StopChecker((), "both")
+        self._content = StopChecker((), "both" if tools else "none")
         self._reader = Reader()
         self._reading = self._read(prompt_end)
 
@@ -99,7 +99,7 @@ class Splitter:
         return None
 
     def _answer(self, ends: list[str]) -> Reading[None]:
-        """Content and calls, up to one of `ends`."""
+        """Parse content and tool calls, up to one of `ends`."""
         reader = self._reader
         yield from self._try([syntax for syntax in self._syntaxes if not syntax.opener], 0)
         openers = [syntax.opener for syntax in self._syntaxes if syntax.opener]
@@ -110,7 +110,7 @@ class Splitter:
             yield from self._try([one for one in self._syntaxes if one.opener[:1] == char], 1)
 
     def _try(self, syntaxes: Sequence[Syntax], least: int) -> Reading[None]:
-        """What none of them reads as calls is content: at `least` so many characters."""
+        """Try each syntax here. If none reads a call, at least `least` characters are content."""
         reader = self._reader
         start = reader.at
         furthest = start + least

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.support import tokenizers
+from testbed import tokenizers
 
 WIDTH, INNER, HEADS, KEY_HEADS = 64, 80, 4, 2
 
@@ -72,3 +72,19 @@ def scripted_model(folder, script, tokenizer=None, **config):
     return _write(
         folder, tokenizer, lambda shape: np.zeros(shape, "f"), 1, changes=follow_script, **config
     )
+
+
+def guesser(folder):
+    """Boxes 1, 2 or 3 at random, 1 most often, and stops."""
+    tokenizer = tokenizers.byte_level()
+    vocabulary = tokenizer["model"]["vocab"]
+    boxes = [vocabulary.setdefault(f"\\boxed{{{n}}}", len(vocabulary)) for n in (1, 2, 3)]
+
+    def guess(tensors):
+        table, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+        for name in tensors:
+            tensors[name] *= "norm" in name
+        table[:, 0], table[boxes] = 1, np.eye(WIDTH)[1]
+        head[boxes, 0], head[tokenizers.EOS, 1] = [4.1, 4.0, 4.0], 4
+
+    return random_model(folder, tokenizer, changes=guess)

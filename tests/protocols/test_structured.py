@@ -2,25 +2,17 @@
 
 import json
 import re
-from typing import Literal
 
 import openai
-import pydantic
 import pytest
 from huggingface_hub import InferenceClient
 
 from causeway import EndpointHandler
-from tests.server.test_openai import strict
-from tests.support import tiny, tokenizers
+from testbed import tiny, tokenizers
+from tests.support.clients import Weather, strict
 from tests.support.server import serving
 
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
-
-
-class Weather(pydantic.BaseModel, extra="forbid"):
-    # Closed, or so small a model would add keys until it ran out of tokens.
-    city: Literal["Paris", "Rome"]
-    unit: Literal["C", "F"]
 
 
 TOOLS = [
@@ -56,7 +48,8 @@ def test_parse(real):
 def test_inference_client_with_a_grammar(real):
     client = InferenceClient(real.url)
     assert re.fullmatch(
-        r"\d{3}", client.text_generation("Pick:", grammar={"type": "regex", "value": "[0-9]{3}"})
+        r"\d{3}",
+        client.text_generation("Pick:", grammar={"type": "regex", "value": "[0-9]{3}"}),
     )
     Weather.model_validate_json(
         client.text_generation(
@@ -70,11 +63,11 @@ def test_inference_client_with_a_grammar(real):
 )
 def test_a_round_trip_with_a_template_that_knows_no_tools(real, choice):
     asked = both_ways(
-        real, messages=ASK, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False
+        real, messages=ASK, tools=TOOLS[:1], tool_choice=choice, parallel_tool_calls=False
     )
     (call,) = asked.message.tool_calls
     assert (asked.finish_reason, asked.message.content) == ("tool_calls", None)
-    assert isinstance(call.function.parsed_arguments, Weather) or call.function.arguments == "{}"
+    assert isinstance(call.function.parsed_arguments, Weather)
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 19 degrees in Paris."}
     answer = strict(real).chat.completions.create(
         model="",

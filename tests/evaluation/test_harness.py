@@ -62,6 +62,7 @@ def assert_same_likelihoods(ours, theirs):
     assert [value for value, _ in ours] == pytest.approx([value for value, _ in theirs], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_in_process(answers):
     import causeway.evaluation  # noqa: F401
 

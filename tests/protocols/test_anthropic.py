@@ -3,8 +3,7 @@
 import anthropic
 import pytest
 
-from tests.server.test_openai import HI, SAID
-from tests.server.test_structured import Weather
+from tests.support.clients import HI, SAID, Weather
 
 TOOLS = [{"name": "weather", "input_schema": {"type": "object"}}]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.server.test_structured import Weather
+from tests.support.clients import Weather
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("frameworks")]
 ASK = "What is the weather in Rome?"

@@ -8,7 +8,8 @@ import pytest
 from causeway import LLM
 from causeway.compare.results import Answer, Trace
 from causeway.compare.verdicts import Judge, Kind
-from tests.support import command, oracle, tiny
+from testbed import tiny
+from tests.support import command, oracle
 
 HANDLER = """
 from transformers import AutoTokenizer
@@ -48,6 +49,7 @@ def test_a_handler_before_and_after_its_import_changes(tmp_path):
     assert ("<script>" in page, "&lt;script&gt;" in page) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_base_and_another_model(tiny_folder, tiny_llm, tmp_path):
     other = tiny.random_model(tmp_path / "other", seed=1)
     (tmp_path / "in.csv").write_text("prompt,answer\nHello,Good day\n")

@@ -3,8 +3,7 @@
 import openai
 import pytest
 
-from tests.server.test_openai import SAID, strict
-from tests.server.test_structured import Weather
+from tests.support.clients import SAID, Weather, strict
 
 TOOL = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}
 

@@ -18,12 +18,12 @@ from causeway.models.program import Program
 logger = logging.getLogger("causeway")
 
 PROBE = [sys.executable, "-m", "causeway.runners.gpu.probe"]
-PASSED = "passed: "  # opens a line of the probe's output, before a rung's name
+PASSED = "passed: "  # opens a line of the probe's output, before a backend's name
 _VARIABLE = "CAUSEWAY_GPU_KERNELS"
 _TIME_LIMIT = 600  # seconds
 
 
-class Rung(IntEnum):
+class KernelBackend(IntEnum):
     TORCH = 1
     TRITON = 2
     GRAPHS = 3
@@ -39,15 +39,15 @@ class Trial:
     device: str
     dtype: str
     bits: int | None
-    highest: Rung
+    highest: KernelBackend
 
 
-def climb(trial: Trial) -> Rung | None:
-    """The highest rung that agrees with the twins. None if not even the twins run."""
+def best_backend(trial: Trial) -> KernelBackend | None:
+    """Return the fastest backend that agrees with the reference kernels, if even those run."""
     if forced := os.environ.get(_VARIABLE):
-        if forced.upper() not in Rung.__members__:
+        if forced.upper() not in KernelBackend.__members__:
             raise LoadError(f"{_VARIABLE} must be graphs, triton or torch, got {forced!r}")
-        return min(Rung[forced.upper()], trial.highest)
+        return min(KernelBackend[forced.upper()], trial.highest)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
         probe = subprocess.run(
@@ -64,9 +64,10 @@ def climb(trial: Trial) -> Rung | None:
         output = expired.stdout or b""
         cause = f"no result in {_TIME_LIMIT} seconds"
     reached = max(
-        (rung for rung in Rung if f"{PASSED}{rung.name}".encode() in output), default=None
+        (backend for backend in KernelBackend if f"{PASSED}{backend.name}".encode() in output),
+        default=None,
     )
     if reached != trial.highest:
-        failed = Rung((reached or 0) + 1)
+        failed = KernelBackend((reached or 0) + 1)
         logger.warning("%s fail their self-check, and are not used: %s", failed.title, cause)
     return reached

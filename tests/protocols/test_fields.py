@@ -7,8 +7,8 @@ from huggingface_hub import InferenceClient
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from causeway import LLM, EndpointHandler
-from tests.server.test_openai import HI, SAID, strict
 from tests.support import ids, watch_steps
+from tests.support.clients import HI, SAID, strict
 from tests.support.server import serving
 from tests.support.templates import turns
 

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: made-up checkpoints, local servers, a GPU stand-in."""
