@@ -166,3 +166,26 @@ def test_a_failing_request_leaves_the_prefix_cache_to_the_others(overlaps):
     drain(engine)
     assert culprit.ending is Ending.ERROR
     assert [cached_of(engine, prompt) for prompt in (A + B, A + C)] == [2, 1]
+
+
+def test_a_token_budget_that_was_halved_grows_back():
+    engine = Engine(PagedRunner(step_tokens=100))
+    engine.scheduler.shrink(100)
+    for new_tokens in (500, 1):
+        add(engine, [new_tokens % 7] * 100, new_tokens)
+        drain(engine)
+    assert (engine.runner.steps[0], engine.runner.steps[-1]) == ([50], [100])
+
+
+def test_with_many_sequences_running_only_certain_tokens_are_drafted(untimed):
+    class Hopeful:
+        def propose(self, budget):
+            return [(sequence, Proposal([0], [0.9])) for sequence in budget.sequences]
+
+    for count, rows in ((2, [2, 2]), (3, [1, 1, 1])):
+        engine = Engine(PagedRunner(step_overhead_rows=1000, speculating_sequences=2))
+        engine.scheduler.proposers = [Hopeful()]
+        for _ in range(count):
+            add(engine, [1], 5)
+        engine.step()
+        assert engine.runner.steps == [rows]

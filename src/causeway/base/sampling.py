@@ -6,69 +6,41 @@ This is their one definition. A request's `Parameters` extend it, and runners re
 import hashlib
 import math
 import struct
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
-from causeway.base.validation import Integer, Number, Value, whole_number
+from causeway.base.validation import Integer, Number, Value, option
 
 _PLACE = struct.Struct("<3Q")
-
-
-def _share(description: str) -> Any:
-    return Field(default=1.0, gt=0, le=1, title="above 0 and at most 1", description=description)
-
-
-def _penalty(description: str) -> Any:
-    return Field(default=0.0, ge=-2, le=2, title="from -2 to 2", description=description)
 
 
 class Sampling(Value):
     """The defaults are transformers'. A checkpoint or a handler may have its own."""
 
-    temperature: Number = Field(
-        default=1.0, ge=0, le=1e6, title="from 0 to 1000000", description="0 is greedy."
+    temperature: Number = option(1.0, "0 is greedy.", ge=0, le=1e6)
+    top_k: Integer = option(50, "Keep this many of the likeliest tokens. 0 and -1 keep all.", ge=-1)
+    top_p: Number = option(
+        1.0, "Keep the likeliest tokens that hold this much probability.", gt=0, le=1
     )
-    top_k: Integer = whole_number(
-        -1, "Keep this many of the likeliest tokens. 0 and -1 keep all.", default=50
+    min_p: Number = option(0.0, "Least probability, against the best's.", ge=0, le=1)
+    typical_p: Number = option(1.0, "Keep the most typical tokens that hold this much.", gt=0, le=1)
+    repetition_penalty: Number = option(
+        1.0, "Above 1 discourages tokens of the prompt and the reply.", ge=1e-6, le=1e6
     )
-    top_p: Number = _share("Keep the likeliest tokens that hold this much probability.")
-    min_p: Number = Field(
-        default=0.0,
-        ge=0,
-        le=1,
-        title="from 0 to 1",
-        description="Least probability, against the best's.",
+    presence_penalty: Number = option(
+        0.0, "Taken from the logit of each token of the reply.", ge=-2, le=2
     )
-    typical_p: Number = _share("Keep the most typical tokens that hold this much.")
-    repetition_penalty: Number = Field(
-        default=1.0,
-        ge=1e-6,
-        le=1e6,
-        title="from 0.000001 to 1000000",
-        description="Above 1 discourages tokens of the prompt and the reply.",
+    frequency_penalty: Number = option(0.0, "The same, for each time that it occurs.", ge=-2, le=2)
+    min_new_tokens: Integer = option(0, "End tokens are forbidden until this many are made.", ge=0)
+    no_repeat_ngram_size: Integer = option(0, "No run of this many tokens occurs twice.", ge=0)
+    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = option(
+        {}, "Added to logits.", "a map from token ids to numbers from -100 to 100"
     )
-    presence_penalty: Number = _penalty("Taken from the logit of each token of the reply.")
-    frequency_penalty: Number = _penalty("The same, for each time that it occurs.")
-    min_new_tokens: Integer = whole_number(
-        0, "End tokens are forbidden until this many are made.", default=0
+    bad_words_ids: list[Annotated[list[Integer], Field(min_length=1)]] = option(
+        [], "Forbidden runs of tokens.", "a list of non-empty lists of token ids"
     )
-    no_repeat_ngram_size: Integer = whole_number(
-        0, "No run of this many tokens occurs twice.", default=0
-    )
-    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = Field(
-        default={},
-        title="a map from token ids to numbers from -100 to 100",
-        description="Added to logits.",
-    )
-    bad_words_ids: list[Annotated[list[Integer], Field(min_length=1)]] = Field(
-        default=[],
-        title="a list of non-empty lists of token ids",
-        description="Forbidden runs of tokens.",
-    )
-    suppress_tokens: list[Integer] = Field(
-        default=[], title="a list of token ids", description="Forbidden tokens."
-    )
+    suppress_tokens: list[Integer] = option([], "Forbidden tokens.", "a list of token ids")
 
     @property
     def has_penalties(self) -> bool:

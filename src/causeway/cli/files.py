@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import Field
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError, must_be
-from causeway.base.validation import Value
+from causeway.base.validation import Value, option
 from causeway.cli import terminal
 from causeway.cli.flags import Given, flags
 from causeway.jobs.driver import Driver, Workers
@@ -22,17 +21,11 @@ SOME_ROWS_FAILED = 3  # an exit status
 
 
 class InputFlags(Value):
-    input: Path | None = Field(
-        default=None, description="JSONL, a JSON array, CSV, TSV, Parquet, .xlsx or lines."
-    )
-    column: str | None = Field(
-        default=None, description="Which holds the text, if not a usual one."
-    )
-    format: str | None = Field(default=None, description=f"The input's: {', '.join(FORMATS)}.")
-    encoding: str | None = Field(
-        default=None, description="The input's, if not UTF-8 or UTF-16, such as cp1252."
-    )
-    sheet: str | None = Field(default=None, description="A workbook's, if several hold a table.")
+    input: Path | None = option(None, "JSONL, a JSON array, CSV, TSV, Parquet, .xlsx or lines.")
+    column: str | None = option(None, "Which holds the text, if not a usual one.")
+    format: str | None = option(None, f"The input's: {', '.join(FORMATS)}.")
+    encoding: str | None = option(None, "The input's, if not UTF-8 or UTF-16, such as cp1252.")
+    sheet: str | None = option(None, "A workbook's, if several hold a table.")
 
 
 def open_source(given: Given, column: str | None = None) -> Source:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize, Field
+from pydantic import ByteSize
 
 from causeway.base import jsonio
 from causeway.base.errors import CausewayError, LoadError
 from causeway.base.machine import format_bytes
 from causeway.base.options import read_options
-from causeway.base.validation import Value, validate
+from causeway.base.validation import Value, option, validate
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.cli import terminal
 from causeway.cli.flags import Given, Model, engine_flags, flags
@@ -22,11 +22,8 @@ from causeway.runners.plan import Plan
 
 
 class _Card(Value):
-    gpu_memory: ByteSize | None = Field(
-        default=None,
-        gt=0,
-        title="a size such as 16GB",
-        description="Judge by a GPU with this much memory, such as 16GB, in place of this machine.",
+    gpu_memory: ByteSize | None = option(
+        None, "Judge by a GPU with this much memory, such as 16GB, in place of this machine.", gt=0
     )
 
 

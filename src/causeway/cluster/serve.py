@@ -10,7 +10,7 @@ from ray import serve
 
 from causeway.base.errors import LoadError, unknown
 from causeway.base.options import Options, read_options, read_settings
-from causeway.base.validation import Integer, Value
+from causeway.base.validation import Integer, Value, option
 from causeway.cluster import shares
 from causeway.handlers.loading import handler_loader
 from causeway.server.app import create_app
@@ -25,11 +25,11 @@ _BY_SESSION = "ray.serve.experimental.consistent_hash_router.ConsistentHashRoute
 
 class Plan(Value):
     model: str = Field(title="a folder or a Hub id")
-    handler: str = Field(default="standard", title="a handler's name, or a handler.py")
-    min_replicas: Integer = Field(default=1, ge=0, title="a whole number, 0 or more")
-    max_replicas: Integer = Field(default=8, ge=1, title="a whole number, 1 or more")
-    target_requests: Integer = Field(default=16, ge=1, title="a whole number, 1 or more")
-    affinity: bool = Field(default=False, title="true or false")
+    handler: str = option("standard", allowed="a handler's name, or a handler.py")
+    min_replicas: Integer = option(1, ge=0)
+    max_replicas: Integer = option(8, ge=1)
+    target_requests: Integer = option(16, ge=1)
+    affinity: bool = False
 
 
 class Replica:

@@ -3,9 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from pydantic import Field
-
-from causeway.base.validation import Integer, Number, Value
+from causeway.base.validation import Integer, Number, Value, option
 from causeway.math.answers import Reading, closing_braces, read_solution
 from causeway.math.voting import Vote
 from causeway.service.decoding import choose_seed
@@ -22,35 +20,16 @@ _MOST_SAMPLES = 256
 
 
 class Method(Value):
-    samples: Integer = Field(
-        default=1,
-        ge=1,
-        le=_MOST_SAMPLES,
-        title=f"a whole number from 1 to {_MOST_SAMPLES}",
-        description="Most solutions to draw and vote among.",
+    samples: Integer = option(1, "Most solutions to draw and vote among.", ge=1, le=_MOST_SAMPLES)
+    samples_per_wave: Integer = option(
+        8, "Solutions drawn between looks at the vote. Default: 8.", ge=1
     )
-    samples_per_wave: Integer = Field(
-        default=8,
-        ge=1,
-        title="a whole number, 1 or more",
-        description="Solutions drawn between looks at the vote. Default: 8.",
+    break_ties: bool = option(
+        True, "Give a tied vote to the likeliest answer. Otherwise the earliest wins."
     )
-    break_ties: bool = Field(
-        default=True,
-        title="true or false",
-        description="Give a tied vote to the likeliest answer. Otherwise the earliest wins.",
-    )
-    force_answer: bool = Field(
-        default=False,
-        title="true or false",
-        description="Continue a solution that has no answer with an opened box.",
-    )
-    return_solutions: bool = Field(
-        default=False, title="true or false", description="Add every solution to the reply."
-    )
-    min_confidence: Number | None = Field(
-        default=None, ge=0, le=1, title="from 0 to 1", description="Abstain below this confidence."
-    )
+    force_answer: bool = option(False, "Continue a solution that has no answer with an opened box.")
+    return_solutions: bool = option(False, "Add every solution to the reply.")
+    min_confidence: Number | None = option(None, "Abstain below this confidence.", ge=0, le=1)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from causeway.base.errors import CausewayError
-from causeway.base.validation import Value, switch, validate
+from causeway.base.validation import Value, option, validate
 from causeway.handlers.text import StandardDialect
 from causeway.protocols import tgi
 from causeway.protocols.base import Answer, Context, Forward, Incoming, Json, Protocol, Route, whole
@@ -16,7 +16,7 @@ _TEXTS = ("stop", "stop_sequences", "stop_strings", "adapter_id")
 
 
 class _Delivery(Value):
-    stream: bool = switch("Send TGI's events.", default=False)
+    stream: bool = option(False, "Send TGI's events.")
 
 
 class _AllParameters(WrittenParameters, _Delivery):

@@ -3,12 +3,12 @@
 from typing import Any
 
 from causeway.base.errors import RequestError
-from causeway.base.validation import Integer, Value, whole_number
+from causeway.base.validation import Integer, Value, option
 from causeway.protocols.refusals import over_limit
 
 
 def limit(default: int, description: str) -> Any:
-    return whole_number(1, f"{description} Default: {default}.", default)
+    return option(default, f"{description} Default: {default}.", ge=1)
 
 
 class Limits(Value):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from causeway.base.validation import Value, switch, validate
+from causeway.base.validation import Value, option, validate
 from causeway.math.solving import Method
 from causeway.protocols import endpoints
 from causeway.protocols.base import (
@@ -20,7 +20,7 @@ from causeway.service.request import Request
 
 
 class _Delivery(Value):
-    progress: bool = switch("Send an event as each solution ends, and then the reply.", False)
+    progress: bool = option(False, "Send an event as each solution ends, and then the reply.")
 
 
 class _Body(WrittenParameters, Method, _Delivery):

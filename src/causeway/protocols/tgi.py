@@ -8,7 +8,7 @@ from typing import Any
 
 import causeway
 from causeway.base.errors import CausewayError, RequestError, must_be
-from causeway.base.validation import Integer, Value, switch, whole_number
+from causeway.base.validation import Integer, Value, option
 from causeway.handlers.details import details, finish_reason, token_json
 from causeway.handlers.payload import Payload
 from causeway.protocols.base import Answer, Context, Incoming, Json, Protocol, Route, Stream, Whole
@@ -28,10 +28,10 @@ _NO_TOKEN = Token(0, "", 0.0, special=True)  # every event has one, even that of
 
 
 class Extras(Value):
-    best_of: Integer = whole_number(
-        1, "Sample this many replies, and return the likeliest per token.", default=1
+    best_of: Integer = option(
+        1, "Sample this many replies, and return the likeliest per token.", ge=1
     )
-    stream: bool = switch(default=False)
+    stream: bool = False
 
 
 class _AllParameters(WrittenParameters, Extras):

@@ -11,8 +11,8 @@ from causeway.text.detokenizer import decode
 
 class _Body(Value):
     tokens: list[Integer] = Field(title="a list of token ids")
-    skip_special_tokens: bool = Field(default=False, title="true or false")
-    model: str | None = Field(default=None, title="a string")
+    skip_special_tokens: bool = False
+    model: str | None = None
 
 
 class _Reply(Shape):

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, ByteSize, Field
 
 from causeway.base.errors import LoadError
 from causeway.base.options import read_settings, variable_for
-from causeway.base.validation import Integer, Number
+from causeway.base.validation import Integer, Number, option
 from causeway.protocols.limits import Limits, limit
 
 # Where a platform mounts the model, and the port that it then calls.
@@ -32,47 +32,36 @@ def _unless_link(value: object) -> object:
 
 
 class Settings(Limits):
-    host: str = Field(
-        default="127.0.0.1", title="an address", description="Where to listen. Default: 127.0.0.1."
-    )
+    host: str = option("127.0.0.1", "Where to listen. Default: 127.0.0.1.", "an address")
     port: Annotated[
         Annotated[Integer, Field(ge=0, le=65_535)] | None, BeforeValidator(_unless_link)
-    ] = Field(
-        default=None,
-        title="from 0 to 65535",
-        description="0 takes a free one. Default: the platform's, else 8000.",
-    )
-    api_key: str | None = Field(
-        default=None,
+    ] = option(None, "0 takes a free one. Default: the platform's, else 8000.", "from 0 to 65535")
+    api_key: str | None = option(
+        None,
+        "Require this bearer token on every route but health.",
+        "a non-empty string",
         min_length=1,
         repr=False,
-        title="a non-empty string",
-        description="Require this bearer token on every route but health.",
     )
-    cors_origin: Annotated[list[str], BeforeValidator(_split)] = Field(
-        default=[],
-        title="a list of origins",
-        description="Let this origin's pages call. Repeatable.",
+    cors_origin: Annotated[list[str], BeforeValidator(_split)] = option(
+        [], "Let this origin's pages call. Repeatable.", "a list of origins"
     )
-    allowed_host: Annotated[list[str], BeforeValidator(_split)] = Field(
-        default=[],
-        title="a list of host names",
-        description="On loopback with no key, also answer to this name, as a proxy's. Repeatable.",
+    allowed_host: Annotated[list[str], BeforeValidator(_split)] = option(
+        [],
+        "On loopback with no key, also answer to this name, as a proxy's. Repeatable.",
+        "a list of host names",
     )
-    max_body_bytes: ByteSize = Field(
-        default=ByteSize(8 * 2**20),
-        gt=0,
-        title="a size such as 8MiB",
-        description="Largest request body. Default: 8MiB.",
+    max_body_bytes: ByteSize = option(
+        ByteSize(8 * 2**20), "Largest request body. Default: 8MiB.", gt=0
     )
     max_json_depth: Integer = limit(64, "Deepest nesting in a body.")
     handler_threads: Integer = limit(1, "Calls of your own handler.py that may overlap.")
     shutdown_seconds: Integer = limit(25, "After SIGTERM, how long open requests have to finish.")
-    stall_seconds: Number = Field(
-        default=300,
+    stall_seconds: Number = option(
+        300,
+        "Health fails while one step has taken longer. Default: 300.",
+        "a number of seconds above 0",
         gt=0,
-        title="a number of seconds above 0",
-        description="Health fails while one step has taken longer. Default: 300.",
     )
 
 

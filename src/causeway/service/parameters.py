@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from causeway.base.errors import RequestError, brief, unknown
 from causeway.base.sampling import FILTERS, Sampling
-from causeway.base.validation import Integer, Number, switch, validate, whole_number
+from causeway.base.validation import Integer, Number, option, validate
 from causeway.text.grammars import Grammar, read_grammar
 from causeway.text.messages import read_content
 
@@ -24,17 +24,12 @@ def _listed(value: object) -> object:
 
 
 def alternatives_count(description: str, default: int | None = None) -> Any:
-    title = f"a whole number from 0 to {MOST_ALTERNATIVES}"
-    return Field(default=default, ge=0, le=MOST_ALTERNATIVES, title=title, description=description)
+    return option(default, description, ge=0, le=MOST_ALTERNATIVES)
 
 
 def cache_salt_field() -> Any:
-    return Field(
-        default=None,
-        max_length=1024,
-        title="a string of at most 1024 characters",
-        description="Only requests with the same salt share cached prompts.",
-    )
+    description = "Only requests with the same salt share cached prompts."
+    return option(None, description, "a string of at most 1024 characters", max_length=1024)
 
 
 def _pairs(value: object) -> object:
@@ -45,85 +40,75 @@ def _pairs(value: object) -> object:
 class Parameters(Sampling):
     """`given()` tells which were set. The rest come from a handler's or a checkpoint's defaults."""
 
-    max_new_tokens: Integer | None = whole_number(0, "Most tokens to generate.")
-    max_length: Integer | None = whole_number(
-        1, "Most tokens in the prompt and the reply together."
+    max_new_tokens: Integer | None = option(None, "Most tokens to generate.", ge=0)
+    max_length: Integer | None = option(
+        None, "Most tokens in the prompt and the reply together.", ge=1
     )
-    min_length: Integer | None = whole_number(
-        0, "End tokens are forbidden until the prompt and the reply are this long."
+    min_length: Integer | None = option(
+        None, "End tokens are forbidden until the prompt and the reply are this long.", ge=0
     )
-    max_time: Number | None = Field(
-        default=None, gt=0, title="a number of seconds above 0", description="Most seconds to take."
+    max_time: Number | None = option(
+        None, "Most seconds to take.", "a number of seconds above 0", gt=0
     )
-    do_sample: bool | None = switch("False is greedy.")
-    eos_token_id: Annotated[list[Integer], BeforeValidator(_listed)] | None = Field(
-        default=None,
-        title="a token id or a list of them",
-        description="End tokens, in place of the model's.",
+    do_sample: bool | None = option(None, "False is greedy.")
+    eos_token_id: Annotated[list[Integer], BeforeValidator(_listed)] | None = option(
+        None, "End tokens, in place of the model's.", "a token id or a list of them"
     )
-    stop_token_ids: list[Integer] | None = Field(
-        default=None, title="a list of token ids", description="End tokens, beside the model's."
+    stop_token_ids: list[Integer] | None = option(
+        None, "End tokens, beside the model's.", "a list of token ids"
     )
-    begin_suppress_tokens: list[Integer] = Field(
-        default=[], title="a list of token ids", description="Tokens that may not open the reply."
+    begin_suppress_tokens: list[Integer] = option(
+        [], "Tokens that may not open the reply.", "a list of token ids"
     )
     sequence_bias: Annotated[
         list[tuple[Annotated[list[Integer], Field(min_length=1)], _Bias]], BeforeValidator(_pairs)
-    ] = Field(
-        default=[],
-        title="a list of pairs, each a non-empty list of token ids and a number",
-        description="Added to the last token of each run, where the others have just occurred.",
+    ] = option(
+        [],
+        "Added to the last token of each run, where the others have just occurred.",
+        "a list of pairs, each a non-empty list of token ids and a number",
     )
-    forced_bos_token_id: Integer | None = whole_number(0, "Follows a prompt of one token.")
-    forced_eos_token_id: Annotated[list[Integer], BeforeValidator(_listed)] | None = Field(
-        default=None,
-        title="a token id or a list of them",
-        description="The last token of a reply that reaches its limit.",
+    forced_bos_token_id: Integer | None = option(None, "Follows a prompt of one token.", ge=0)
+    forced_eos_token_id: Annotated[list[Integer], BeforeValidator(_listed)] | None = option(
+        None, "The last token of a reply that reaches its limit.", "a token id or a list of them"
     )
-    thinking_token_budget: Integer | None = whole_number(
-        0, "A reasoning model's thought is closed after this many tokens."
+    thinking_token_budget: Integer | None = option(
+        None, "A reasoning model's thought is closed after this many tokens.", ge=0
     )
-    ignore_eos: bool | None = switch("The model's end tokens do not end the reply.")
-    include_stop_str_in_output: bool | None = switch(
-        "The reply keeps the stop string that ends it."
+    ignore_eos: bool | None = option(None, "The model's end tokens do not end the reply.")
+    include_stop_str_in_output: bool | None = option(
+        None, "The reply keeps the stop string that ends it."
     )
-    skip_special_tokens: bool | None = switch("False leaves special tokens in the text.")
-    prediction: Any = Field(
-        default=None, description="A text that the reply is likely to repeat, to guess tokens from."
+    skip_special_tokens: bool | None = option(None, "False leaves special tokens in the text.")
+    prediction: Any = option(
+        None, "A text that the reply is likely to repeat, to guess tokens from."
     )
     stop_sequences: (
         Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] | None
-    ) = Field(
-        default=None,
-        title="a non-empty string or a list of them",
-        description="The reply ends before the first of these.",
+    ) = option(
+        None, "The reply ends before the first of these.", "a non-empty string or a list of them"
     )
-    num_return_sequences: Integer | None = whole_number(1, "Replies to each prompt.")
-    seed: Integer | None = Field(
-        default=None,
+    num_return_sequences: Integer | None = option(None, "Replies to each prompt.", ge=1)
+    seed: Integer | None = option(
+        None,
+        "Makes sampling repeatable. -1 takes a fresh one.",
+        "a whole number of at most 64 bits",
         ge=-(2**63),
         lt=2**64,
-        title="a whole number of at most 64 bits",
-        description="Makes sampling repeatable. -1 takes a fresh one.",
     )
-    truncate: Integer | None = whole_number(1, "Keep only this many of the prompt's last tokens.")
-    return_full_text: bool | None = switch("Put the prompt before the reply.")
-    details: bool | None = switch("Report each new token's log-probability.")
-    decoder_input_details: bool | None = switch("Report those of the prompt's tokens too.")
+    truncate: Integer | None = option(
+        None, "Keep only this many of the prompt's last tokens.", ge=1
+    )
+    return_full_text: bool | None = option(None, "Put the prompt before the reply.")
+    details: bool | None = option(None, "Report each new token's log-probability.")
+    decoder_input_details: bool | None = option(None, "Report those of the prompt's tokens too.")
     top_n_tokens: Integer | None = alternatives_count(
         "Report this many of the likeliest tokens at each position."
     )
-    response_format: Any = Field(
-        default=None, description="A constraint on the reply, in OpenAI's form or TGI's."
-    )
-    grammar: Any = Field(default=None, description="The same.")
-    adapter_id: str | None = Field(
-        default=None, title="an adapter's name", description="Which LoRA adapter answers."
-    )
+    response_format: Any = option(None, "A constraint on the reply, in OpenAI's form or TGI's.")
+    grammar: Any = option(None, "The same.")
+    adapter_id: str | None = option(None, "Which LoRA adapter answers.", "an adapter's name")
     cache_salt: str | None = cache_salt_field()
-    chat_template_kwargs: dict[str, Any] | None = Field(
-        default=None, title="an object", description="Variables for the chat template."
-    )
+    chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template.")
 
     @property
     def wants_details(self) -> bool:

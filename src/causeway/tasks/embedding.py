@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from pydantic import Field
 
 from causeway.base.errors import RequestError, must_be
-from causeway.base.validation import Integer, Value, switch, whole_number
+from causeway.base.validation import Integer, Value, option
 from causeway.checkpoint.pooling import Floats, normalized
 from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters, cache_salt_field
@@ -26,16 +25,14 @@ _POOLS: dict[str, Callable[[Floats, int], Floats]] = {
 
 
 class Embedding(Value):
-    dimensions: Integer | None = whole_number(1, "Keep this many of the first dimensions.")
-    normalize: bool | None = switch("Scale to length 1. Default: as the checkpoint's files say.")
-    truncate: Integer | None = whole_number(1, "Cut a longer text to this many tokens.")
-    prompt_name: str | None = Field(
-        default=None,
-        title="a string",
-        description="One of the checkpoint's prompts, such as query.",
+    dimensions: Integer | None = option(None, "Keep this many of the first dimensions.", ge=1)
+    normalize: bool | None = option(
+        None, "Scale to length 1. Default: as the checkpoint's files say."
     )
-    prompt: str | None = Field(default=None, title="a string", description="A prompt of your own.")
-    adapter_id: str | None = Field(default=None, title="an adapter's name")
+    truncate: Integer | None = option(None, "Cut a longer text to this many tokens.", ge=1)
+    prompt_name: str | None = option(None, "One of the checkpoint's prompts, such as query.")
+    prompt: str | None = option(None, "A prompt of your own.")
+    adapter_id: str | None = option(None, allowed="an adapter's name")
     cache_salt: str | None = cache_salt_field()
 
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
 from causeway.base.errors import RequestError, must_be
-from causeway.base.validation import Integer, Value, whole_number
+from causeway.base.validation import Integer, Value, option
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
 from causeway.service.parameters import Parameters, alternatives_count, cache_salt_field
@@ -49,16 +48,14 @@ class Score:
 
 
 class Scoring(Value):
-    context: Any = Field(default=None, description="What precedes the texts: one, or one for each.")
-    stride: Integer | None = whole_number(
-        1, "Tokens scored in each later window of a long text. Default: half the context."
+    context: Any = option(None, "What precedes the texts: one, or one for each.")
+    stride: Integer | None = option(
+        None, "Tokens scored in each later window of a long text. Default: half the context.", ge=1
     )
     top_n_tokens: Integer = alternatives_count(
         "Report this many of the likeliest tokens at each position.", default=0
     )
-    adapter_id: str | None = Field(
-        default=None, title="an adapter's name", description="Which LoRA adapter scores."
-    )
+    adapter_id: str | None = option(None, "Which LoRA adapter scores.", "an adapter's name")
     cache_salt: str | None = cache_salt_field()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from causeway.base.errors import RequestError, must_be
-from causeway.base.validation import Integer, Number, Value, validate, whole_number
+from causeway.base.validation import Integer, Number, Value, option, validate
 from causeway.protocols.base import Json
 from causeway.protocols.shapes import objects_of
 from causeway.text.messages import read_content
@@ -20,22 +20,22 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class Body(Value):
-    model: str | None = Field(default=None, title="a string")
+    model: str | None = None
     messages: list[Any] = Field(min_length=1, title="a non-empty list of messages")
-    max_tokens: Integer | None = whole_number(0)
-    system: Any = Field(default="", description="A text, or a list of text blocks.")
-    stream: bool = Field(default=False, title="true or false")
-    stop_sequences: list[str] = Field(default=[], title="a list of strings")
-    temperature: Number | None = Field(default=None, title="a number")
-    top_p: Number | None = Field(default=None, title="a number")
-    top_k: Integer | None = Field(default=None, title="a whole number")
-    seed: Integer | None = Field(default=None, title="a whole number")
-    cache_salt: str | None = Field(default=None, title="a string")
-    tools: list[dict[str, Any]] = Field(default=[], title="a list of tools")
-    tool_choice: dict[str, Any] = Field(default={}, title="an object")
-    thinking: dict[str, Any] = Field(default={}, title="an object")
-    output_config: dict[str, Any] = Field(default={}, title="an object")
-    output_format: dict[str, Any] | None = Field(default=None, title="an object")
+    max_tokens: Integer | None = option(None, ge=0)
+    system: Any = option("", "A text, or a list of text blocks.")
+    stream: bool = False
+    stop_sequences: list[str] = option([], allowed="a list of strings")
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = None
+    seed: Integer | None = None
+    cache_salt: str | None = None
+    tools: list[dict[str, Any]] = option([], allowed="a list of tools")
+    tool_choice: dict[str, Any] = option({})
+    thinking: dict[str, Any] = option({})
+    output_config: dict[str, Any] = option({})
+    output_format: dict[str, Any] | None = None
 
 
 def chat_body(given: Json) -> Json:

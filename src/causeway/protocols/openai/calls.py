@@ -6,11 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from pydantic import Field
-
 import causeway
 from causeway.base.errors import CausewayError, PromptTooLongError
-from causeway.base.validation import Value, validate
+from causeway.base.validation import Value, option, validate
 from causeway.protocols.base import DONE, Answer, Json, Stream, whole
 from causeway.protocols.openai.bodies import adapter_named, as_parameters, without_inert
 from causeway.protocols.refusals import status_of
@@ -73,12 +71,10 @@ class Choice(Shape):
 
 
 class Fields(Value):
-    model: str | None = Field(
-        default=None, title="a string", description="The model, or an adapter."
-    )
-    stream: bool = Field(default=False, title="true or false")
-    stream_options: dict[str, bool | None] = Field(
-        default={}, title="an object of switches", description="include_usage adds a last chunk."
+    model: str | None = option(None, "The model, or an adapter.")
+    stream: bool = False
+    stream_options: dict[str, bool | None] = option(
+        {}, "include_usage adds a last chunk.", "an object of switches"
     )
 
 

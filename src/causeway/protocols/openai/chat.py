@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from pydantic import Field
-
 from causeway.base.errors import RequestError
-from causeway.base.validation import Integer, switch
+from causeway.base.validation import Integer, option
 from causeway.protocols.base import Json
 from causeway.protocols.openai.calls import Call, Choice, Envelope, Fields
 from causeway.protocols.shapes import Message, Shape, WrittenParameters
@@ -24,32 +22,20 @@ from causeway.text.tools.parser import ReplyParser
 
 
 class ChatFields(Fields):
-    logprobs: bool = Field(default=False, title="true or false")
+    logprobs: bool = False
     top_logprobs: Integer | None = alternatives_count("Report this many of the likeliest tokens.")
-    tools: list[Any] = Field(
-        default=[], title="a list", description="Functions that the model may call."
+    tools: list[Any] = option([], "Functions that the model may call.")
+    tool_choice: Any = option("auto", "none, auto, required, or a named function.")
+    parallel_tool_calls: bool = True
+    tool_prompt: str | None = option(None, "With tools, it follows the last message's text.")
+    reasoning_effort: str | None = option(None, "For the template.")
+    verbosity: str | None = option(None, "For the template.")
+    documents: list[Any] | None = option(None, "For the template.")
+    add_generation_prompt: bool | None = option(
+        None, "False ends the prompt with the last message."
     )
-    tool_choice: Any = Field(
-        default="auto", description="none, auto, required, or a named function."
-    )
-    parallel_tool_calls: bool = Field(default=True, title="true or false")
-    tool_prompt: str | None = Field(
-        default=None,
-        title="a string",
-        description="With tools, it follows the last message's text.",
-    )
-    reasoning_effort: str | None = Field(
-        default=None, title="a string", description="For the template."
-    )
-    verbosity: str | None = Field(default=None, title="a string", description="For the template.")
-    documents: list[Any] | None = Field(
-        default=None, title="a list", description="For the template."
-    )
-    add_generation_prompt: bool | None = switch("False ends the prompt with the last message.")
-    continue_final_message: bool | None = switch("The reply carries on the last message.")
-    functions: list[Any] | None = Field(
-        default=None, title="a list", description="The older tools."
-    )
+    continue_final_message: bool | None = option(None, "The reply carries on the last message.")
+    functions: list[Any] | None = option(None, "The older tools.")
 
     def variables(self) -> Json:
         """What it sets for the chat template."""

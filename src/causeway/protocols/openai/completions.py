@@ -5,9 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from pydantic import Field
-
-from causeway.base.validation import Integer
+from causeway.base.validation import Integer, option
 from causeway.protocols import shapes
 from causeway.protocols.base import Json
 from causeway.protocols.openai.calls import Call, Choice, Envelope, Fields
@@ -22,7 +20,7 @@ class CompletionFields(Fields):
     logprobs: Integer | None = alternatives_count(
         "Report scores, and this many of the likeliest tokens."
     )
-    echo: bool = Field(default=False, title="true or false", description="Include the prompt.")
+    echo: bool = option(False, "Include the prompt.")
 
 
 class Body(shapes.WrittenParameters, CompletionFields):

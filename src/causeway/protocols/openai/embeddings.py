@@ -3,8 +3,6 @@
 import base64
 from typing import Literal
 
-from pydantic import Field
-
 from causeway.base.validation import validate
 from causeway.protocols.base import Context, Incoming, Json, Whole, whole
 from causeway.protocols.limits import Limits
@@ -17,8 +15,8 @@ from causeway.tasks.embedding import Embedding, embed
 
 
 class _Fields(Embedding):
-    model: str | None = Field(default=None, title="a string")
-    encoding_format: Literal["float", "base64"] = Field(default="float", title="float or base64")
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
 
 
 class Body(_Fields):

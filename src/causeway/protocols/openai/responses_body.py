@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from causeway.base.errors import RequestError, brief
-from causeway.base.validation import Integer, Number, Value, validate, whole_number
+from causeway.base.validation import Integer, Number, Value, option, validate
 from causeway.protocols.base import Json
 from causeway.protocols.openai.bodies import without_inert
 from causeway.protocols.shapes import objects_of
@@ -19,21 +19,21 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class Body(Value):
-    model: str | None = Field(default=None, title="a string")
+    model: str | None = None
     input: str | list[Any] = Field(title="a text or a list of items")
-    instructions: str | None = Field(default=None, title="a string")
-    max_output_tokens: Integer | None = whole_number(1)
-    temperature: Number | None = Field(default=None, title="a number")
-    top_p: Number | None = Field(default=None, title="a number")
-    top_logprobs: Integer | None = whole_number(0)
-    include: list[str] = Field(default=[], title="a list of strings")
-    stream: bool = Field(default=False, title="true or false")
-    tools: list[dict[str, Any]] = Field(default=[], title="a list of tools")
+    instructions: str | None = None
+    max_output_tokens: Integer | None = option(None, ge=1)
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_logprobs: Integer | None = option(None, ge=0)
+    include: list[str] = option([], allowed="a list of strings")
+    stream: bool = False
+    tools: list[dict[str, Any]] = option([], allowed="a list of tools")
     tool_choice: Any = "auto"
-    parallel_tool_calls: bool = Field(default=True, title="true or false")
-    text: dict[str, Any] = Field(default={}, title="an object")
-    reasoning: dict[str, Any] = Field(default={}, title="an object")
-    truncation: Literal["auto", "disabled"] = Field(default="disabled", title="auto or disabled")
+    parallel_tool_calls: bool = True
+    text: dict[str, Any] = option({})
+    reasoning: dict[str, Any] = option({})
+    truncation: Literal["auto", "disabled"] = "disabled"
 
 
 def read_body(given: Json) -> tuple[Body, Json]:
