@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--new-tokens", type=int, help="in place of a decode's 128")
     parser.add_argument("--openvino", type=Path, help="a Python with OpenVINO GenAI and optimum")
-    parser.add_argument("--baseline", type=Path, help="the folder that holds another Causeway")
+    parser.add_argument("--baseline", type=Path, help="a Python with another version of Causeway")
     parser.add_argument("--no-transformers", action="store_true")
     parser.add_argument("--apart", action="store_true", help="one engine in memory at a time")
     parser.add_argument("--json", type=Path, default=CACHE / "compare.json")

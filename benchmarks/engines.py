@@ -83,9 +83,8 @@ def causeway(model: Path, threads: int, **options: object) -> list[Setting]:
     return [Setting("Causeway", json.dumps(options), start)]
 
 
-def baseline(packages: Path, model: Path, threads: int, **options: object) -> list[Setting]:
-    """Another version of Causeway, as `pip install --target` lays it out."""
-    python = ("env", f"PYTHONPATH={packages}", sys.executable)
+def baseline(python: Path, model: Path, threads: int, **options: object) -> list[Setting]:
+    """Another version of Causeway. PYTHONPATH would not do: an editable install overrules it."""
     return [Setting("baseline", "", partial(worker, python, "causeway", model, threads, options))]
 
 
