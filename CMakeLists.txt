@@ -40,7 +40,7 @@ endif()
 
 # What an instruction set adds changes few of the sources. The rest are its predecessor's.
 set(sources_any bindings checks pool)
-set(sources_float matmul_float model sampler)
+set(sources_float matmul_float model operators recurrence sampler)
 set(sources_integer matmul_quantized matrix quantized)
 set(sources_bf16 attention matmul)
 foreach(part float bf16)

@@ -20,6 +20,7 @@ from benchmarks.report import LIMIT, Figure, publish
 from benchmarks.rows import Row, random_prompts, timed
 from benchmarks.shapes import CACHE, checkpoint
 from causeway.models.families import describe
+from causeway.models.program import WeightSizes
 from testbed.shapes import SHAPES
 
 ONE = Row("one request", 1, 8, 128)
@@ -54,11 +55,11 @@ class Card:
     def limit(self, model: Path, row: Row) -> float:
         program = describe(json.loads((model / "config.json").read_text()))
         table = program.vocabulary * program.output.width
-        multiplied = program.count_weights() - (0 if program.tied else table)
+        multiplied = program.count_weights() + table
         if row.new_tokens == 1:
             return self.peak / (2 * (multiplied - table))
         unread = 0 if program.tied else table * (8.5 / 8 if row.quantize else 2)
-        read = program.weight_bytes(row.quantize, 2) - unread
+        read = program.weight_bytes(WeightSizes.of(2, row.quantize)) - unread
         return row.sequences / max(
             read / self.bandwidth, row.sequences * 2 * multiplied / self.peak
         )

@@ -4,12 +4,17 @@ import torch
 
 from causeway.runners.gpu.operations import triton_operations
 from testbed.launches import QWEN_7B, launches_a_layer, meta_network, tally_step
+from testbed.shapes import SHAPES
+
+_BATCHES = (1, 32, 256)
 
 
 def report() -> None:
-    decode = [(1000, 1)]
-    for name, bits in (("bf16", None), ("int4", 4)):
-        print(f"launches a layer, {name}: {launches_a_layer(QWEN_7B, bits, decode):g}")
+    for shape in ("qwen2.5-7b", "qwen3-30b-a3b", "qwen3.5-2b"):
+        for quantize in (None, "int4"):
+            counts = (launches_a_layer(SHAPES[shape], quantize, [(1000, 1)] * n) for n in _BATCHES)
+            found = ", ".join(f"{n:g} for {size}" for n, size in zip(counts, _BATCHES, strict=True))
+            print(f"launches a layer, {shape} in {quantize or 'bf16'}: {found}")
     network = meta_network(QWEN_7B, torch.bfloat16)
     steps = {
         "64 decodes at 100 tokens": [(100, 1)] * 64,

@@ -34,9 +34,9 @@ class Roofline:
         if row.editing or row.quantize or program.has_experts:
             return None
         needs = plan(checkpoint, Options()).needs
-        weights = program.count_weights()
+        layers = program.count_weights()
         table = program.vocabulary * program.output.width
-        layers = weights - table * (1 if program.tied else 2)
+        weights = layers + table * (1 if program.tied else 2)
         per_position = 4 * sum(op.heads * op.head_size for op in program.attention)
         if row.new_tokens == 1:
             return self.peak / (2 * layers + per_position * row.prompt / 2)

@@ -43,7 +43,6 @@ def write_shape(folder: Path, shape: dict) -> None:
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    shape = {"model_type": "qwen2"} | shape
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape))
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -14,7 +14,8 @@ namespace {
 
 constexpr int kSpan = 256;
 constexpr int kSpanBlocks = kSpan / kBlock;
-constexpr int kBundle = 24;          // queries that read a span together
+constexpr int kBundle = 24;                      // queries that read a span together
+constexpr int kQueryStride = kMaxHeadSize + 32;  // so that rows fall in different sets of the cache
 constexpr size_t kWaveSpans = 1024;  // partial results held at once, however many threads there are
 
 // Queries of one chunk that share a key head: consecutive in the order (token, head in the group).
@@ -86,16 +87,21 @@ class BundleReader {
   void write(const Partial& total, Rows out) const {
     for (int query = 0; query < bundle_.count; ++query) {
       float* to = head(out, query);
-      float share = 1 / total.mass(query);
+      float mass = total.mass(query);
+      if (!layer_.sinks.empty()) mass += std::exp(layer_.sinks[head_of(query)] - total.peak(query));
+      const float share = 1 / mass;
       for (int d = 0; d < cache_.head_size; ++d) to[d] = total.rows[query][d] * share;
     }
   }
 
  private:
+  int head_of(int query) const {
+    return bundle_.key_head * group_ + (bundle_.first + query) % group_;
+  }
+
   float* head(Rows rows, int query) const {
-    int index = bundle_.first + query;
-    return rows[bundle_.first_row + index / group_] +
-           (bundle_.key_head * group_ + index % group_) * cache_.head_size;
+    return rows[bundle_.first_row + (bundle_.first + query) / group_] +
+           head_of(query) * cache_.head_size;
   }
 
   // Prefetching asks for blocks past the last, so the index is clamped.
@@ -122,7 +128,7 @@ class BundleReader {
         Prefetch prefetch(fetch(block % kSpanBlocks));
         Tile<Height> tile;
         tile.clear();
-        tile.template accumulate<kMaxHeadSize>(queries_[query], panel,
+        tile.template accumulate<kQueryStride>(queries_[query], panel,
                                                ceil_div(cache_.head_size, kStep), prefetch);
         tile.save({scores_[query] + block * kBlock - origin_, kSpan});
       });
@@ -132,7 +138,7 @@ class BundleReader {
   // weights = exp(scores - their peak), and exactly zero where the query may not look.
   void softmax(int query, const Partial& into) {
     const int position = bundle_.tokens[(bundle_.first + query) / group_].position;
-    const int last = position - origin_, first = layer_.window ? last - layer_.window + 1 : 0;
+    const int last = position - origin_, first = layer_.first_visible(position) - origin_;
     const int begin = first_block_ * kBlock - origin_, end = end_block_ * kBlock - origin_;
     float* scores = scores_[query];
     if (layer_.cap > 0) {
@@ -179,7 +185,7 @@ class BundleReader {
   const Bundle& bundle_;
   const int group_;
   int origin_, first_block_, end_block_;  // of the span being read
-  alignas(kCacheLine) Input queries_[kBundle][kMaxHeadSize];
+  alignas(kCacheLine) Input queries_[kBundle][kQueryStride];
   alignas(kCacheLine) float scores_[kBundle][kSpan];
   alignas(kCacheLine) Input weights_[kBundle][kSpan];
 };
@@ -189,18 +195,17 @@ std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
                                  std::span<const Token> tokens) {
   const int group = layer.heads / key_heads;
   std::vector<Bundle> bundles;
-  for (size_t row = 0; row < tokens.size(); row += tokens[row].chunk->tokens.size()) {
-    const Chunk& chunk = *tokens[row].chunk;
-    const int queries = chunk.tokens.size() * group;
+  for_chunks(tokens, [&](int row, int rows) {
+    const int start = tokens[row].position, queries = rows * group;
     for (int head = 0; head < key_heads; ++head) {
       for (int first = 0; first < queries; first += kBundle) {
         int count = std::min(kBundle, queries - first);
-        int oldest = layer.window ? chunk.start + first / group - layer.window + 1 : 0;
-        bundles.push_back({&tokens[row], int(row), head, first, count, std::max(0, oldest),
-                           chunk.start + (first + count - 1) / group + 1});
+        bundles.push_back({&tokens[row], row, head, first, count,
+                           layer.first_visible(start + first / group),
+                           start + (first + count - 1) / group + 1});
       }
     }
-  }
+  });
   return bundles;
 }
 
@@ -216,16 +221,18 @@ void Attender::write_cache(const AttentionLayer& layer, std::span<const Token> t
   std::atomic<bool> finite = true;
   pool_.for_rows(tokens.size(), [&](int row, int) {
     auto prepare = [&](float* x, int heads, const std::optional<Norm>& norm) {
-      for (int i = 0; norm && i < heads * size; i += norm->width()) norm->apply(x + i, x + i);
+      if (norm) norm->apply(x, x, heads * size);
       for (int i = 0; layer.rope && i < heads * size; i += size) layer.rope->rotate(row, x + i);
     };
     prepare(qkv[row], layer.heads, layer.query_norm);
-    prepare(qkv[row] + layer.heads * size, layer.cache->heads, layer.key_norm);
+    if (!layer.stores) return;
+    float *keys = qkv[row] + layer.heads * size, *values = keys + layer.cache->heads * size;
+    prepare(keys, layer.cache->heads, layer.key_norm);
+    if (layer.value_norm) layer.value_norm->apply(values, values, values - keys);
     const Token& token = tokens[row];
     for (int head = 0; head < layer.cache->heads; ++head) {
-      const float* key = qkv[row] + (layer.heads + head) * size;
       if (!layer.cache->put(token.chunk->blocks[token.position / kBlock], head,
-                            token.position % kBlock, key, key + layer.cache->heads * size))
+                            token.position % kBlock, keys + head * size, values + head * size))
         finite = false;
     }
   });

@@ -16,10 +16,20 @@ struct AttentionLayer {
   std::shared_ptr<Cache> cache;
   int heads;  // of queries; the cache knows how many keys and values have
   float scale;
-  int window;  // how many positions a token sees, itself included; 0 for all
-  float cap;   // soft cap on scores; 0 for none
+  int window;                // how many positions a token sees, itself included; 0 for all
+  bool chunked;              // the window does not slide: the text is cut into windows
+  float cap;                 // soft cap on scores; 0 for none
+  std::vector<float> sinks;  // for each head, a score that has no value; empty for none
+  bool stores;               // otherwise it has only queries, and reads what another layer stored
   std::shared_ptr<Rope> rope;
-  std::optional<Norm> query_norm, key_norm;  // as wide as one head, or as all of them
+  std::optional<Norm> query_norm, key_norm, value_norm;  // as wide as one head, or as all of them
+
+  int input_width() const { return (heads + 2 * stores * cache->heads) * cache->head_size; }
+
+  int first_visible(int position) const {
+    if (window == 0) return 0;
+    return chunked ? position / window * window : std::max(0, position - window + 1);
+  }
 };
 
 class Attender {

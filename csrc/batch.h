@@ -1,9 +1,19 @@
 // The ragged batch of one forward step.
 #pragma once
 
+#include <span>
 #include <vector>
 
 namespace causeway {
+
+// What a chunk does with its sequence's recurrent state. Positions count from the text's start.
+struct StateUse {
+  int slot;
+  int from;      // the state has taken in the tokens before this; those up to `start` are logged
+  int commit;    // it takes in those before this; the later ones are only logged
+  int snapshot;  // the cell that gets a copy of the state, as it is before `snapshot_at`
+  int snapshot_at = -1;
+};
 
 // Consecutive tokens of one sequence.
 struct Chunk {
@@ -13,6 +23,9 @@ struct Chunk {
   int outputs;              // how many of the last tokens need logits
   int adapter;              // 0 for the base model
   bool long_rope;           // it uses LongRoPE's long frequencies
+  StateUse state;
+
+  int end() const { return start + tokens.size(); }
 };
 
 // One token: one row of every activation.
@@ -21,9 +34,17 @@ struct Token {
   int id;
   int position;
 
-  bool is_output() const {
-    return position >= chunk->start + int(chunk->tokens.size()) - chunk->outputs;
-  }
+  bool is_output() const { return position >= chunk->end() - chunk->outputs; }
 };
+
+// Calls visit(first_row, rows) for the tokens of each chunk.
+template <class Visit>
+void for_chunks(std::span<const Token> tokens, Visit visit) {
+  for (size_t row = 0; row < tokens.size();) {
+    const int count = tokens[row].chunk->end() - tokens[row].position;
+    visit(int(row), count);
+    row += count;
+  }
+}
 
 }  // namespace causeway

@@ -2,6 +2,7 @@
 // inline code or layout that depends on one.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -10,6 +11,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "checks.h"
 #include "cpu.h"
 #include "model.h"
 #include "sampler.h"
@@ -22,6 +24,10 @@ namespace {
 
 using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Input = nb::ndarray<nb::ro, float, nb::ndim<3>, nb::device::cpu>;
+using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using MaybeNorm = std::optional<Norm>;
+using Numbers = std::vector<float>;
 
 // The engine's values are read as they are, field by field, so Python builds nothing twice.
 template <class T>
@@ -68,7 +74,7 @@ void replace_tail(std::vector<int>& values, int from, const std::vector<int>& ta
 
 // Writes a chunk into its sequence, too.
 Chunk to_chunk(Sequence& sequence, nb::handle object) {
-  Chunk chunk;
+  Chunk chunk{};
   std::vector<int> blocks;
   read(object, "tokens", chunk.tokens);
   read(object, "start", chunk.start);
@@ -105,21 +111,67 @@ void fill(Matrix& matrix, Pool& pool, int first, Source rows) {
   const int64_t count = rows.shape(0), end = first + count;
   bool whole_panels = first % kPanel == 0 && (count % kPanel == 0 || end == matrix.outputs());
   if (first < 0 || end > matrix.outputs() || !whole_panels ||
-      int64_t(rows.shape(1)) != matrix.inputs() ||
-      int(rows.itemsize()) != matrix.source_element_bytes()) {
+      rows.shape(1) * rows.itemsize() != matrix.source_row_bytes()) {
     throw std::invalid_argument("these rows do not fit the matrix");
   }
   nb::gil_scoped_release released;
   matrix.fill(pool, first, count, rows.data());
 }
 
-void forward(Model& model, nb::sequence sequences, nb::sequence objects) {
+// `states` has a `StateUse` for each chunk, or none at all.
+std::vector<Chunk> to_chunks(nb::sequence sequences, nb::sequence objects, nb::sequence states) {
   std::vector<Chunk> chunks;
   for (nb::handle object : objects) {
     chunks.push_back(to_chunk(nb::cast<Sequence&>(sequences[chunks.size()]), object));
+    if (nb::len(states) == 0) continue;
+    const auto use = nb::cast<std::array<int, 5>>(states[chunks.size() - 1]);
+    chunks.back().state = {use[0], use[1], use[2], use[3], use[4]};
+  }
+  return chunks;
+}
+
+std::vector<Strided> to_strided(const std::vector<Input>& arrays) {
+  std::vector<Strided> found;
+  for (const Input& x : arrays) {
+    found.push_back({x.data(),
+                     {int64_t(x.shape(0)), int64_t(x.shape(1)), int64_t(x.shape(2))},
+                     {x.stride(0), x.stride(1), x.stride(2)}});
+  }
+  return found;
+}
+
+void forward(Model& model, nb::sequence sequences, nb::sequence objects, nb::sequence states,
+             const std::vector<Input>& looked_up) {
+  std::vector<Chunk> chunks = to_chunks(sequences, objects, states);
+  nb::gil_scoped_release released;
+  model.forward(std::move(chunks), to_strided(looked_up));
+}
+
+// y = x · matrixᵀ, with the rows of y padded to whole panels.
+void multiply(Operators& operators, const Matrix& matrix, Output x, Output y) {
+  require(x.shape(0) == y.shape(0) && int64_t(x.shape(1)) == matrix.inputs() &&
+              int64_t(y.shape(1)) == matrix.panels() * kPanel,
+          "arrays do not fit their matrix");
+  nb::gil_scoped_release released;
+  operators.multiplier.run({x.data(), x.shape(1)}, x.shape(0), nullptr, matrix, {},
+                           {y.data(), y.shape(1)});
+}
+
+float* per_token(const Operators& operators, const Output& y, int width) {
+  require(y.shape(0) == operators.tokens.size() && int64_t(y.shape(1)) == width,
+          "an array does not fit its result");
+  return y.data();
+}
+
+void copy_rows(const Matrix& matrix, Pool& pool, const std::vector<int>& rows, Output y) {
+  require(y.shape(0) == rows.size() && int64_t(y.shape(1)) == matrix.inputs(),
+          "an array does not fit its rows");
+  for (int row : rows) {
+    if (row < 0 || row >= matrix.outputs()) throw std::out_of_range("no such row");
   }
   nb::gil_scoped_release released;
-  model.forward(std::move(chunks));
+  pool.for_rows(rows.size(),
+                [&](int at, int) { matrix.copy_row(rows[at], y.data() + at * y.shape(1)); });
 }
 
 // With each row's padding. NumPy 1 would not keep the stride of a view that has a single row.
@@ -159,17 +211,13 @@ void bind_weights(nb::module_& m) {
       .value("BF16", Format::kBf16)
       .value("COMPACT", Format::kCompact)
       .value("INT8", Format::kInt8)
-      .value("INT4", Format::kInt4);
+      .value("INT4", Format::kInt4)
+      .value("SAVED4", Format::kSaved4);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<int, int, Format>(), "outputs"_a, "inputs"_a, "format"_a)
+      .def(nb::init<int, int, Format, std::optional<Levels>>(), "outputs"_a, "inputs"_a, "format"_a,
+           "levels"_a = nb::none())
       .def("fill", &fill, "pool"_a, "first"_a, "rows"_a)
-      .def("row",
-           [](const Matrix& matrix, int output) {
-             if (output < 0 || output >= matrix.outputs()) throw std::out_of_range("no such row");
-             std::vector<float> row(matrix.inputs());
-             matrix.copy_row(output, row.data());
-             return to_bytes(row);
-           })
+      .def("copy_rows", &copy_rows, "pool"_a, "rows"_a, "y"_a.noconvert())
       .def_prop_ro("exceptions", &Matrix::exceptions);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centred"_a);
@@ -179,35 +227,92 @@ void bind_weights(nb::module_& m) {
 
 void bind_operations(nb::module_& m) {
   using Table = std::shared_ptr<Matrix>;
-  using MaybeNorm = std::optional<Norm>;
   nb::enum_<Activation>(m, "Activation")
       .value("NONE", Activation::kNone)
       .value("SILU", Activation::kSilu)
       .value("GELU_TANH", Activation::kGeluTanh)
       .value("GELU", Activation::kGelu)
-      .value("RELU", Activation::kRelu);
+      .value("RELU", Activation::kRelu)
+      .value("SIGMOID", Activation::kSigmoid)
+      .value("CLAMPED_SWIGLU", Activation::kClampedSwiglu);
   nb::class_<Embed>(m, "Embed")
-      .def(nb::init<Register, Table, float, bool, bool>(), "target"_a, "table"_a, "scale"_a,
+      .def(nb::init<Register, Table, float, bool, bool>(), "target"_a, "table"_a.none(), "scale"_a,
            "by_position"_a, "accumulate"_a);
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<Register, Register, Table, std::vector<float>, MaybeNorm, Activation, bool,
                     float, float, bool, std::map<int, LowRank>>(),
            "source"_a, "target"_a, "weight"_a, "bias"_a, "norm"_a.none(), "activation"_a, "gated"_a,
            "cap"_a, "scale"_a, "accumulate"_a, "adapters"_a);
-  nb::class_<AttentionLayer>(m, "AttentionLayer")
-      .def(nb::init<std::shared_ptr<Cache>, int, float, int, float, std::shared_ptr<Rope>,
-                    MaybeNorm, MaybeNorm>(),
-           "cache"_a, "heads"_a, "scale"_a, "window"_a, "cap"_a, "rope"_a.none(),
-           "query_norm"_a.none(), "key_norm"_a.none());
   nb::class_<Attend>(m, "Attend")
       .def(nb::init<Register, Register, AttentionLayer>(), "source"_a, "target"_a, "layer"_a);
-  nb::class_<AddNorm>(m, "AddNorm")
-      .def(nb::init<Register, Register, Norm>(), "source"_a, "target"_a, "norm"_a);
-  nb::class_<Experts>(m, "Experts")
-      .def(nb::init<Register, Register, Norm, Table, std::vector<std::pair<Linear, Linear>>, int,
+  nb::class_<Convolve>(m, "Convolve")
+      .def(nb::init<Register, Register, Convolution>(), "source"_a, "target"_a, "layer"_a);
+  nb::class_<Recur>(m, "Recur")
+      .def(nb::init<Register, Register, Register, DeltaRule>(), "source"_a, "target"_a, "gates"_a,
+           "layer"_a);
+  nb::class_<Elementwise>(m, "Elementwise")
+      .def(nb::init<Register, Register, MaybeNorm, std::optional<Register>, Activation, float,
                     bool>(),
-           "source"_a, "target"_a, "norm"_a, "router"_a, "experts"_a, "chosen"_a, "normalised"_a);
+           "source"_a, "target"_a, "norm"_a.none(), "gate"_a.none(), "activation"_a, "scale"_a,
+           "accumulate"_a);
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::init<Register, Register, Register, std::vector<std::pair<Linear, Linear>>, int, bool,
+                    bool, Numbers, Numbers, bool>(),
+           "source"_a, "target"_a, "scores"_a, "experts"_a, "chosen"_a, "sigmoid"_a, "normalised"_a,
+           "preferences"_a, "scales"_a, "accumulate"_a);
+  nb::class_<Value>(m, "Value")
+      .def(nb::init<Register, int, int>(), "whole"_a, "first"_a, "width"_a);
   nb::class_<KeepOutputs>(m, "KeepOutputs").def(nb::init<std::vector<Register>>(), "registers"_a);
+}
+
+void bind_layers(nb::module_& m) {
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<int, int, int, bool>(), "blocks"_a, "heads"_a, "head_size"_a, "exact"_a);
+  nb::class_<AttentionLayer>(m, "AttentionLayer")
+      .def(nb::init<std::shared_ptr<Cache>, int, float, int, bool, float, Numbers, bool,
+                    std::shared_ptr<Rope>, MaybeNorm, MaybeNorm, MaybeNorm>(),
+           "cache"_a, "heads"_a, "scale"_a, "window"_a, "chunked"_a, "cap"_a, "sinks"_a, "stores"_a,
+           "rope"_a = nb::none(), "query_norm"_a = nb::none(), "key_norm"_a = nb::none(),
+           "value_norm"_a = nb::none());
+  nb::class_<States>(m, "States").def("copy", &States::copy, "source"_a, "target"_a);
+  nb::class_<Convolution>(m, "Convolution")
+      .def(nb::init<int, int, int, Numbers, Numbers, Activation>(), "slots"_a, "snapshots"_a,
+           "taps"_a, "weights"_a, "bias"_a, "activation"_a)
+      .def_ro("states", &Convolution::states);
+  nb::class_<DeltaRule>(m, "DeltaRule")
+      .def(nb::init<int, int, int, int, int, int, bool, bool, Numbers, Numbers>(), "slots"_a,
+           "snapshots"_a, "key_heads"_a, "heads"_a, "key_size"_a, "value_size"_a, "corrects"_a,
+           "decays_by_key"_a, "rates"_a, "time_bias"_a)
+      .def_ro("states", &DeltaRule::states);
+}
+
+void bind_operators(nb::module_& m) {
+  using Inputs = const std::vector<Input>&;
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<Operators>(m, "Operators")
+      .def(nb::init<std::shared_ptr<Pool>, bool>(), "pool"_a, "exact"_a)
+      .def("multiply", &multiply, "matrix"_a, "x"_a, "y"_a.noconvert())
+      .def("begin", [](Operators& self, nb::sequence sequences, nb::sequence chunks,
+                       nb::sequence states) { self.begin(to_chunks(sequences, chunks, states)); })
+      .def(
+          "attend",
+          [](Operators& self, const AttentionLayer& layer, Inputs qkv, const Output& y) {
+            const int size = y.shape(1) / std::max(1, layer.heads);
+            self.attend(layer, to_strided(qkv), size, per_token(self, y, layer.heads * size));
+          },
+          unlocked)
+      .def(
+          "convolve",
+          [](Operators& self, const Convolution& layer, Inputs x, const Output& y) {
+            self.convolve(layer, to_strided(x).at(0), per_token(self, y, layer.channels));
+          },
+          unlocked)
+      .def(
+          "recur",
+          [](Operators& self, const DeltaRule& layer, Inputs x, const Output& y) {
+            self.recur(layer, to_strided(x), per_token(self, y, layer.heads * layer.value_size));
+          },
+          unlocked);
 }
 
 }  // namespace
@@ -217,23 +322,24 @@ void bind(nb::module_& m) {
   m.attr("PANEL") = kPanel;
   m.attr("BLOCK") = kBlock;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
+  m.attr("MOST_DRAFTS") = kMostDrafts;
   m.def("instruction_sets", &instruction_sets);
   m.def("answer", &answer_rows, "pool"_a, "logits"_a.noconvert(), "vocabulary"_a, "queries"_a);
   nb::class_<Pool>(m, "Pool")
-      .def(nb::init<int>(), "threads"_a)
+      .def(nb::init<int, uintptr_t>(), "threads"_a, "openmp"_a = 0)
       .def_rw("task_counts", &Pool::task_counts);
   m.def("scratch_grown", [] { return Scratch::grown.load(); });
   nb::class_<Sequence>(m, "Sequence")
       .def("__init__", &make_sequence, "params"_a, "tokens"_a, "blocks"_a);
   bind_weights(m);
   bind_operations(m);
-  nb::class_<Cache>(m, "Cache")
-      .def(nb::init<int, int, int, bool>(), "blocks"_a, "heads"_a, "head_size"_a, "exact"_a);
+  bind_layers(m);
+  bind_operators(m);
   nb::class_<Model>(m, "Model")
-      .def(nb::init<std::shared_ptr<Pool>, bool, std::vector<int>, std::vector<Operation>, Register,
-                    Norm, std::optional<Linear>>(),
-           "pool"_a, "exact"_a, "widths"_a, "operations"_a, "output"_a, "norm"_a, "head"_a.none())
-      .def("forward", &forward, "sequences"_a, "chunks"_a)
+      .def(nb::init<std::shared_ptr<Pool>, bool, std::vector<Value>, std::vector<Operation>,
+                    Register, Norm, std::optional<Linear>>(),
+           "pool"_a, "exact"_a, "values"_a, "operations"_a, "output"_a, "norm"_a, "head"_a.none())
+      .def("forward", &forward, "sequences"_a, "chunks"_a, "states"_a, "looked_up"_a)
       .def("hidden", [](const Model& model, int output) { return to_bytes(model.hidden(output)); })
       .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);
 }

@@ -10,7 +10,7 @@
 namespace causeway {
 
 constexpr int kBlock = kPanel;  // tokens in a block
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 
 // One attention layer's cache. Each block and head has a page, laid out so that attention is two
 // ordinary products:

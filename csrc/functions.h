@@ -36,7 +36,10 @@ INLINE Floats exp(Floats x) {
 // cap * tanh(x / cap)
 INLINE Floats soft_cap(Floats x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1); }
 
-enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kRelu };
+// kClampedSwiglu is gpt-oss's. It also changes the value that it gates: see `gated_value`.
+enum class Activation { kNone, kSilu, kGeluTanh, kGelu, kRelu, kSigmoid, kClampedSwiglu };
+
+constexpr float kSwigluLimit = 7, kSwigluSlope = 1.702f;
 
 INLINE Floats activate(Floats x, Activation activation) {
   switch (activation) {
@@ -49,10 +52,20 @@ INLINE Floats activate(Floats x, Activation activation) {
       return x;
     case Activation::kRelu:
       return max(Floats{}, x);
+    case Activation::kSigmoid:
+      return 1 / (exp(-x) + 1);
+    case Activation::kClampedSwiglu:
+      x = min(splat(kSwigluLimit), x);
+      return x / (exp(-kSwigluSlope * x) + 1);
     case Activation::kNone:
       break;
   }
   return x;
+}
+
+INLINE Floats gated_value(Floats x, Activation activation) {
+  if (activation != Activation::kClampedSwiglu) return x;
+  return max(splat(-kSwigluLimit), min(splat(kSwigluLimit), x)) + 1;
 }
 
 }  // namespace causeway

@@ -17,6 +17,7 @@ size_t panel_bytes(Format format, int inputs) {
     case Format::kInt8:
       return groups * Quantized<8>::kGroupBytes;
     case Format::kInt4:
+    case Format::kSaved4:
       return groups * Quantized<4>::kGroupBytes;
     default:
       return steps * Paired::kStepBytes;
@@ -44,6 +45,30 @@ void quantize(const void* rows, int columns, int inputs, uint8_t* panel) {
   lay_out<Plain<float>>(rows, columns, inputs, plain.data());
   for (size_t at = 0; at < plain.size(); at += kGroup * kPanel, panel += Layout::kGroupBytes) {
     Layout::pack(&plain[at], panel);
+  }
+}
+
+void lay_out_saved(const SavedGroup* rows, int columns, int groups, uint8_t* panel) {
+  for (int group = 0; group < groups; ++group, panel += Quantized<4>::kGroupBytes) {
+    float scales[kPanel] = {};
+    for (int column = 0; column < columns; ++column) {
+      const SavedGroup& saved = rows[column * groups + group];
+      scales[column] = saved.scale;
+      for (int pair = 0; pair < kGroupSteps / 2; ++pair) {
+        // Eight codes in a row become four bytes, each with a code of two consecutive steps.
+        const uint32_t codes = load<uint32_t>(saved.codes + pair * kStep);
+        auto spread = [](uint32_t four) {
+          four = (four | four << 8) & 0x00ff00ff;
+          return (four | four << 4) & 0x0f0f0f0f;
+        };
+        store(panel + Quantized<4>::kScaleBytes + (pair * kPanel + column) * kStep,
+              spread(codes & 0xffff) | spread(codes >> 16) << 4);
+      }
+    }
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const Floats scale = max(splat(-65504.0f), min(splat(65504.0f), load(scales + i)));
+      narrow(reinterpret_cast<F16*>(panel) + i, scale);
+    }
   }
 }
 
@@ -82,13 +107,19 @@ void copy_column(Quantized<Bits> panel, int column, int inputs, float* to) {
 
 }  // namespace
 
-Matrix::Matrix(int outputs, int inputs, Format format)
+Matrix::Matrix(int outputs, int inputs, Format format, std::optional<Levels> levels)
     : outputs_(outputs),
       inputs_(inputs),
       format_(format),
+      levels_(levels.value_or(kLevels)),
       panel_bytes_(panel_bytes(format, inputs)),
       pages_(panels() * panel_bytes_),
       codes_(format == Format::kCompact ? panels() : 0) {}
+
+size_t Matrix::source_row_bytes() const {
+  if (format_ == Format::kSaved4) return ceil_div(inputs_, kGroup) * sizeof(SavedGroup);
+  return size_t(inputs_) * (format_ == Format::kF32 || is_quantized() ? 4 : 2);
+}
 
 size_t Matrix::exceptions() const {
   size_t total = 0;
@@ -100,7 +131,7 @@ void Matrix::fill(Pool& pool, int first, int count, const void* rows) {
   pool.run(ceil_div(count, kPanel), [&](int index, int) {
     int panel = first / kPanel + index;
     int columns = std::min(kPanel, count - index * kPanel);
-    size_t skipped = size_t(index) * kPanel * inputs_ * source_element_bytes();
+    size_t skipped = size_t(index) * kPanel * source_row_bytes();
     const void* from = static_cast<const uint8_t*>(rows) + skipped;
     switch (format_) {
       case Format::kF32:
@@ -113,6 +144,9 @@ void Matrix::fill(Pool& pool, int first, int count, const void* rows) {
         return quantize<Quantized<8>>(from, columns, inputs_, start(panel));
       case Format::kInt4:
         return quantize<Quantized<4>>(from, columns, inputs_, start(panel));
+      case Format::kSaved4:
+        return lay_out_saved(static_cast<const SavedGroup*>(from), columns,
+                             ceil_div(inputs_, kGroup), start(panel));
       case Format::kCompact: {
         std::vector<Bf16> paired(size_t(steps()) * kStepWeights);
         lay_out<Paired>(from, columns, inputs_, paired.data());

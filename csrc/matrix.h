@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "memory.h"
@@ -11,11 +12,12 @@
 
 namespace causeway {
 
-enum class Format { kF32, kF16, kBf16, kCompact, kInt8, kInt4 };
+enum class Format { kF32, kF16, kBf16, kCompact, kInt8, kInt4, kSaved4 };
 
 class Matrix {
  public:
-  Matrix(int outputs, int inputs, Format format);
+  // Only kSaved4 takes `levels`. Its rows are `SavedGroup`s, whose scales multiply those.
+  Matrix(int outputs, int inputs, Format format, std::optional<Levels> levels);
 
   // Packs `count` rows of a checkpoint's [outputs, inputs] tensor. `first` starts a panel.
   void fill(Pool& pool, int first, int count, const void* rows);
@@ -28,9 +30,9 @@ class Matrix {
   int panels() const { return ceil_div(outputs_, kPanel); }
   int steps() const { return ceil_div(inputs_, kStep); }
   Format format() const { return format_; }
-  bool is_quantized() const { return format_ == Format::kInt8 || format_ == Format::kInt4; }
+  bool is_quantized() const { return format_ >= Format::kInt8; }
   bool is_paired() const { return format_ == Format::kBf16 || format_ == Format::kCompact; }
-  int source_element_bytes() const { return format_ == Format::kF32 || is_quantized() ? 4 : 2; }
+  size_t source_row_bytes() const;
   size_t exceptions() const;  // of a Compact matrix
 
   // Calls visit(reader) with the reader of a panel.
@@ -50,7 +52,8 @@ class Matrix {
       case Format::kInt8:
         return visit(Quantized<8>{data});
       case Format::kInt4:
-        return visit(Quantized<4>{data});
+      case Format::kSaved4:
+        return visit(Quantized<4>{data, load_table(levels_.data()) + uint8_t(kByteBias)});
     }
   }
 
@@ -66,6 +69,7 @@ class Matrix {
 
   int outputs_, inputs_;
   Format format_;
+  Levels levels_;
   size_t panel_bytes_;
   Pages pages_;
   std::vector<Code> codes_;

@@ -1,58 +1,40 @@
 // Running a model's operations over a batch.
 #include "model.h"
 
-#include <limits>
 #include <stdexcept>
 
 namespace causeway {
-namespace {
 
-Rows reserve_rows(Scratch& scratch, size_t rows, int width) {
-  // The spare line lets a kernel read a vector past a row's end, and staggers rows in the cache.
-  size_t stride = round_up(width, kPanel) + kCacheLine / sizeof(float);
-  return {scratch.reserve<float>(rows * stride), stride};
-}
-
-}  // namespace
-
-Model::Model(std::shared_ptr<Pool> pool, bool exact, std::vector<int> widths,
+Model::Model(std::shared_ptr<Pool> pool, bool exact, std::vector<Value> values,
              std::vector<Operation> operations, Register output, Norm norm,
              std::optional<Linear> head)
-    : pool_(std::move(pool)),
-      widths_(std::move(widths)),
+    : operators_(std::move(pool), exact),
+      pool_(*operators_.pool),
+      tokens_(operators_.tokens),
+      values_(std::move(values)),
       operations_(std::move(operations)),
       output_(output),
       norm_(std::move(norm)),
       head_(std::move(head)),
-      multiplier_(*pool_, exact),
-      attender_(*pool_),
-      registers_(widths_.size()),
-      register_space_(widths_.size()) {
-  if (norm_.width() != widths_.at(output_))
-    throw std::invalid_argument("the last norm does not fit");
-  if (head_) check(*head_, true);
+      registers_(values_.size()),
+      register_space_(values_.size()) {
+  check();
   for (const Operation& operation : operations_) {
-    check(operation);
     const auto* attend = std::get_if<Attend>(&operation);
     Rope* rope = attend ? attend->layer.rope.get() : nullptr;
-    if (rope && std::find(ropes_.begin(), ropes_.end(), rope) == ropes_.end()) {
-      ropes_.push_back(rope);
-    }
+    if (rope && std::ranges::find(ropes_, rope) == ropes_.end()) ropes_.push_back(rope);
   }
 }
 
-void Model::forward(std::vector<Chunk> chunks) {
-  for (const Chunk& chunk : chunks) check(chunk);
-  tokens_.clear();
-  chunks_ = std::move(chunks);
-  for (const Chunk& chunk : chunks_) {
-    int position = chunk.start;
-    for (int id : chunk.tokens) tokens_.push_back({&chunk, id, position++});
+void Model::forward(std::vector<Chunk> chunks, std::span<const Strided> looked_up) {
+  operators_.begin(std::move(chunks));
+  check_batch(looked_up_ = looked_up);
+  for (int i = 0; i < std::ssize(values_); ++i) {
+    const auto [whole, first, width] = values_[i];
+    registers_[i] = whole == i ? reserve_rows(register_space_[i], tokens_.size(), width)
+                               : Rows{registers_[whole].data + first, registers_[whole].stride};
   }
-  for (size_t i = 0; i < widths_.size(); ++i) {
-    registers_[i] = reserve_rows(register_space_[i], tokens_.size(), widths_[i]);
-  }
-  for (Rope* rope : ropes_) rope->prepare(*pool_, tokens_);
+  for (Rope* rope : ropes_) rope->prepare(pool_, tokens_);
   for (const Operation& operation : operations_) {
     std::visit([&](const auto& op) { run(op); }, operation);
   }
@@ -78,13 +60,17 @@ std::vector<float> Model::hidden(int output) const {
 }
 
 void Model::run(const Embed& op) {
-  const int width = op.table->inputs();
-  Rows lines = reserve_rows(lines_, pool_->threads(), width);
-  pool_->for_rows(tokens_.size(), [&](int row, int thread) {
-    float *line = lines[thread], *to = registers_[op.target][row];
-    op.table->copy_row(op.by_position ? tokens_[row].position : tokens_[row].id, line);
-    for (int i = 0; i < width; ++i) to[i] = line[i] * op.scale + (op.accumulate ? to[i] : 0);
+  const int size = width(op.target);
+  const Rows lines = reserve_rows(lines_, pool_.threads(), size);
+  pool_.for_rows(tokens_.size(), [&](int row, int thread) {
+    const Token& token = tokens_[row];
+    if (op.table) op.table->copy_row(op.by_position ? token.position : token.id, lines[thread]);
+    const float* line =
+        op.table ? lines[thread] : looked_up_[0].data + row * looked_up_[0].strides[0];
+    float* to = registers_[op.target][row];
+    for (int i = 0; i < size; ++i) to[i] = line[i] * op.scale + (op.accumulate ? to[i] : 0);
   });
+  if (!op.table) looked_up_ = looked_up_.subspan(1);
 }
 
 void Model::run(const Linear& op) {
@@ -92,65 +78,88 @@ void Model::run(const Linear& op) {
 }
 
 void Model::run(const Attend& op) {
-  attender_.run(op.layer, tokens_, registers_[op.source], registers_[op.target]);
+  operators_.attender.run(op.layer, tokens_, registers_[op.source], registers_[op.target]);
 }
 
-void Model::run(const AddNorm& op) {
-  Rows lines = reserve_rows(lines_, pool_->threads(), op.norm.width());
-  pool_->for_rows(tokens_.size(), [&](int row, int thread) {
-    float *line = lines[thread], *to = registers_[op.target][row];
-    op.norm.apply(registers_[op.source][row], line);
-    for (int i = 0; i < op.norm.width(); ++i) to[i] += line[i];
+void Model::run(const Convolve& op) {
+  operators_.recurrer.run(op.layer, tokens_, registers_[op.source], registers_[op.target]);
+}
+
+void Model::run(const Recur& op) {
+  operators_.recurrer.run(op.layer, tokens_, registers_[op.source], registers_[op.gates],
+                          registers_[op.target]);
+}
+
+void Model::run(const Elementwise& op) {
+  const int size = width(op.source);
+  const Rows lines = reserve_rows(lines_, pool_.threads(), size);
+  pool_.for_rows(tokens_.size(), [&](int row, int thread) {
+    float *x = registers_[op.source][row], *line = lines[thread], *to = registers_[op.target][row];
+    if (op.norm) op.norm->apply(x, line, size);
+    if (op.norm) x = line;
+    if (op.gate) {
+      const float* gate = registers_[*op.gate][row];
+      for (int i = 0; i < size; i += kLanes) {
+        const Floats raw = width(*op.gate) == 1 ? splat(*gate) : load(gate + i);
+        store(line + i, load(x + i) * activate(raw, op.activation));
+      }
+      x = line;
+    }
+    for (int i = 0; i < size; ++i) to[i] = x[i] * op.scale + (op.accumulate ? to[i] : 0);
   });
 }
 
 // Only the chosen experts' weights are read, each once for all its rows. A row takes its experts in
 // the order of their numbers, so its sum does not depend on the batch.
 void Model::run(const Experts& op) {
-  const int width = op.norm.width();
-  const Rows source = registers_[op.source], target = registers_[op.target],
-             normed = reserve_rows(normed_, tokens_.size(), width);
-  pool_->for_rows(tokens_.size(), [&](int row, int) { op.norm.apply(source[row], normed[row]); });
-  route(op, normed);
+  const int size = width(op.source);
+  const Rows source = registers_[op.source], target = registers_[op.target];
+  if (!op.accumulate) std::fill(target[0], target[tokens_.size()], 0.0f);
+  route(op);
   for (size_t expert = 0; expert < routes_.size(); ++expert) {
     const auto& routes = routes_[expert];
     const auto& [widen, narrow] = op.experts[expert];
     const Rows x = registers_[widen.source], inner = registers_[widen.target],
                y = registers_[narrow.target];
     const auto rows = std::span(tokens_).first(routes.size());  // experts have no adapters
-    pool_->for_rows(rows.size(),
-                    [&](int at, int) { std::copy_n(normed[routes[at].first], width, x[at]); });
+    pool_.for_rows(rows.size(),
+                   [&](int at, int) { std::copy_n(source[routes[at].first], size, x[at]); });
     project(widen, rows, x, inner);
     project(narrow, rows, inner, y);
-    pool_->for_rows(rows.size(), [&](int at, int) {
+    pool_.for_rows(rows.size(), [&](int at, int) {
       const auto [row, weight] = routes[at];
-      for (int i = 0; i < width; ++i) target[row][i] += weight * y[at][i];
+      for (int i = 0; i < size; ++i) target[row][i] += weight * y[at][i];
     });
   }
 }
 
-void Model::route(const Experts& op, Rows normed) {
+void Model::route(const Experts& op) {
   const int count = op.experts.size();
-  const Rows scores = reserve_rows(scores_, tokens_.size(), count);
-  multiplier_.run(normed, tokens_.size(), nullptr, *op.router, {}, scores);
   routes_.resize(count);
   for (auto& routes : routes_) routes.clear();
-  std::vector<std::pair<int, float>> chosen(op.chosen);
+  std::vector<float> weights(count), ranks(count);
+  std::vector<int> chosen(op.chosen);
   for (int row = 0; row < std::ssize(tokens_); ++row) {
-    float *score = scores[row], *end = score + count;
-    const float highest = *std::max_element(score, end);
+    const float* scores = registers_[op.scores][row];
+    const float highest = *std::max_element(scores, scores + count);
     float total = 0, of_chosen = 0;
-    for (float* at = score; at < end; ++at) total += std::exp(*at - highest);
-    for (auto& [expert, weight] : chosen) {
-      expert = std::max_element(score, end) - score;
-      of_chosen += weight = std::exp(score[expert] - highest);
-      score[expert] = -std::numeric_limits<float>::infinity();
+    for (int expert = 0; expert < count; ++expert) {
+      const float score = scores[expert];
+      total += weights[expert] =
+          op.sigmoid ? 1 / (1 + std::exp(-score)) : std::exp(score - highest);
+      ranks[expert] = (op.sigmoid ? weights[expert] : score) + op.preferences[expert];
     }
-    for (auto [expert, weight] : chosen) {
+    for (int& expert : chosen) {
+      expert = std::ranges::max_element(ranks) - ranks.begin();
+      of_chosen += weights[expert];
+      ranks[expert] = -kInfinity;
+    }
+    const float divisor = op.normalised ? of_chosen + 1e-6f * op.sigmoid : op.sigmoid ? 1 : total;
+    for (int expert : chosen) {
       auto& routes = routes_[expert];
       // Scores that are not finite could name one expert twice, and give it more rows than exist.
       if (routes.empty() || routes.back().first != row) {
-        routes.emplace_back(row, weight / (op.normalised ? of_chosen : total));
+        routes.emplace_back(row, weights[expert] / divisor * op.scales[expert]);
       }
     }
   }
@@ -162,11 +171,12 @@ void Model::run(const KeepOutputs& op) {
     if (!tokens_[row].is_output()) continue;
     for (Register index : op.registers) {
       Rows rows = registers_[index];
-      if (kept != row) std::copy_n(rows[row], widths_[index], rows[kept]);
+      if (kept != row) std::copy_n(rows[row], width(index), rows[kept]);
     }
     tokens_[kept++] = tokens_[row];
   }
   tokens_.resize(kept);
+  for (Rope* rope : ropes_) rope->prepare(pool_, tokens_);
 }
 
 void Model::project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y) {
@@ -177,7 +187,7 @@ void Model::project(const Linear& op, std::span<const Token> tokens, Rows x, Row
                 op.cap,
                 op.scale,
                 op.accumulate};
-  multiplier_.run(x, tokens.size(), op.norm ? &*op.norm : nullptr, *op.weight, finish, y);
+  operators_.multiplier.run(x, tokens.size(), op.norm ? &*op.norm : nullptr, *op.weight, finish, y);
 }
 
 // What each row's adapter adds to a product: zero for a row without one, nothing if none has.
@@ -195,8 +205,9 @@ Rows Model::adapt(const Linear& op, std::span<const Token> tokens, Rows x) {
     }
     const auto& [down, up] = op.adapters.at(adapter);
     Rows ranks = reserve_rows(ranks_, end - first, down->outputs());
-    multiplier_.run(x.from(first), end - first, op.norm ? &*op.norm : nullptr, *down, {}, ranks);
-    multiplier_.run(ranks, end - first, nullptr, *up, {}, extra.from(first));
+    operators_.multiplier.run(x.from(first), end - first, op.norm ? &*op.norm : nullptr, *down, {},
+                              ranks);
+    operators_.multiplier.run(ranks, end - first, nullptr, *up, {}, extra.from(first));
   }
   return extra;
 }

@@ -4,18 +4,23 @@
 #include <map>
 #include <variant>
 
-#include "attention.h"
-#include "matmul.h"
+#include "operators.h"
 
 namespace causeway {
 
 // A register is an activation: [rows of the batch, its width] floats.
 using Register = int;
 
+// Where a register lies: some columns of the register `whole`, which may be itself.
+struct Value {
+  Register whole;
+  int first, width;
+};
+
 // target (+)= scale * table[token or position]
 struct Embed {
   Register target;
-  std::shared_ptr<Matrix> table;
+  std::shared_ptr<Matrix> table;  // null if it stays in its file, and each step brings its rows
   float scale;
   bool by_position, accumulate;
 };
@@ -41,37 +46,61 @@ struct Attend {
   AttentionLayer layer;
 };
 
-// target += norm(source)
-struct AddNorm {
+struct Convolve {
   Register source, target;
-  Norm norm;
+  Convolution layer;
 };
 
-// target += Σ weight · expert(norm(source)), over the experts that the router scores highest.
-struct Experts {
+struct Recur {
+  Register source, target, gates;
+  DeltaRule layer;
+};
+
+// target (+)= scale * norm(source) * activation(gate)
+struct Elementwise {
   Register source, target;
-  Norm norm;
-  std::shared_ptr<Matrix> router;
+  std::optional<Norm> norm;      // of each run of its own width
+  std::optional<Register> gate;  // as wide as the source, or one number
+  Activation activation;
+  float scale;
+  bool accumulate;
+};
+
+// target (+)= Σ weight · expert(source), over the experts that score highest.
+struct Experts {
+  Register source, target, scores;
   std::vector<std::pair<Linear, Linear>> experts;  // the first's target is the second's source
   int chosen;
-  bool normalised;  // the chosen experts' weights add up to 1
+  bool sigmoid;                    // weights are the scores' sigmoid, and otherwise their softmax
+  bool normalised;                 // the chosen experts' weights add up to 1
+  std::vector<float> preferences;  // added to each expert's weight, only to choose among them
+  std::vector<float> scales;       // of each expert's weight, last of all
+  bool accumulate;
 };
 
-// Drops the rows that need no logits. After the last attention nothing else reads them.
+// Drops the rows that need no logits. After the last layer with a memory, nothing reads them.
 struct KeepOutputs {
   std::vector<Register> registers;
 };
 
-using Operation = std::variant<Embed, Linear, Attend, AddNorm, Experts, KeepOutputs>;
+using Operation =
+    std::variant<Embed, Linear, Attend, Convolve, Recur, Elementwise, Experts, KeepOutputs>;
+
+inline const States* states_of(const Operation& operation) {
+  if (const auto* op = std::get_if<Convolve>(&operation)) return op->layer.states.get();
+  const auto* op = std::get_if<Recur>(&operation);
+  return op ? op->layer.states.get() : nullptr;
+}
 
 class Model {
  public:
   // `operations` leave in `output` one row for each output of the batch. Unless `exact`, products
   // may round their inputs.
-  Model(std::shared_ptr<Pool> pool, bool exact, std::vector<int> widths,
+  Model(std::shared_ptr<Pool> pool, bool exact, std::vector<Value> values,
         std::vector<Operation> operations, Register output, Norm norm, std::optional<Linear> head);
 
-  void forward(std::vector<Chunk> chunks);
+  // `looked_up` has the batch's rows of each table that stays in its file.
+  void forward(std::vector<Chunk> chunks, std::span<const Strided> looked_up);
 
   // Logits for some outputs of the last forward step; valid until the next call.
   Rows logits(int first, int count);
@@ -80,36 +109,47 @@ class Model {
   std::vector<float> hidden(int output) const;
 
  private:
-  void check(const Linear& op, bool is_head) const;
-  void check(const Operation& operation) const;
-  void check(const Chunk& chunk) const;
+  int width(Register index) const { return values_.at(index).width; }
+
+  void check() const;
+  void check(const Embed& op) const;
+  void check(const Linear& op) const;
+  void check(const Attend& op) const;
+  void check(const Convolve& op) const;
+  void check(const Recur& op) const;
+  void check(const Elementwise& op) const;
+  void check(const Experts& op) const;
+  void check(const KeepOutputs& op) const;
+  void check_product(const Linear& op) const;
+  void check_batch(std::span<const Strided> looked_up) const;
 
   void run(const Embed& op);
   void run(const Linear& op);
   void run(const Attend& op);
-  void run(const AddNorm& op);
+  void run(const Convolve& op);
+  void run(const Recur& op);
+  void run(const Elementwise& op);
   void run(const Experts& op);
   void run(const KeepOutputs& op);
-  void route(const Experts& op, Rows normed);
+  void route(const Experts& op);
   void project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y);
   Rows adapt(const Linear& op, std::span<const Token> tokens, Rows x);
 
-  std::shared_ptr<Pool> pool_;
-  std::vector<int> widths_;
+  Operators operators_;
+  Pool& pool_;
+  std::vector<Token>& tokens_;
+  std::vector<Value> values_;
   std::vector<Operation> operations_;
   Register output_;
   Norm norm_;
   std::optional<Linear> head_;
   std::vector<Rope*> ropes_;
-  Multiplier multiplier_;
-  Attender attender_;
 
-  std::vector<Chunk> chunks_;
-  std::vector<Token> tokens_;
+  std::span<const Strided> looked_up_;
   std::vector<Rows> registers_;
   std::vector<Scratch> register_space_;
   std::vector<std::vector<std::pair<int, float>>> routes_;  // each expert's rows, and their weights
-  Scratch lines_, logits_, ranks_, extra_, normed_, scores_;
+  Scratch lines_, logits_, ranks_, extra_;
 };
 
 }  // namespace causeway

@@ -25,6 +25,11 @@ struct Norm {
     for (size_t i = 0; i < bias.size(); ++i) to[i] += bias[i];
   }
 
+  // To each run of a longer row, such as each head.
+  void apply(const float* x, float* to, int length) const {
+    for (int i = 0; i < length; i += width()) apply(x + i, to + i);
+  }
+
  private:
   template <class Term>
   float average(const float* x, Term term) const {

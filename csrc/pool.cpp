@@ -100,9 +100,9 @@ class Pool::Team {
 
   bool survives() const { return forks_at_birth_ == forks; }
 
-  void run(int tasks, Job job) {
+  void run(int tasks, Job job, uintptr_t openmp) {
     int threads = shares_.size();
-    while (std::ssize(workers_) + 1 < threads) {
+    while (!openmp && std::ssize(workers_) + 1 < threads) {
       workers_.emplace_back(&Team::serve, this, workers_.size() + 1);
     }
     job_ = job;
@@ -111,6 +111,7 @@ class Pool::Team {
     for (int thread = 0; thread < threads; ++thread) {
       shares_[thread].assign(edge(thread), edge(thread + 1));
     }
+    if (openmp) return borrow_threads(openmp);
     ++jobs_;
     started_.wake();
     work(0);
@@ -118,6 +119,16 @@ class Pool::Team {
   }
 
  private:
+  void borrow_threads(uintptr_t openmp) {
+    using Parallel =
+        void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+    arrived_ = 0;
+    auto body = [](void* team) {
+      static_cast<Team*>(team)->work(static_cast<Team*>(team)->arrived_++);
+    };
+    reinterpret_cast<Parallel>(openmp)(body, this, shares_.size(), 0);
+  }
+
   void serve(int thread) {
     for (uint64_t seen = 0; !closing_;) {
       started_.wait([&] { return jobs_ != seen || closing_; });
@@ -144,12 +155,13 @@ class Pool::Team {
   alignas(kCacheLine) Job job_{};
   std::atomic<uint64_t> jobs_ = 0;
   std::atomic<bool> closing_ = false;
+  std::atomic<int> arrived_ = 0;
   alignas(kCacheLine) std::atomic<int> unfinished_ = 0;
   alignas(kCacheLine) Signal started_;
   Signal finished_;
 };
 
-Pool::Pool(int threads) : threads_(threads) {
+Pool::Pool(int threads, uintptr_t openmp) : threads_(threads), openmp_(openmp) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
 }
 
@@ -163,7 +175,7 @@ void Pool::forget_workers_after_fork() {
 void Pool::share_out(int tasks, Job job) {
   forget_workers_after_fork();
   if (!team_) team_ = std::make_unique<Team>(threads_);
-  team_->run(tasks, job);
+  team_->run(tasks, job, openmp_);
 }
 
 }  // namespace causeway

@@ -16,7 +16,9 @@ namespace causeway {
 // Idle workers spin briefly, then sleep. One job runs at a time, and tasks must not throw.
 class Pool {
  public:
-  explicit Pool(int threads);
+  // `openmp` may be the address of PyTorch's GOMP_parallel. Jobs then run on its threads, which
+  // would otherwise spin against the pool's own.
+  explicit Pool(int threads, uintptr_t openmp = 0);
   ~Pool();
 
   int threads() const { return threads_; }
@@ -59,6 +61,7 @@ class Pool {
   void forget_workers_after_fork();
 
   int threads_;
+  uintptr_t openmp_;
   std::unique_ptr<Team> team_;
 };
 

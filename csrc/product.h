@@ -207,7 +207,7 @@ void finish_panel(Rows sums, int first_row, int rows, int panel, const Finish& f
     for (int column = 0; column < width; column += kLanes) {
       float* to = y[row] + panel * width + column;
       Floats value = activate(total(column), finish.activation);
-      if (finish.gated) value *= total(width + column);
+      if (finish.gated) value *= gated_value(total(width + column), finish.activation);
       if (finish.cap > 0) value = soft_cap(value, finish.cap);
       if (finish.scale != 1) value *= finish.scale;
       store(to, finish.accumulate ? load(to) + value : value);

@@ -18,7 +18,7 @@ INLINE Rounded nearest(Floats x) {
   if constexpr (Bits == 8) return {whole, (Words)(value + kByteBias) & 0xff};
 
   auto level = [](Words code) INLINED {
-    return (Ints)((Words)look_up(load_table(kLevels), (Bytes)code) << 24) >> 24;
+    return (Ints)((Words)look_up(load_table(kLevels.data()), (Bytes)code) << 24) >> 24;
   };
   Words code{};  // by bisection: the last level that is nearer than the one before it
   UNROLL for (uint32_t bit = 8; bit > 0; bit /= 2) {

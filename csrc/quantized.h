@@ -11,6 +11,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "tile.h"
@@ -20,10 +21,18 @@ namespace causeway {
 constexpr int kGroup = 32;
 constexpr int kGroupSteps = kGroup / kStep;
 
-// What the 16 codes stand for: Lloyd's algorithm on bell-shaped groups whose largest weight is
-// -127.
-constexpr int8_t kLevels[16] = {-127, -98, -77, -60, -46, -33, -21, -11,
-                                0,    11,  22,  33,  47,  63,  82,  108};
+// What the 16 codes of a 4-bit matrix stand for.
+using Levels = std::array<int8_t, 16>;
+
+// Our own: Lloyd's algorithm on bell-shaped groups whose largest weight is -127.
+constexpr Levels kLevels = {-127, -98, -77, -60, -46, -33, -21, -11,
+                            0,    11,  22,  33,  47,  63,  82,  108};
+
+// One row's weights in one group, as a checkpoint saved them in 4 bits.
+struct SavedGroup {
+  uint8_t codes[kGroup / 2];  // two to a byte, the low half first
+  float scale;
+};
 
 // One row's inputs in one group.
 struct InputGroup {
@@ -54,6 +63,7 @@ struct Quantized {
   static constexpr int kGroupBytes = kScaleBytes + kGroup * kPanel * Bits / 8;
 
   const uint8_t* at;
+  Bytes table{};  // of 4 bits: the levels plus kByteBias
 
   INLINE Floats scales(int vector) const {
     return widen(reinterpret_cast<const F16*>(at) + vector * kLanes);
@@ -66,11 +76,11 @@ struct Quantized {
         load<Bytes>(at + kScaleBytes + (step / kShare * kPanelVectors + vector) * kVectorBytes);
     if constexpr (Bits == 8) return stored;
     Bytes codes = (Bytes)((Words)stored >> step % 2 * 4 & 0x0f0f0f0f);
-    return look_up(load_table(kLevels) + uint8_t(kByteBias), codes);
+    return look_up(table, codes);
   }
 
   float weight(int input, int column) const {
-    const Quantized group{at + input / kGroup * kGroupBytes};
+    const Quantized group{at + input / kGroup * kGroupBytes, table};
     const int vector = column / kLanes, lane = column % kLanes;
     uint8_t biased = group.weights(input % kGroup / kStep, vector)[lane * kStep + input % kStep];
     return int8_t(biased - kByteBias) * group.scales(vector)[lane];

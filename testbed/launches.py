@@ -5,7 +5,7 @@ The step runs on the meta device, at a real model's sizes, with Triton's launche
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
@@ -22,13 +22,14 @@ from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.kernels import launcher
 from causeway.runners.gpu.operations import Operations, triton_operations
 from causeway.runners.gpu.tensors import Loader
+from causeway.runners.states import StateUse
 from causeway.runners.torch.layout import StagedLayout
 from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Upload
 from testbed.shapes import SHAPES
 
 META = torch.device("meta")
-QWEN_7B = {"model_type": "qwen2", **SHAPES["qwen2.5-7b"]}
+QWEN_7B = SHAPES["qwen2.5-7b"]
 
 
 class _Absent(Tensor):
@@ -41,15 +42,10 @@ class _AbsentWeights(Weights):
         return _Absent("F32", shape)
 
 
-class _MetaLoader(Loader):
-    def _pieces(self, part: Tensor, transposed: bool) -> Iterator[torch.Tensor]:
-        return iter(())
-
-
-def meta_network(config: Mapping, dtype: torch.dtype, bits: int | None = None) -> Network:
+def meta_network(config: Mapping, dtype: torch.dtype, quantize: str | None = None) -> Network:
     model = Model(describe(config), _AbsentWeights({}), {})
-    network = Network(model, _MetaLoader(model, META, dtype, bits))
-    network.resize_cache(4096)
+    network = Network(model, Loader(model, META, dtype, quantize))
+    network.resize_cache(4096, 257)
     return network
 
 
@@ -87,7 +83,9 @@ def tally_step(network: Network, run: Operations, pieces: list[tuple[int, int]])
         blocks = (0,) * (blocks_for(start + count) - start // BLOCK)
         chunks.append(Chunk(slot, start, (0,) * count, blocks, (Query(),)))
     slots = Slots(len(pieces), max(map(sum, pieces)), META)
-    staged = StagedLayout(slots, chunks, upload := Upload(), network.tile_tokens(run))
+    states = [StateUse(c.slot, c.start, c.start + len(c.tokens), 0, -1) for c in chunks]
+    states = states if network.recurrences else []
+    staged = StagedLayout(slots, chunks, upload := Upload(), network.tile_tokens(run), states)
     upload.send(META)
     layout = staged.arrive()
     with contextlib.ExitStack() as stack:
@@ -97,11 +95,11 @@ def tally_step(network: Network, run: Operations, pieces: list[tuple[int, int]])
     return tally
 
 
-def launches_a_layer(config: Mapping, bits: int | None, pieces: list[tuple[int, int]]) -> float:
+def launches_a_layer(config: Mapping, quantize: str | None, pieces: list[tuple[int, int]]) -> float:
     layers = "n_layer" if config["model_type"] == "gpt2" else "num_hidden_layers"
     run = triton_operations(fast_dot=True)
     few, more = (
-        tally_step(meta_network({**config, layers: count}, torch.bfloat16, bits), run, pieces)
-        for count in (6, 12)
+        tally_step(meta_network({**config, layers: count}, torch.bfloat16, quantize), run, pieces)
+        for count in (4, 16)
     )
-    return (more.launches - few.launches) / 6
+    return (more.launches - few.launches) / 12

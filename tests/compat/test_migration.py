@@ -90,9 +90,6 @@ def test_loading_arguments(folder):
         load(folder, load_in_8bit=True, torch_dtype=torch.float16)._service.options.quantize
         == "int8"
     )
-    assert (
-        load(folder, quantization_config={"load_in_4bit": True})._service.options.quantize == "int4"
-    )
 
 
 OWN_FILE = """

@@ -49,7 +49,7 @@ def drafter(untimed):
 
 def decoding(tokens, **params):
     sequence = Sequence(tokens[:1], SequenceParams(1, 4000, **params), Quiet())
-    sequence.blocks = list(range(128))
+    sequence.blocks, sequence.is_open = list(range(128)), True
     return extended(sequence, tokens[1:])
 
 

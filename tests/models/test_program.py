@@ -80,10 +80,8 @@ def test_experts_are_scaled_like_any_other_branch(native, tmp_path, monkeypatch)
         decoder = Decoder.read(settings, branch_scale=0.5)
         mixer = Attention.read(settings, decoder)
         FAMILIES["mixtral"](settings)  # reads the rest of the config
-        names = {"module": "block_sparse_moe", "matrices": ("w1", "w3", "w2"), "normalised": True}
-        return decoder.program(
-            [(mixer, Mixture.read(settings, GatedMlp.read(settings), **names))] * 2
-        )
+        expert = GatedMlp.read(settings, module="block_sparse_moe", names=("w1", "w3", "w2"))
+        return decoder.program([(mixer, Mixture.read(settings, expert, normalised=True))] * 2)
 
     monkeypatch.setitem(FAMILIES, "halved", halved)
     weights = build_case(tmp_path, "mixtral") / "model.safetensors"

@@ -37,8 +37,10 @@ def build(folder, model_type, stored="float32", shard_size="1GB", **config):
         transformers.AutoConfig.for_model(model_type, **config)
     )
     with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter) * 0.12)
+        saved = model.state_dict()
+        buffers = (buffer for name, buffer in model.named_buffers() if name in saved)
+        for weight in (*model.parameters(), *filter(torch.is_floating_point, buffers)):
+            weight.add_(torch.randn_like(weight) * 0.12)
     model.to(getattr(torch, stored)).save_pretrained(folder, max_shard_size=shard_size)
     return tokenizers.save(tokenizers.byte_level(), folder)
 

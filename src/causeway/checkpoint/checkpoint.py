@@ -10,6 +10,8 @@ from causeway.base.options import Options
 from causeway.checkpoint.adapter import CONFIG, Adapter
 from causeway.checkpoint.config import read_config
 from causeway.checkpoint.folder import Folder, Hub
+from causeway.checkpoint.formats.quantized import four_bit_kinds
+from causeway.checkpoint.formats.rounding import Rounding
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -66,6 +68,16 @@ class Checkpoint:
     def edited(self, **changes: Any) -> "Checkpoint":
         edits = replace(self.edits, **changes)
         return replace(self, config=read_config(self.base, edits.config), edits=edits)
+
+    def rounding(self, exact: bool) -> Rounding | None:
+        """Return how a program's `load_in_4bit` rounds the matrices, if it asked for that."""
+        asked = {} if self.config.get("quantization_config") else self.edits.bitsandbytes
+        return Rounding(asked, exact) if asked.get("load_in_4bit") else None
+
+    @property
+    def four_bit(self) -> str:
+        """The kinds of weights that are held in 4 bits as a library made them."""
+        return four_bit_kinds(self.config.get("quantization_config") or self.edits.bitsandbytes)
 
     @property
     def tokenizer_folder(self) -> Folder:

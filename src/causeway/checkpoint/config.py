@@ -55,6 +55,8 @@ def in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
             old[key] = scaling.pop(key)
     if scaling.get("rope_type", scaling.get("type", "default")) != "default":
         old["rope_scaling"] = old.get("rope_scaling") or scaling
+    elif old.get("model_type") == "gpt_oss":  # whose default is YaRN
+        old.setdefault("rope_scaling", None)
     return old
 
 

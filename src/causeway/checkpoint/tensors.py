@@ -1,11 +1,14 @@
 """A checkpoint's tensor, in whatever format, read a few rows at a time."""
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from causeway.checkpoint import four_bit
 
 # NumPy has no bfloat16, so those tensors are held as their bits.
 STORAGE: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
@@ -18,10 +21,12 @@ def convert(values: NDArray[Any], source: str, target: str) -> NDArray[Any]:
     """Values of one dtype as another, rounded to nearest even."""
     if source == target:
         return values
+    if source in four_bit.TABLES:
+        values = four_bit.widen(values, source)
     if source == "BF16":
         values = (values.astype(np.uint32) << 16).view(np.float32)
     if target != "BF16":
-        return values.astype(STORAGE[target])
+        return values.astype(STORAGE[target], copy=False)
     bits = values.astype(np.float32).view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
@@ -33,7 +38,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Some rows, as `STORAGE` holds their dtype."""
+        """Some rows, as `STORAGE` holds their dtype, or as `four_bit` does."""
 
     def clipped(self, stop: int | None) -> int:
         rows = self.shape[0] if self.shape else 1
@@ -41,6 +46,80 @@ class Tensor(ABC):
 
     def floats(self) -> NDArray[np.float32]:
         return convert(self.read(), self.dtype, "F32")
+
+    def rows_at(self, indices: list[int]) -> NDArray[np.float32]:
+        if not all(0 <= index < self.shape[0] for index in indices):
+            raise IndexError("a token is outside its embedding table")
+        rows = np.concatenate([self.read(index, index + 1) for index in indices])
+        return convert(rows, self.dtype, "F32")
+
+    def held_open(self) -> "Tensor":
+        """Return a tensor that can still be read after its file is renamed, replaced or removed."""
+        return self
+
+    def unbind(self) -> "list[Tensor]":
+        """Return its slices along the first dimension, such as each expert's matrix."""
+        return [_Slice(self.dtype, self.shape[1:], self, index) for index in range(self.shape[0])]
+
+    def transposed(self) -> "Tensor":
+        dtype = "F32" if self.dtype in four_bit.TABLES else self.dtype
+        return _Transposed(dtype, self.shape[::-1], self)
+
+
+@dataclass(frozen=True)
+class _Slice(Tensor):
+    source: Tensor
+    index: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        values: NDArray[Any] = self.source.read(self.index, self.index + 1)[0][start:stop]
+        return values
+
+
+@dataclass(frozen=True)
+class _Transposed(Tensor):
+    source: Tensor
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        values = _whole(self.source, self.dtype).T[start:stop]
+        if self.clipped(stop) == self.shape[0]:
+            _whole.cache_clear()
+        return np.ascontiguousarray(values)
+
+    def transposed(self) -> Tensor:
+        return self.source
+
+
+@functools.lru_cache(1)
+def _whole(tensor: Tensor, dtype: str) -> NDArray[Any]:
+    return convert(tensor.read(), tensor.dtype, dtype)
+
+
+@dataclass(frozen=True)
+class Reordered(Tensor):
+    """Some runs of the rows of several matrices, which are counted as if they were one."""
+
+    sources: tuple[Tensor, ...]
+    order: tuple[range, ...]
+
+    @classmethod
+    def of(cls, sources: list[Tensor], order: tuple[range, ...]) -> Tensor:
+        dtypes = {source.dtype for source in sources}
+        shape = (sum(map(len, order)), sources[0].shape[1])
+        return cls(dtypes.pop() if len(dtypes) == 1 else "F32", shape, tuple(sources), order)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        wanted = np.concatenate(self.order)[start:stop]
+        pieces, places = [], []
+        for source in self.sources:
+            (inside,) = ((wanted >= 0) & (wanted < source.shape[0])).nonzero()
+            if len(rows := wanted[inside]):
+                read = source.read(int(rows.min()), int(rows.max()) + 1)[rows - rows.min()]
+                pieces.append(convert(read, source.dtype, self.dtype))
+                places.append(inside)
+            wanted = wanted - source.shape[0]
+        values: NDArray[Any] = np.concatenate(pieces)[np.concatenate(places).argsort()]
+        return values
 
 
 @dataclass(frozen=True)

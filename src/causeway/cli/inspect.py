@@ -81,7 +81,8 @@ def _show(facts: Iterable[tuple[str, object]]) -> None:
 
 def _context(plan: Plan) -> str:
     try:
-        context, blocks = plan.cache()
+        capacity = plan.divide()
     except LoadError as error:
         return f"none, as {error}"
-    return f"{context} of {plan.needs.context} tokens, in a cache of {blocks * BLOCK}"
+    cached = capacity.blocks * BLOCK
+    return f"{capacity.context} of {plan.needs.context} tokens, in a cache of {cached}"

@@ -1,6 +1,5 @@
 """`from_pretrained`'s arguments, as a checkpoint and engine options."""
 
-import logging
 import os
 from dataclasses import replace
 from typing import Any
@@ -16,8 +15,6 @@ from causeway.compat.backing import Backing, State
 from causeway.compat.model import Model, place
 from causeway.runners.choice import plan_runner
 from causeway.runners.transformers.loading import load_config
-
-logger = logging.getLogger("causeway")
 
 _BALANCED = ("auto", "balanced", "sequential", "balanced_low_0")
 _ARGUMENTS = (
@@ -72,10 +69,10 @@ def _within(limits: dict[Any, Any], checkpoint: Checkpoint, options: Options) ->
     if not keys or most >= plan.free or options.kv_cache_memory:
         return options
     try:
-        _, blocks = replace(plan, free=most).cache()
+        blocks = replace(plan, free=most).divide().blocks
     except LoadError as error:
         raise LoadError(f"within max_memory, {error}; nothing is offloaded") from None
-    return options.model_copy(update={"kv_cache_memory": blocks * plan.needs.block_bytes})
+    return options.model_copy(update={"kv_cache_memory": blocks * plan.needs.block_bytes or None})
 
 
 def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
@@ -85,9 +82,10 @@ def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
     folder = find_folder(path, arguments)
     dtype = arguments.pop("torch_dtype", None) or arguments.pop("dtype", None)
     arguments.pop("dtype", None)
-    if bitsandbytes := _bitsandbytes(arguments):  # a dtype beside it is for the other weights
-        arguments["quantize"] = "int8" if bitsandbytes.get("load_in_8bit") else "int4"
-    elif dtype:
+    bitsandbytes = _bitsandbytes(arguments)
+    if bitsandbytes.get("load_in_8bit"):
+        arguments["quantize"] = "int8"
+    elif dtype and not bitsandbytes:  # beside that, it is only for the other weights
         arguments["dtype"] = str(dtype).removeprefix("torch.")
     if (device_map := arguments.pop("device_map", None)) is not None:
         arguments["device"] = _device(device_map)
@@ -126,8 +124,4 @@ def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
     model._return_dict = return_dict
     if device_map is not None:
         model.hf_device_map = {"": model.device.index or model.device.type}
-    if bitsandbytes and model._service.runner.description.startswith("native"):
-        logger.warning(
-            "quantising with Causeway's own %s, in place of bitsandbytes'", options.quantize
-        )
     return model

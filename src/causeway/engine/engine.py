@@ -12,7 +12,7 @@ from causeway.engine.memory import Memory
 from causeway.engine.proposers import PROPOSERS
 from causeway.engine.scheduler import Batch, Scheduler
 from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import FinishedStep, Runner, Step
+from causeway.runners.base import Chunk, FinishedStep, Runner, Step
 
 logger = logging.getLogger("causeway")
 
@@ -90,11 +90,13 @@ class Engine:
         unrun = dict(batch)
         following = self._in_flight.batch if self._in_flight else {}
         self._in_flight = None
+        planned = (chunk.snapshot for chunk in (*batch.values(), *following.values()))
+        self.scheduler.memory.snapshots.retract({one[1] for one in planned if one})
         for sequence, chunk in batch.items():
             if sequence.ending is not None:  # others may count on the blocks that it was to fill
                 break
             if len(batch) > 1:
-                error = self._finish(self._launch({sequence: chunk}))
+                error = self._run_alone(sequence, chunk)
             if error is not None:
                 self.end(sequence, Ending.ERROR, error)
                 if canary := self.canary.after_failure_of(sequence):
@@ -105,6 +107,15 @@ class Engine:
             self.scheduler.shrink(sum(len(chunk.tokens) for chunk in batch.values()))
         self.scheduler.abandon([*unrun.values(), *following.values()])
 
+    def _run_alone(self, sequence: Sequence, chunk: Chunk) -> str | None:
+        """Run a failed step's chunk again. That step has spoilt any recurrent state."""
+        size = self.runner.capacity.step_tokens
+        earlier = list(sequence.computed_chunks(size)) if sequence.state else []
+        for one in (*earlier, chunk._replace(snapshot=None)):
+            if (error := self._finish(self._launch({sequence: one}))) is not None:
+                return error
+        return None
+
     def _launch(self, batch: Batch) -> _Launched:
         began = time.perf_counter()
         try:
@@ -112,6 +123,8 @@ class Engine:
                 if not sequence.is_open:
                     cached = sequence.tokens[: sequence.computed]
                     self.runner.open(sequence.slot, sequence.params, cached, sequence.blocks)
+                    if sequence.state and sequence.state.restored is not None:
+                        self.runner.restore(sequence.slot, sequence.state.restored, len(cached))
                     sequence.is_open = True
             chunks = list(batch.values())
             step = self.runner.launch(chunks) if chunks else FinishedStep([])

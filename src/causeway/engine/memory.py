@@ -1,4 +1,4 @@
-"""What sequences remember, and how it is found again: slots, KV blocks and the prefix cache.
+"""What sequences remember, and how it is found again: slots, KV blocks and snapshots.
 
 The scheduler decides who runs, and asks this module whether there is room.
 """
@@ -10,7 +10,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from causeway.engine.sequence import Sequence
+from causeway.engine.sequence import Sequence, StatePlan
+from causeway.engine.snapshots import Snapshots, prompt_points
 from causeway.runners.base import BLOCK, Capacity, blocks_for
 
 
@@ -26,13 +27,14 @@ class Memory:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
+        self.snapshots = Snapshots(capacity.snapshots)
 
     @property
     def free_blocks(self) -> int:
         return len(self._empty) + len(self._idle)
 
-    def is_paged(self, sequence: Sequence) -> bool:
-        """Whether a sequence can be computed in chunks, and can share its prefix."""
+    def is_chunked(self, sequence: Sequence) -> bool:
+        """Whether a sequence can be computed in chunks."""
         return self._capacity.pages_long or not sequence.params.is_long
 
     def room(self, sequence: Sequence) -> int:
@@ -49,10 +51,20 @@ class Memory:
             sequence.digests = []
 
     def cached(self, sequence: Sequence) -> list[int]:
-        """Return the blocks that already hold the start of a sequence."""
+        """Return the blocks that a sequence can start from."""
+        found = self._matching(sequence)
+        if self._capacity.has_state:
+            while found and sequence.digests[len(found) - 1] not in self.snapshots:
+                found.pop()
+        return found
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return self._capacity.reuses_prefixes and self.is_chunked(sequence)
+
+    def _matching(self, sequence: Sequence) -> list[int]:
         found: list[int] = []
         # Logits are not cached, so a position whose logits are wanted must be computed again.
-        for index in range(sequence.unanswered // BLOCK if self.is_paged(sequence) else 0):
+        for index in range(sequence.unanswered // BLOCK if self._shares(sequence) else 0):
             block = self._block_of.get(self._digest(sequence, index))
             if block is None:
                 break
@@ -73,14 +85,50 @@ class Memory:
         """Give a sequence a slot and blocks for all its tokens, or give it nothing."""
         if not self.free_slots or self.shortfall(sequence):
             return False
+        cached = self.cached(sequence)
+        sequence.computed = len(cached) * BLOCK
+        if self._capacity.has_state and not self._find_state(sequence):
+            sequence.computed = 0
+            return False
         sequence.slot = self.free_slots.pop()
-        sequence.blocks = self.cached(sequence)
+        sequence.blocks = cached
         for block in sequence.blocks:
             self._ref_counts[block] += 1
             self._idle.pop(block, None)
         sequence.published = len(sequence.blocks)
-        sequence.computed = sequence.published * BLOCK
         return self.grow(sequence, sequence.needed)
+
+    def _find_state(self, sequence: Sequence) -> bool:
+        """Choose the snapshot to start from. Return False if the next step has yet to take it."""
+        digest = sequence.digests[sequence.computed // BLOCK - 1] if sequence.computed else None
+        if digest in self.snapshots.unfilled:
+            return False
+        points = prompt_points(sequence, len(self._matching(sequence)))
+        restored = self.snapshots.use(digest) if digest else None
+        sequence.state = StatePlan(restored, sequence.computed, points)
+        return True
+
+    def plan_snapshot(self, sequence: Sequence, start: int, count: int) -> int:
+        """Choose the snapshot that a chunk takes. Return `count`, cut short of any second one."""
+        state = sequence.state
+        if state is None:
+            return count
+        due = [point for point in state.points if state.committed <= point < start + count]
+        # A reply may end at any time, so each of its blocks' snapshots replaces the one before.
+        latest = (start + count - 1) // BLOCK * BLOCK
+        is_of_reply = not due and latest >= max(state.committed, sequence.params.prompt_length)
+        count = due[1] - start if due[1:] else count
+        state.committed = start + count
+        state.snapshot = None
+        if (due or is_of_reply) and self._shares(sequence):
+            position = latest if is_of_reply else due[0]
+            digest = self._digest(sequence, position // BLOCK - 1)
+            if is_of_reply and digest not in self.snapshots:
+                self.snapshots.drop(state.of_reply)
+                state.of_reply = digest
+            if (number := self.snapshots.reserve(digest)) is not None:
+                state.snapshot = (position, number)
+        return count
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         missing = blocks_for(tokens) - len(sequence.blocks)
@@ -94,7 +142,7 @@ class Memory:
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
         """Put in the prefix cache the blocks that a sequence's first `tokens` fill."""
-        while sequence.published < tokens // BLOCK and self.is_paged(sequence):
+        while sequence.published < tokens // BLOCK and self._shares(sequence):
             digest = self._digest(sequence, sequence.published)
             if digest not in self._block_of:
                 block = self._block_of[digest] = sequence.blocks[sequence.published]

@@ -49,6 +49,7 @@ class Scheduler:
     def next_batch(self) -> Batch:
         """Schedule the decodes, then chunks of prefill, then draft tokens."""
         memory = self.memory
+        memory.snapshots.unfilled.clear()
         for sequence in [s for s in self.running if memory.room(s) < 0]:
             self._preempt(sequence)
         while self._should_make_way():
@@ -63,6 +64,7 @@ class Scheduler:
         for sequence in counts:
             if sequence.needed // BLOCK > sequence.published:
                 memory.publish(sequence, sequence.needed)
+            memory.plan_snapshot(sequence, sequence.computed, 1)
         prefills = [s for s in self.running if s.needed - s.computed > 1]
         counts |= self._prefill(prefills, budget - len(counts))
         drafts = self._propose(list(counts), budget - sum(counts.values()))
@@ -84,11 +86,13 @@ class Scheduler:
         ):
             return {}
         batch: Batch = {}
+        self.memory.snapshots.unfilled.clear()
         for sequence in running:
             if not sequence.has_one_token_left:
                 if sequence.needed % BLOCK == 0:
                     self.memory.grow(sequence, sequence.needed + 1)
                     self.memory.publish(sequence, sequence.needed)
+                self.memory.plan_snapshot(sequence, sequence.needed, 1)
                 batch[sequence] = sequence.pending_chunk()
         admitted = self._prefill([], self._budget() - len(batch))
         return batch | {sequence: sequence.chunk(count) for sequence, count in admitted.items()}
@@ -98,13 +102,15 @@ class Scheduler:
         self._step_tokens = max(1, tokens // 2)
         self._steps_since_resize = 0
 
-    def abandon(self, chunks: Iterable[Chunk]) -> None:
+    def abandon(self, chunks: list[Chunk]) -> None:
         """Take back chunks that were scheduled and did not run. The rest of the cache stays."""
+        spoilt = {chunk.slot for chunk in chunks if self._capacity.has_state}
         unfilled = {block for chunk in chunks for block in chunk.blocks}
         self.memory.retract(unfilled)
         for sequence in self.running[::-1]:
             sequence.published = min(sequence.published, sequence.computed // BLOCK)
-            if unfilled.intersection(sequence.blocks[: sequence.computed // BLOCK]):
+            computed = sequence.blocks[: sequence.computed // BLOCK]
+            if sequence.slot in spoilt or unfilled.intersection(computed):
                 self._preempt(sequence)
 
     def _budget(self) -> int:
@@ -124,7 +130,8 @@ class Scheduler:
 
         def schedule(sequence: Sequence, most: int) -> int:
             left = sequence.needed - sequence.computed
-            counts[sequence] = min(left, most) if self.memory.is_paged(sequence) else left
+            count = min(left, most) if self.memory.is_chunked(sequence) else left
+            counts[sequence] = self.memory.plan_snapshot(sequence, sequence.computed, count)
             # Published before they are filled, so that samples of a prompt share them at once.
             self.memory.publish(sequence, sequence.computed + counts[sequence])
             return counts[sequence]
@@ -144,19 +151,19 @@ class Scheduler:
         """Return the prefills with the fewest tokens left, counting requests not yet started."""
         left = {s: s.needed - s.computed for s in prefills}
         left |= {s: s.needed - BLOCK * len(self.memory.cached(s)) for s in self._newcomers()}
-        short = (s for s in left if left[s] <= most and self.memory.is_paged(s))
+        short = (s for s in left if left[s] <= most and self.memory.is_chunked(s))
         return sorted(short, key=left.__getitem__)
 
     def _propose(self, sequences: list[Sequence], budget: int) -> dict[Sequence, list[int]]:
         """Choose draft tokens. They use only free blocks, and equal shares of the budget."""
         drafts: dict[Sequence, list[int]] = {}
-        share = budget // max(1, len(sequences))
+        share = min(budget // max(1, len(sequences)), self._capacity.most_drafts)
         costs = self.costs if self._speculates(len(sequences)) else None
         rows = len(sequences)
 
         def reserve(sequence: Sequence, count: int) -> int:
             count = min(count, share, sequence.draft_room, self.memory.room(sequence))
-            fits = count > 0 and self.memory.is_paged(sequence)
+            fits = count > 0 and self.memory.is_chunked(sequence)
             return count if fits and self.memory.grow(sequence, sequence.needed + count) else 0
 
         for proposer in self.proposers if share > 0 else ():

@@ -1,8 +1,9 @@
 """One prompt on its way through the engine."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Tokens
+from dataclasses import dataclass
 from enum import Enum
 from typing import Protocol, TypeVar
 
@@ -65,6 +66,17 @@ class Guide(Protocol):
         """Advance past a token. Return True if that ends the reply."""
 
 
+@dataclass
+class StatePlan:
+    """Where a running sequence's recurrent state comes from, and where it is copied."""
+
+    restored: int | None  # the snapshot that it starts from
+    committed: int  # how many tokens it will have taken in, once the scheduled steps have run
+    points: list[int]  # positions in the prompt that get a snapshot
+    snapshot: tuple[int, int] | None = None  # that the next chunk takes
+    of_reply: bytes | None = None  # the digest of the last one that was taken during the reply
+
+
 class Sequence:
     def __init__(
         self,
@@ -108,6 +120,7 @@ class Sequence:
         self.blocks: list[int] = []
         self.published = 0  # blocks that have been offered to the prefix cache
         self.digests: list[bytes] = []  # of each full block's prefix
+        self.state: StatePlan | None = None
 
     @property
     def generated(self) -> int:
@@ -121,7 +134,7 @@ class Sequence:
     @property
     def can_speculate(self) -> bool:
         """Whether it is decoding, with no grammar that a guessed token would have to follow."""
-        return self.draft_room > 0 and self.generated > 0 and not self.guide
+        return self.draft_room > 0 and self.generated > 0 and self.is_open and not self.guide
 
     def chunk(self, count: int, drafts: Tokens[int] = ()) -> Chunk:
         """Return a chunk of the next `count` tokens, followed by the draft tokens."""
@@ -129,7 +142,7 @@ class Sequence:
         tokens = self.tokens
         blocks = tuple(self.blocks[start // BLOCK :])
         if start + 1 == len(tokens) and self._is_plain and not drafts:
-            return Chunk(self.slot, start, (tokens[start],), blocks, _SAMPLE_ONE)
+            return Chunk(self.slot, start, (tokens[start],), blocks, _SAMPLE_ONE, 0, self.snapshot)
         end = start + count
         samples = end == len(tokens) and self.params.max_new_tokens > 0
         scored = range(max(start, self.unanswered), end - samples)
@@ -138,7 +151,18 @@ class Sequence:
         if samples:
             masks = self._masks(list(drafts))
             queries += [self._query(drafts[:n], mask) for n, mask in enumerate(masks)]
-        return Chunk(self.slot, start, (*tokens[start:end], *drafts), blocks, tuple(queries))
+        fed = (*tokens[start:end], *drafts)
+        return Chunk(self.slot, start, fed, blocks, tuple(queries), len(drafts), self.snapshot)
+
+    @property
+    def snapshot(self) -> tuple[int, int] | None:
+        return self.state.snapshot if self.state else None
+
+    def computed_chunks(self, size: int) -> Iterator[Chunk]:
+        """Yield chunks that compute again all that was computed, and ask for nothing."""
+        for start in range(0, self.computed, size):
+            tokens = tuple(self.tokens[start : min(start + size, self.computed)])
+            yield Chunk(self.slot, start, tokens, tuple(self.blocks[start // BLOCK :]), ())
 
     def _masks(self, drafts: list[int]) -> list[bytes]:
         """Return a bitmask for each sampled position. A grammar that fails allows no token."""
@@ -171,7 +195,7 @@ class Sequence:
     def pending_chunk(self) -> Chunk:
         start = len(self.tokens)
         blocks = tuple(self.blocks[start // BLOCK :])
-        return Chunk(self.slot, start, (PENDING,), blocks, _SAMPLE_ONE)
+        return Chunk(self.slot, start, (PENDING,), blocks, _SAMPLE_ONE, 0, self.snapshot)
 
     def _query(self, drafts: Tokens[int], allowed: bytes) -> Query:
         query = Query(allowed=allowed)

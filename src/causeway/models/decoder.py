@@ -1,10 +1,10 @@
 """A stack of layers, each a mixer and an MLP, on one residual stream."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from causeway.models.program import AddNorm, Embed, Linear, Norm, Operation, Program, Value
+from causeway.models.program import Elementwise, Embed, Linear, Norm, Operation, Program, Value
 from causeway.models.settings import Settings
 
 
@@ -27,11 +27,14 @@ class Branch:
     def read(self, target: Value, parts: dict[str, int], **settings: Any) -> Linear:
         return Linear(self.decoder.stream, target, parts, self.norm, **settings)
 
+    @property
+    def adds(self) -> bool:
+        return self.result == self.decoder.stream
+
     def write(self, source: Value, name: str, bias: bool = False) -> Linear:
         scale = self.decoder.branch_scale
-        adds = self.result == self.decoder.stream
         parts = {name: self.result.width}
-        return Linear(source, self.result, parts, bias=bias, scale=scale, accumulate=adds)
+        return Linear(source, self.result, parts, bias=bias, scale=scale, accumulate=self.adds)
 
 
 class Block(Protocol):
@@ -50,8 +53,9 @@ class Decoder:
     context: int
     epsilon: float
     tied: bool
-    mixer_norms: Norms = Norms("input_layernorm")  # noqa: RUF009
-    mlp_norms: Norms = Norms("post_attention_layernorm")  # noqa: RUF009
+    # Around each of a layer's blocks in turn.
+    norms: tuple[Norms, ...] = (Norms("input_layernorm"), Norms("post_attention_layernorm"))
+    last_norm: str = "norm"
     norm_offset: float = 0.0
     embedding_scale: float = 1.0
     branch_scale: float = 1.0
@@ -59,14 +63,16 @@ class Decoder:
     logit_cap: float = 0.0
 
     @classmethod
-    def read(cls, settings: Settings, **differences: Any) -> "Decoder":
+    def read(
+        cls, settings: Settings, epsilon: str = "rms_norm_eps", **differences: Any
+    ) -> "Decoder":
         settings.assume(hidden_size=4096, num_hidden_layers=32, rms_norm_eps=1e-6)
         return cls(
             Value("hidden", settings.size("hidden_size")),
             settings.size("num_hidden_layers"),
             settings.size("vocab_size"),
             settings.size("max_position_embeddings"),
-            settings.number("rms_norm_eps"),
+            settings.number(epsilon),
             bool(settings.get("tie_word_embeddings")),
             **differences,
         )
@@ -74,15 +80,16 @@ class Decoder:
     def norm(self, name: str, width: int | None = None) -> Norm:
         return Norm(name, width or self.stream.width, self.epsilon, offset=self.norm_offset)
 
-    def program(self, layers: Iterable[tuple[Block | None, Block | None]]) -> Program:
-        """`layers` has each layer's mixer and MLP."""
+    def program(self, layers: Iterable[Sequence[Block | None]], *opening: Operation) -> Program:
+        """`layers` has each layer's mixer and MLP. The `opening` follows the embedding."""
         operations: list[Operation] = [
-            Embed(self.stream, "embed_tokens", self.vocabulary, self.embedding_scale)
+            Embed(self.stream, "embed_tokens", self.vocabulary, self.embedding_scale),
+            *opening,
         ]
         for number, blocks in enumerate(layers):
-            for block, norms in zip(blocks, (self.mixer_norms, self.mlp_norms), strict=True):
+            for block, norms in zip(blocks, self.norms, strict=True):
                 operations += self._branch(block, f"layers.{number}", norms) if block else ()
-        norm = self.norm("norm")
+        norm = self.norm(self.last_norm)
         logits = Value("logits", self.vocabulary)
         parts = {"lm_head": self.vocabulary}
         head = Linear(self.stream, logits, parts, norm, cap=self.logit_cap, scale=self.logit_scale)
@@ -93,4 +100,4 @@ class Decoder:
         result = Value("branch", self.stream.width) if after else self.stream
         yield from block.operations(Branch(self, layer, before, result))
         if after:
-            yield AddNorm(result, self.stream, after)
+            yield Elementwise(result, self.stream, after, accumulate=True)

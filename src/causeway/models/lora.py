@@ -8,6 +8,7 @@ from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.names import is_of_text, short_name
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.program import Linear, Program
+from causeway.models.weights import arranged
 
 _DOWN = ".lora_A.weight"
 _UP = ".lora_B.weight"
@@ -35,6 +36,8 @@ class Lora:
             name: (outputs, op.source.width) for op in linears for name, outputs in op.parts.items()
         }
         for name, (module, down, up) in self._factors.items():
+            if name in program.idle:
+                continue
             if program.has_experts and name not in shapes:
                 raise UnsupportedError(f"its adapter changes {module}")
             if shapes.get(name) != (up.shape[0], down.shape[-1]) or up.shape[1] != down.shape[0]:
@@ -52,5 +55,4 @@ class Lora:
             rank = up.shape[1]
             ups[name][:, first : first + rank] = up.floats() * self.adapter.scale(module, rank)
             first += rank
-        parts = list(ups.values())
-        return down, np.split(parts[0], 2) if op.gated and len(parts) == 1 else parts
+        return down, arranged(op, list(ups.values()))

@@ -1,15 +1,13 @@
 """A checkpoint as the native runners see it: a program, its tensors and its adapters."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from causeway.base.errors import UnsupportedError, brief
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.checkpoint.formats import read_tensors
-from causeway.checkpoint.formats.quantized import dequantized
+from causeway.checkpoint.formats.quantized import read_weights
 from causeway.checkpoint.names import refuse_unused
 from causeway.checkpoint.pooling import MODULES
-from causeway.checkpoint.tensors import Patched, Resized, Tensor
+from causeway.checkpoint.tensors import Patched, Resized
 from causeway.models.families import describe, text_config
 from causeway.models.lora import Lora
 from causeway.models.program import Program
@@ -35,12 +33,15 @@ class Model:
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, exact: bool = False) -> "Model":
-        """Unless `exact`, weights that were saved quantised are widened to 16 bits only."""
+        """If `exact`, weights that were saved quantised are widened to float32."""
         alone = list(checkpoint.adapters) == [0]
         loras = {number: Lora(adapter, alone) for number, adapter in checkpoint.adapters.items()}
         program = program_of(checkpoint)
-        weights = Weights(_tensors(checkpoint, exact))
-        refuse_unused(checkpoint.base.name, weights.tensors.keys() - program.tensors())
+        tensors = read_weights(checkpoint.base, checkpoint.config, exact)
+        weights = Weights(tensors, checkpoint.rounding(exact))
+        weights.split_experts(program)
+        unused = weights.tensors.keys() - program.tensors()
+        refuse_unused(checkpoint.base.name, (n for n in unused if not n.startswith(program.idle)))
         tables = (f"{program.embedding.name}.weight", "lm_head.weight")
         lacks_head = tables[1] not in weights.tensors and not program.tied
         only_embeds = lacks_head and checkpoint.base.has(MODULES)
@@ -57,15 +58,6 @@ class Model:
         for lora in loras.values():
             lora.check_fits(program)
         return cls(replace(program, head=None) if only_embeds else program, weights, loras)
-
-
-def _tensors(checkpoint: Checkpoint, exact: bool) -> Mapping[str, Tensor]:
-    tensors = read_tensors(checkpoint.base)
-    if not (settings := checkpoint.config.get("quantization_config")):
-        return tensors
-    stored = str(checkpoint.config.get("torch_dtype"))
-    dtype = "F32" if exact else {"float16": "F16", "float32": "F32"}.get(stored, "BF16")
-    return dequantized(tensors, settings, dtype)
 
 
 def _put_in(lora: Lora, weights: Weights, tables: tuple[str, str]) -> bool:

@@ -3,8 +3,9 @@
 Each operation names the values that it reads and writes, and has its own sizes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 
 @dataclass(frozen=True)
@@ -13,15 +14,33 @@ class Value:
 
     name: str
     width: int
+    part_of: "Value | None" = None  # if it is only some columns of that one, from `first` on
+    first: int = 0
+
+    @property
+    def whole(self) -> "Value":
+        return self.part_of or self
+
+    def split(self, *widths: int) -> list["Value"]:
+        firsts = accumulate(widths, initial=0)
+        return [Value(self.name, n, self, first) for n, first in zip(widths, firsts, strict=False)]
 
 
 @dataclass(frozen=True)
 class Norm:
-    name: str
+    name: str | None  # None if it has no weight
     width: int
     epsilon: float
     centred: bool = False  # a layer norm, with a bias; otherwise an RMS norm
     offset: float = 0.0  # added to the stored weight
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small tensor of any shape, which is read as a flat list of numbers."""
+
+    name: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,7 @@ class Embed:
     scale: float = 1.0
     by_position: bool = False
     accumulate: bool = False
+    in_file: bool = False  # it is so large that a runner should read only the rows that it needs
 
 
 @dataclass(frozen=True)
@@ -60,11 +80,13 @@ class Linear:
     transposed: bool = False  # stored as [inputs, outputs]
     scale: float = 1.0
     accumulate: bool = False
+    order: tuple[range, ...] = ()  # the fused outputs as the target has them, if not as stored
+    exact: bool = False  # kept in float32, as rounding a router would choose other experts
 
 
 @dataclass(frozen=True)
 class Attend:
-    """Causal attention over a KV cache of its own. It uses up its source: queries, keys, values."""
+    """Causal attention over a KV cache. It uses up its source: queries, keys, values."""
 
     source: Value
     target: Value
@@ -77,34 +99,110 @@ class Attend:
     rope: Rope | None = None
     query_norm: Norm | None = None  # as wide as one head, or as all of them
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    sinks: Vector | None = None  # for each head, a score that has no value
+    # The number of an earlier attention, whose cache it reads. Its source is then only queries.
+    shares: int | None = None
     accumulate = False
 
 
 @dataclass(frozen=True)
-class AddNorm:
-    """target += norm(source)"""
+class Convolve:
+    """A causal convolution of each channel by itself. Its state is the last few inputs."""
 
     source: Value
     target: Value
-    norm: Norm
-    accumulate = True
+    weight: Vector  # [channels, taps]
+    bias: Vector | None = None
+    activation: str = "NONE"
+    accumulate = False
+
+    @property
+    def state_size(self) -> int:
+        return self.weight.size - self.source.width
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule. For each head, with a state S of [key_size, value_size]:
+
+    S = exp(-exp(log_rates) * softplus(a + time_bias)) * S
+    S += outer(key, sigmoid(b) * (value - key @ S))
+    target = query @ S
+
+    Keys are scaled to length 1 first, and queries to 1 / sqrt(key_size).
+    """
+
+    source: Value  # queries, keys, values
+    target: Value
+    gates: Value  # each head's b, and then each head's a
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    log_rates: Vector
+    time_bias: Vector
+    accumulate = False
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.key_size * self.value_size
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """target (+)= scale * factor * norm(source) * activation(gate)"""
+
+    source: Value
+    target: Value
+    norm: Norm | None = None  # of each run of its own width
+    gate: Value | None = None  # as wide as the source, or one number
+    activation: str = "NONE"
+    scale: float = 1.0
+    factor: Vector | None = None  # one learnt number
+    accumulate: bool = False
 
 
 @dataclass(frozen=True)
 class Experts:
-    """target += the experts that a router chooses for norm(source), weighted by its softmax"""
+    """target (+)= the experts that score highest, each applied to the source and weighted"""
 
     source: Value
     target: Value
-    norm: Norm
-    router: str
+    scores: Value
     experts: list[tuple[Linear, Linear]]  # each one's up and down projections
     chosen: int
     normalised: bool  # the chosen ones' weights are made to add up to 1
-    accumulate = True
+    sigmoid: bool = False  # weights are the scores' sigmoid, and otherwise their softmax
+    preferences: Vector | None = None  # added to the weights, only to choose among them
+    scales: Vector | None = None  # of each expert's weight, last of all
+    accumulate: bool = True
 
 
-Operation = Embed | Linear | Attend | AddNorm | Experts
+Operation = Embed | Linear | Attend | Convolve | DeltaRule | Elementwise | Experts
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    """The bytes of one weight of each kind, with its share of any scales."""
+
+    tables: float
+    matrices: float
+    experts: float
+    in_file: bool = False  # the tables that may stay in their files do
+
+    @classmethod
+    def of(
+        cls, size: float, quantize: str | None, four_bit: str = "", in_file: bool = False
+    ) -> "WeightSizes":
+        """`size` is that of a plain weight. `four_bit` names the kinds stored in 4 bits."""
+        size, tables = {"int8": (8.5 / 8,) * 2, "int4": (4.5 / 8, 8.5 / 8), None: (size, size)}[
+            quantize
+        ]
+        matrices, experts = (
+            4.5 / 8 if kind in four_bit else size for kind in ("matrices", "experts")
+        )
+        return cls(tables, matrices, experts, in_file)
 
 
 @dataclass(frozen=True)
@@ -117,6 +215,7 @@ class Program:
     head: Linear | None  # from `output`, through `norm`, to logits
     context: int
     tied: bool = False  # the head is the embedding table
+    idle: tuple[str, ...] = ()  # modules that checkpoints may hold, and that the model never runs
 
     @property
     def embedding(self) -> Embed:
@@ -141,25 +240,37 @@ class Program:
 
     def token_bytes(self, value_bytes: int, head_multiple: int = 1) -> int:
         """Return the KV cache's bytes for each token. A runner may pad a head to a multiple."""
-        sizes = (
-            (op.key_heads, op.head_size + -op.head_size % head_multiple) for op in self.attention
-        )
+        stored = (op for op in self.attention if op.shares is None)
+        sizes = ((op.key_heads, op.head_size + -op.head_size % head_multiple) for op in stored)
         return sum(2 * heads * size * value_bytes for heads, size in sizes)
 
     @property
-    def last_mixer(self) -> int:
-        """The index of the last operation that reads other tokens' rows.
+    def recurrences(self) -> list[Convolve | DeltaRule]:
+        return [op for op in self.operations if isinstance(op, Convolve | DeltaRule)]
 
-        After it, a runner needs only the rows whose outputs were asked for.
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent state, which is held in float32."""
+        return 4 * sum(op.state_size for op in self.recurrences)
+
+    def last_mixer(self, counting_shared: bool = True) -> int:
+        """Return the index of the operation after which only the rows with outputs are needed.
+
+        Attention that shares a cache stores nothing, so a runner may give it only those rows too.
         """
-        return max(n for n, op in enumerate(self.operations) if n == 0 or isinstance(op, Attend))
+        return max(
+            index
+            for index, op in enumerate(self.operations)
+            if isinstance(op, Embed | Convolve | DeltaRule)
+            or (isinstance(op, Attend) and (counting_shared or op.shares is None))
+        )
 
     def live_values(self) -> list[set[Value]]:
         """Return, for each operation, the values that are still read after it."""
         live = [{self.output}]
         for op in self.operations[:0:-1]:
-            earlier = live[-1] | {op.target} if op.accumulate else live[-1] - {op.target}
-            live.append(earlier if isinstance(op, Embed) else earlier | {op.source})
+            named = (v for key, v in vars(op).items() if key != "target" or op.accumulate)
+            live.append(live[-1] - {op.target} | {v.whole for v in named if isinstance(v, Value)})
         return live[::-1]
 
     def linears(self) -> Iterator[Linear]:
@@ -173,23 +284,34 @@ class Program:
     def tensors(self) -> set[str]:
         """Return the name of every tensor that the program reads."""
         modules = {name: op.bias for op in self.linears() for name in op.parts}
+        vectors = set()
         for op in (*self.operations, self):
-            modules |= {n.name: n.centred for n in vars(op).values() if isinstance(n, Norm)}
-            if isinstance(op, Embed | Experts):
-                modules[op.name if isinstance(op, Embed) else op.router] = False
+            held = vars(op).values()
+            modules |= {n.name: n.centred for n in held if isinstance(n, Norm) and n.name}
+            modules |= {op.name: False} if isinstance(op, Embed) else {}
+            vectors |= {vector.name for vector in held if isinstance(vector, Vector)}
         weights = {f"{name}.weight" for name in modules}
-        return weights | {f"{name}.bias" for name, has_bias in modules.items() if has_bias}
+        return (
+            vectors
+            | weights
+            | modules.keys()
+            | {f"{name}.bias" for name, has_bias in modules.items() if has_bias}
+        )
 
     def count_weights(self) -> int:
-        """Return the number of weights in the matrices. The others are too few to matter."""
-        tables = sum(op.rows * op.target.width for op in self.operations if isinstance(op, Embed))
-        products = (op for op in self.linears() if not (self.tied and op is self.head))
-        return tables + sum(sum(op.parts.values()) * op.source.width for op in products)
+        """Return the number of weights in the layers' matrices, without the tables."""
+        return _count(op for op in self.linears() if op is not self.head)
 
-    def weight_bytes(self, quantize: str | None, size: float) -> int:
-        """`size` is the bytes of a weight that is not quantised. Tables stay at 8 bits or more."""
-        if not quantize:
-            return int(self.count_weights() * size)
-        tables = self.vocabulary * self.output.width * (2 if self.head and not self.tied else 1)
-        bits = {"int8": 8.5, "int4": 4.5}[quantize]  # with their groups' scales
-        return int((tables * 8.5 + (self.count_weights() - tables) * bits) / 8)
+    def weight_bytes(self, sizes: WeightSizes) -> int:
+        embeds = (op for op in self.operations if isinstance(op, Embed))
+        tables = sum(
+            op.rows * op.target.width for op in embeds if not (sizes.in_file and op.in_file)
+        )
+        tables += self.head.target.width * self.output.width if self.head and not self.tied else 0
+        others = _count(op for op in self.operations if isinstance(op, Linear))
+        experts = self.count_weights() - others
+        return int(tables * sizes.tables + others * sizes.matrices + experts * sizes.experts)
+
+
+def _count(linears: Iterable[Linear]) -> int:
+    return sum(op.target.width * op.source.width * (1 + op.gated) for op in linears)

@@ -16,8 +16,8 @@ from causeway.models.settings import Settings
 
 Floats = NDArray[np.float32]
 ORIGINAL = "original_max_position_embeddings"
-# llama.cpp's converters and some trainers leave these. transformers reads neither.
-_IGNORED = ("attn_factor", "finetuned")
+# llama.cpp's converters and some trainers leave these. The last two matter only in images.
+_IGNORED = ("attn_factor", "finetuned", "mrope_section", "mrope_interleaved")
 
 
 def read_rope(settings: Settings, head_size: int, context: int) -> Rope:
@@ -50,6 +50,10 @@ def make_rope(
     try:
         if kind == "linear":
             frequencies = frequencies / unread.pop("factor")
+        elif kind == "proportional":  # only the fastest pairs turn
+            turning = int(unread.pop("partial_rotary_factor", 1) * size // 2)
+            frequencies = frequencies / unread.pop("factor", 1)
+            frequencies[turning:] = 0
         elif kind == "llama3":
             frequencies = _llama3(frequencies, original, unread)
         elif kind == "yarn":

@@ -24,7 +24,7 @@ _MATHEMATICAL = re.compile(
 )
 _HARMLESS = re.compile(
     "drop|^summary_|^output_|implementation|flash|upcast|initializer|^loss|^_|^guidance_scale"
-    "|renormalize|sequence_bias|^attn_factor$"
+    "|init_scale|renormalize|sequence_bias|^attn_factor$"
 )
 
 

@@ -77,6 +77,9 @@ class Chunk(NamedTuple):
     tokens: tuple[int, ...]
     blocks: tuple[int, ...]  # the sequence's KV blocks, from the one that holds `start`
     queries: tuple[Query, ...]  # one for each of the last len(queries) tokens
+    drafts: int = 0  # how many of the text's last tokens may be taken back
+    # A position, and the snapshot that gets the recurrent state as it is before that position.
+    snapshot: tuple[int, int] | None = None
 
     def asked(self) -> Iterator[tuple[int, Query]]:
         """Yield each query with the length of the text whose next token it asks about."""
@@ -110,6 +113,10 @@ class Capacity:
     pages_long: bool = True  # otherwise such a sequence's prompt comes whole, and shares no prefix
     width: int = 8192  # of a hidden state
     has_head: bool = True  # without one, a model gives hidden states and nothing else
+    reuses_prefixes: bool = True
+    has_state: bool = False  # recurrent layers, so a prefix is reused only from a snapshot
+    snapshots: int = 0  # of that state, which the runner has room for
+    most_drafts: int = 2**31  # that a sequence can take back
     idle_blocks: int | None = None  # that the prefix cache keeps while unused; None for any number
 
 
@@ -158,6 +165,9 @@ class Runner(Protocol):
     ) -> None:
         """Give a slot to a sequence whose first `tokens` are in `blocks` already."""
 
+    def restore(self, slot: int, snapshot: int, length: int) -> None:
+        """Copy into a slot the recurrent state that followed its first `length` tokens."""
+
     def close(self, slot: int) -> None:
         """Free whatever a slot holds."""
 
@@ -165,5 +175,6 @@ class Runner(Protocol):
         """Start to run the chunks and to store their keys and values.
 
         A chunk may read blocks that an earlier chunk of the same step fills. Launching a chunk
-        again has the same effect as launching it once.
+        again has the same effect as launching it once, unless the model has a recurrent state.
+        That only moves forward, and starts afresh with a chunk at position 0.
         """

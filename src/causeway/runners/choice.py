@@ -145,7 +145,7 @@ def _with_draft(native: Backend, plan: Plan) -> Plan:
     except UnsupportedError as refusal:
         raise LoadError(f"draft_model must run natively, but {refusal}: choose another") from None
     if draft is None:  # it shares the model's cache
-        drafts = replace(drafts, needs=replace(drafts.needs, block_bytes=0))
+        drafts = replace(drafts, needs=replace(drafts.needs, block_bytes=0, state_bytes=0))
     return plan.with_draft(drafts)
 
 

@@ -19,6 +19,11 @@ _GPU_WORKING_MEMORY = 2**30  # and the CUDA context
 _USEFUL_CONTEXT = 2048
 _USUAL_TOKENS = 2**17  # on a CPU, a cache larger than this, or than one context, must be asked for
 _LEAST_PREFIX_CACHE = 256 * 2**20
+_STATE_SHARE = 1 / 3  # of the memory beside the weights, at most
+_LEAST_SNAPSHOTS = 16
+_MOST_SNAPSHOTS = 256
+_BOOKKEEPING_BYTES = 2**14  # that a block counts for, in a model with no attention
+_USUAL = Capacity(0, 0, 0)
 _GPU_SHARE = 0.75  # of the memory beside the weights; the rest is for activations and logits
 
 
@@ -30,6 +35,7 @@ def capacity_for(program: Program, capacity: Capacity) -> Capacity:
         width=program.output.width,
         has_head=program.head is not None,
         short_length=program.short_length,
+        has_state=program.state_bytes > 0,
     )
 
 
@@ -38,6 +44,7 @@ class Needs:
     weight_bytes: int
     block_bytes: int
     context: int  # the model's own
+    state_bytes: int = 0  # of one sequence's recurrent state
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,7 @@ class Plan:
             self.needs.weight_bytes + draft.needs.weight_bytes,
             self.needs.block_bytes + draft.needs.block_bytes,
             self.needs.context,
+            self.needs.state_bytes + draft.needs.state_bytes,
         )
         return replace(self, needs=needs, draft=draft)
 
@@ -118,7 +126,8 @@ class Plan:
                 "positions: lower it or leave it out"
             )
         context = options.max_context or needs.context
-        blocks = self._blocks(self.spare() if spare is None else spare, blocks_for(context), share)
+        spare = self.spare() if spare is None else spare
+        blocks = self._blocks(spare, blocks_for(context), share)
         if blocks >= blocks_for(context):
             return context, blocks
         shortfall = (
@@ -131,6 +140,31 @@ class Plan:
         logger.warning("%s, so the context is %d", shortfall, blocks * BLOCK)
         return blocks * BLOCK, blocks
 
+    def divide(
+        self, capacity: Capacity = _USUAL, spare: int | None = None, share: float = _GPU_SHARE
+    ) -> Capacity:
+        """Share the spare memory between recurrent states and the KV cache, as `cache` does."""
+        spare = self.spare() if spare is None else spare
+        sequences, snapshots = self._states(spare, capacity.sequences)
+        context, blocks = self.cache(
+            spare - (sequences + snapshots) * self.needs.state_bytes, share
+        )
+        return replace(
+            capacity, context=context, blocks=blocks, sequences=sequences, snapshots=snapshots
+        )
+
+    def _states(self, spare: int, most_sequences: int) -> tuple[int, int]:
+        """Return how many sequences run at once, and how many snapshots of their state are kept."""
+        size = self.needs.state_bytes
+        if not size:
+            return most_sequences, 0
+        cells = int(spare * _STATE_SHARE) // size
+        memory: int | None = self.options.prefix_cache_memory
+        if memory is None:
+            memory = max(self.needs.weight_bytes // 8, _LEAST_SNAPSHOTS * size)
+        snapshots = min(cells // 3, memory // size, _MOST_SNAPSHOTS)
+        return max(1, min(most_sequences, cells - snapshots)), snapshots
+
     def idle_blocks(self) -> int | None:
         """The most unused blocks that the prefix cache keeps. None on a GPU, or with a set size."""
         memory: int | None = self.options.prefix_cache_memory
@@ -140,7 +174,7 @@ class Plan:
 
     def _blocks(self, spare: int, context_blocks: int, share: float) -> int:
         asked = self.options.kv_cache_memory
-        block_bytes = self.needs.block_bytes
+        block_bytes = self.needs.block_bytes or _BOOKKEEPING_BYTES
         if asked and asked > spare:
             raise LoadError(
                 f"kv_cache_memory is {format_bytes(asked)}, but only "

@@ -32,7 +32,8 @@ def check_invariance(folder, length, new_tokens, **options):
     assert alone.cached_length == 0
 
     warm = llm.generate(ours, **parameters)
-    assert warm.cached_length == (length - 1) // 32 * 32
+    margin = 16 * llm._service.capacity.has_state  # a chat's next turn may rewrite that much
+    assert warm.cached_length == (length - 1 - margin) // 32 * 32
     assert warm.tokens == alone.tokens
 
     with_capacity(llm)
@@ -85,7 +86,11 @@ def test_a_reply_scores_as_it_was_generated(isa, tiny_folder):
     assert [token.logprob for token in scored] == [token.logprob for token in made]
 
 
-@pytest.mark.parametrize("case", ["phi4-mini", "granite", "olmo2", "mixtral", "qwen3-moe", "olmoe"])
+OTHERS = ["phi4-mini", "granite", "olmo2", "mixtral", "qwen3-moe", "olmoe", "gpt-oss"]
+OTHERS += ["lfm2", "lfm2-moe", "qwen3.5", "qwen3.5-moe", "qwen3-next", "gemma4", "gemma4-moe"]
+
+
+@pytest.mark.parametrize("case", OTHERS)
 def test_other_families(case, tmp_path):
     pytest.importorskip("transformers")
     from tests.support.cases import build_case

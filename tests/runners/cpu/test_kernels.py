@@ -42,12 +42,18 @@ def test_a_step_out_of_bounds_raises(tiny_folder, chunk):
         runner.launch([chunk])
 
 
+def read_back(kernels, matrix, shape):
+    rows = np.empty(shape, np.float32)
+    matrix.copy_rows(kernels.Pool(2), np.arange(shape[0]), rows)
+    return rows
+
+
 def test_every_f16_value_is_widened_exactly(isa):
     kernels = load_kernels()[1]
     weights = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, -1)
     matrix = kernels.Matrix(*weights.shape, kernels.Format.F16)
     matrix.fill(kernels.Pool(2), 0, weights)
-    rows = [np.frombuffer(matrix.row(row), np.float32) for row in range(64)]
+    rows = read_back(kernels, matrix, weights.shape)
     np.testing.assert_array_equal(rows, weights.astype(np.float32))
 
 
@@ -57,7 +63,7 @@ def test_every_bf16_pattern_survives_12_bits(isa):
     for weights in (patterns.reshape(64, -1), np.sort(patterns).reshape(-1, 128)):
         matrix = kernels.Matrix(*weights.shape, kernels.Format.COMPACT)
         matrix.fill(kernels.Pool(2), 0, weights)
-        rows = [np.frombuffer(matrix.row(row), np.uint32) for row in range(len(weights))]
+        rows = read_back(kernels, matrix, weights.shape).view(np.uint32)
         np.testing.assert_array_equal(rows, weights.astype(np.uint32) << 16)
     assert matrix.exceptions == 0  # sorted, a panel has just 16 high bytes
 
@@ -69,7 +75,7 @@ def test_quantised_weights_are_near_their_originals(isa, layout, most_error):
     weights[7], weights[9, 3] = 0, np.nan
     matrix = kernels.Matrix(*weights.shape, kernels.Format[layout])
     matrix.fill(kernels.Pool(2), 0, weights)
-    rows = np.array([np.frombuffer(matrix.row(row), np.float32) for row in range(45)])
+    rows = read_back(kernels, matrix, weights.shape)
     assert not rows[7].any()
     assert np.isnan(rows[9, 3])
     assert (rows - weights)[10:].std() < most_error * 0.02

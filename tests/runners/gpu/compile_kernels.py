@@ -14,13 +14,18 @@ from triton.compiler import ASTSource
 
 from causeway.runners.gpu.operations import triton_operations
 from testbed.launches import QWEN_7B, meta_network, tally_step
+from testbed.shapes import SHAPES
 
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64", torch.uint8: "u8"}
 GEMMA = {"model_type": "gemma2", "num_hidden_layers": 1}  # heads of 256, a window and a soft cap
 QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 1, "num_key_value_heads": 8}
-MODELS = [(QWEN_7B | {"num_hidden_layers": 1}, 4), (GEMMA, None), (QWEN3, 8)]
+MODELS = [(QWEN_7B | {"num_hidden_layers": 1}, "int4"), (GEMMA, None), (QWEN3, "int8")]
 MODELS += [({"model_type": "gpt2", "n_layer": 1}, None)]
+MODELS += [(SHAPES["qwen3.5-2b"] | {"num_hidden_layers": 4}, None)]
+MODELS += [(SHAPES["gemma-4-e2b"], None), (SHAPES["lfm2-1.2b"], None)]
+MODELS += [(SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 1}, "int4")]
+MODELS += [(SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": 1}, None)]
 STEPS = [[(900, 1)], [(900, 1)] * 20, [(0, 2048)]]
 IS_OLD = triton.__version__ < "3.2"
 
@@ -66,8 +71,11 @@ def spilled_bytes(ptx, capability):
 
 def main(capability):
     run, seen = triton_operations(fast_dot=capability >= 80), set()
-    for config, bits in MODELS:
-        network = meta_network(config, torch.bfloat16 if capability >= 80 else torch.float16, bits)
+    for config, quantize in MODELS:
+        dtype = torch.bfloat16 if capability >= 80 else torch.float16
+        network = meta_network(config, dtype, quantize)
+        if network.program.has_experts and capability < 80:
+            continue  # it loops over the experts that a step chose, with kernels of dense models
         for pieces in STEPS:
             for kernel, arguments, constants in tally_step(network, run, pieces).triton:
                 source = source_of(kernel, arguments, constants)

@@ -8,7 +8,9 @@ from tests.support import ROOT, python
 
 pytest.importorskip("triton")
 
-EVERYWHERE = {"_add_norm", "_rope_and_store", "_activate", "_matvec"}
+EVERYWHERE = {"_add_norm", "_rope_and_store", "_activate", "_matvec", "_dequantize"}
+EVERYWHERE |= {"_elementwise", "_convolve", "_delta_rule"}
+FROM_AMPERE = {"_attend", "_merge", "_matmul", "_route", "_list_pairs", "_grouped", "_combine"}
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}  # KiB that a program may have
 
 
@@ -21,6 +23,6 @@ def test_every_kernel_compiles_with_no_spill(capability):
     kernels = list(map(json.loads, result.stdout.splitlines()))
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability] * 1024
-    own = {"_attend", "_merge", "_matmul"} if capability >= 80 else {"_dequantize"}
+    own = FROM_AMPERE if capability >= 80 else set()
     assert {kernel["kernel"] for kernel in kernels} == EVERYWHERE | own
     assert all(kernel["mma"] for kernel in kernels if kernel["kernel"] in ("_attend", "_matmul"))

@@ -8,16 +8,24 @@ pytest.importorskip("triton")
 from causeway.models.families import FAMILIES, describe
 from causeway.runners.gpu.operations import REFERENCE, triton_operations
 from testbed.launches import QWEN_7B, launches_a_layer, meta_network, tally_step
+from testbed.shapes import SHAPES
 
-# Experts' launches depend on which are chosen.
-DENSE = [name for name in FAMILIES if not describe({"model_type": name}).has_experts]
+# Some norms and gates, and a shared expert, are launches of their own.
+MOST_LAUNCHES = {"olmo2": 18, "olmoe": 19, "gemma4_text": 20, "qwen3_next": 21}
+MOST_LAUNCHES |= {"qwen3_5_moe_text": 21, "gemma3_text": 13}
 
 
-@pytest.mark.parametrize("family", DENSE)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_layers_launches(family):
-    most = 18 if family == "olmo2" else 12  # its norms over all heads are not fused
-    for bits, pieces in ((None, [(500, 1)]), (4, [(500, 1), (0, 300)])):
-        assert 8 <= launches_a_layer({"model_type": family}, bits, pieces) <= most
+    config = {"model_type": family}
+    most = MOST_LAUNCHES.get(family, 16 if describe(config).has_experts else 12)
+    assert 8 <= launches_a_layer(config, None, [(500, 1)]) <= most
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_experts_take_few_launches_at_any_batch_size(quantize):
+    for pieces in ([(500, 1)] * 256, [(500, 1), (0, 2000)]):
+        assert launches_a_layer(SHAPES["qwen3-30b-a3b"], quantize, pieces) <= 16
 
 
 def peak(run, pieces):

@@ -24,6 +24,11 @@ FAMILIES = [
     "olmo2",
     "mixtral",
     "gpt2",
+    "lfm2-moe",
+    "qwen3.5-moe",
+    "gemma4",
+    "gemma4-moe",
+    "gpt-oss",
 ]
 BEST = "graphs" if HAS_GPU else "triton"
 

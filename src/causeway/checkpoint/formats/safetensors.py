@@ -5,8 +5,10 @@ map the file, which doubles the peak of resident memory, or take several times a
 """
 
 import math
+import os
 import re
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from causeway.base.errors import LoadError, first_line
+from causeway.base.files import version_of
 from causeway.checkpoint.folder import Folder, refuse_lfs_pointer
 from causeway.checkpoint.formats.shards import Shard, ShardTensor, shards_of, unchanged
-from causeway.checkpoint.tensors import RAW
+from causeway.checkpoint.tensors import RAW, Tensor
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,33 @@ class _Stored(ShardTensor):
         with unchanged([self.shard]):
             values = np.fromfile(self.shard.path, kind, (stop - start) * row, offset=offset)
         return values.reshape(-1, *self.shape[1:])
+
+    def unbind(self) -> list[Tensor]:
+        size = math.prod(self.shape[1:]) * np.dtype(RAW[self.dtype]).itemsize
+        offsets = (self.offset + index * size for index in range(self.shape[0]))
+        return [replace(self, shape=self.shape[1:], offset=offset) for offset in offsets]
+
+    def held_open(self) -> Tensor:
+        with unchanged([self.shard]):
+            descriptor = os.open(self.shard.path, os.O_RDONLY)
+        held = _Open(self.dtype, self.shape, self.shard, self.offset, descriptor)
+        weakref.finalize(held, os.close, descriptor)
+        return held
+
+
+@dataclass(frozen=True)
+class _Open(_Stored):
+    descriptor: int
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        kind = np.dtype(RAW[self.dtype])
+        row = math.prod(self.shape[1:]) * kind.itemsize
+        data = os.pread(
+            self.descriptor, (self.clipped(stop) - start) * row, self.offset + start * row
+        )
+        if version_of(self.descriptor) != self.shard.version:
+            raise LoadError(f"{self.shard.path} was overwritten: load the model again")
+        return np.frombuffer(data, kind).reshape(-1, *self.shape[1:])
 
 
 def _read_shard(shard: Shard) -> dict[str, ShardTensor]:

@@ -97,6 +97,8 @@ class DraftModel:
         except DeviceLostError:
             raise
         except Exception:
+            if self._draft.shares_cache and any(sequence.state for sequence in sequences):
+                raise  # it may have left the model's own states half updated
             logger.exception("the draft model failed, and is not used again")
             self._draft = None
             return ()

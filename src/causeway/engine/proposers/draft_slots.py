@@ -76,11 +76,17 @@ class DraftSlots:
         blocks = sequence.blocks[start // BLOCK : blocks_for(len(slot.tokens))]
         for block in blocks:
             self._digests.pop(block, None)
-        return Chunk(sequence.slot, start, tuple(tokens), tuple(blocks), (Query(),) * samples)
+        # The newest token counts as a guess: only the model itself may commit it to a shared state.
+        guessed = max(0, len(slot.tokens) - len(sequence.tokens) + 1)
+        snapshot = sequence.snapshot if self._shares_cache else None
+        queries = (Query(),) * samples
+        return Chunk(sequence.slot, start, tuple(tokens), tuple(blocks), queries, guessed, snapshot)
 
     def _cached_length(self, sequence: Sequence) -> int:
         if self._shares_cache:
             return len(sequence.tokens) - 1
+        if self.runner.capacity.has_state:  # it keeps no snapshots
+            return 0
         pairs = zip(sequence.blocks, sequence.digests[: sequence.computed // BLOCK], strict=False)
         return BLOCK * sum(1 for _ in takewhile(lambda p: self._digests.get(p[0]) == p[1], pairs))
 

@@ -5,7 +5,21 @@ from typing import Any
 
 from causeway.base.errors import UnsupportedError, brief
 from causeway.checkpoint.formats.quantized import check_readable
-from causeway.models.families import gemma, gpt2, granite, llama, mistral, olmo, phi, qwen, smollm3
+from causeway.models.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from causeway.models.program import Program
 from causeway.models.settings import Settings
 
@@ -16,19 +30,27 @@ FAMILIES: dict[str, Callable[[Settings], Program]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
+    "gpt_oss": gpt_oss.gpt_oss,
     "phi3": phi.phi3,
     "granite": granite.granite,
     "olmo2": olmo.olmo2,
     "olmoe": olmo.olmoe,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma4.gemma4,
     "smollm3": smollm3.smollm3,
     "gpt2": gpt2.gpt2,
 }
 
 # Multimodal models that pass text straight to a text model, and that model's usual type.
 _WRAPPERS = {
-    "gemma3": "gemma3_text",
+    **{name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")},
+    "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     **dict.fromkeys(["idefics3", "smolvlm", "llava", "llava_next"], "llama"),
 }

@@ -8,6 +8,11 @@ from causeway.models.program import Program
 from causeway.models.rope import ORIGINAL, make_rope
 from causeway.models.settings import Settings
 
+SANDWICH = (
+    Norms("input_layernorm", "post_attention_layernorm"),
+    Norms("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+)
+
 
 def _gemma(settings: Settings, period: int) -> tuple[Decoder, list[Attention], GatedMlp]:
     """Every `period`-th layer sees the whole text."""
@@ -18,8 +23,7 @@ def _gemma(settings: Settings, period: int) -> tuple[Decoder, list[Attention], G
     settings.get("sliding_window_size")  # a copy of sliding_window that transformers never reads
     decoder = Decoder.read(
         settings,
-        mixer_norms=Norms("input_layernorm", "post_attention_layernorm"),
-        mlp_norms=Norms("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        norms=SANDWICH,
         norm_offset=1.0,
         embedding_scale=settings.size("hidden_size") ** 0.5,
         logit_cap=settings.number("final_logit_softcapping", 0),

@@ -22,7 +22,5 @@ def mistral(settings: Settings) -> Program:
 def mixtral(settings: Settings) -> Program:
     settings.assume(intermediate_size=14_336, rope_theta=1e6, rms_norm_eps=1e-5)
     settings.assume(num_experts=8, num_experts_per_tok=2)
-    names = {"module": "block_sparse_moe", "matrices": ("w1", "w3", "w2")}
-    return _mistral(
-        settings, Mixture.read(settings, GatedMlp.read(settings), normalised=True, **names)
-    )
+    expert = GatedMlp.read(settings, module="block_sparse_moe", names=("w1", "w3", "w2"))
+    return _mistral(settings, Mixture.read(settings, expert, normalised=True))

@@ -10,11 +10,8 @@ def olmo2(settings: Settings) -> Program:
     """OLMo 2 puts its norms after each branch, and not before."""
     settings.assume(vocab_size=50_304, rms_norm_eps=1e-5)
     settings.assume(intermediate_size=11_008, max_position_embeddings=2048)
-    decoder = Decoder.read(
-        settings,
-        mixer_norms=Norms(None, "post_attention_layernorm"),
-        mlp_norms=Norms(None, "post_feedforward_layernorm"),
-    )
+    norms = (Norms(None, "post_attention_layernorm"), Norms(None, "post_feedforward_layernorm"))
+    decoder = Decoder.read(settings, norms=norms)
     attention = Attention.read(settings, decoder, qk_norm="all heads").biased(settings)
     return decoder.program([(attention, GatedMlp.read(settings))] * decoder.layers)
 

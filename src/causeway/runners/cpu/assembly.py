@@ -1,12 +1,17 @@
 """Binding a program to its weights, as the operations that C++ runs."""
 
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from causeway.models.model import Model
 from causeway.models.program import (
-    AddNorm,
     Attend,
+    Convolve,
+    DeltaRule,
+    Elementwise,
     Embed,
     Experts,
     Linear,
@@ -14,42 +19,83 @@ from causeway.models.program import (
     Operation,
     Rope,
     Value,
+    Vector,
 )
+from causeway.runners.base import Capacity
 from causeway.runners.cpu.packing import Packer, fuse, pad_rows
+from causeway.runners.states import StatePositions
+
+
+@dataclass(frozen=True)
+class Memories:
+    """A model's KV caches and recurrent layers. A draft of its own weights shares them."""
+
+    caches: list[Any]
+    recurrences: list[Any]
+    positions: StatePositions
+
+    @classmethod
+    def of(cls, kernels: ModuleType, model: Model, capacity: Capacity, exact: bool) -> "Memories":
+        caches: list[Any] = []
+        for op in model.program.attention:
+            sizes = (capacity.blocks, op.key_heads, op.head_size, exact)
+            caches.append(kernels.Cache(*sizes) if op.shares is None else caches[op.shares])
+        cells = (capacity.sequences, capacity.snapshots)
+        read = model.weights.of_vector
+
+        def recurrence(op: Convolve | DeltaRule) -> Any:
+            if isinstance(op, DeltaRule):
+                sizes = (op.key_heads, op.heads, op.key_size, op.value_size)
+                gates = (-np.exp(read(op.log_rates))).tolist(), read(op.time_bias).tolist()
+                return kernels.DeltaRule(*cells, *sizes, True, False, *gates)
+            by_tap = read(op.weight).reshape(op.source.width, -1).T
+            bias = read(op.bias).tolist() if op.bias else []
+            activation = kernels.Activation[op.activation]
+            return kernels.Convolution(
+                *cells, len(by_tap), by_tap.ravel().tolist(), bias, activation
+            )
+
+        recurrences = list(map(recurrence, model.program.recurrences))
+        return cls(caches, recurrences, StatePositions(capacity.sequences))
 
 
 class Assembler:
-    def __init__(
-        self, kernels: ModuleType, model: Model, packer: Packer, caches: list[Any]
-    ) -> None:
-        """`caches` has the KV cache of each of the program's attention operations."""
-        self._kernels = kernels
+    def __init__(self, model: Model, packer: Packer, memories: Memories) -> None:
+        self._kernels = packer.kernels
         self._program = model.program
         self._weights = model.weights
         self._loras = model.loras
         self._packer = packer
-        self._caches = iter(caches)
+        self._caches = iter(memories.caches)
+        self._recurrences = iter(memories.recurrences)
         self._ropes: dict[Rope, Any] = {}
         self._registers: dict[Value, int] = {}
 
     def assemble(self, pool: object, exact: bool) -> Any:
         program = self._program
+        kernels = self._kernels
         operations = list(map(self._bind, program.operations))
-        kept = map(self._register, program.live_values()[program.last_mixer])
-        operations.insert(program.last_mixer + 1, self._kernels.KeepOutputs(list(kept)))
+        last = program.last_mixer(counting_shared=False)
+        kept = map(self._register, program.live_values()[last])
+        operations.insert(last + 1, kernels.KeepOutputs(list(kept)))
         output = self._register(program.output)
         head = program.head and self._linear(program.head)
-        widths = [value.width for value in self._registers]
-        norm = self._norm(program.norm)
-        return self._kernels.Model(pool, exact, widths, operations, output, norm, head)
+        values = [
+            kernels.Value(self._registers[v.whole], v.first, v.width) for v in self._registers
+        ]
+        return kernels.Model(
+            pool, exact, values, operations, output, self._norm(program.norm), head
+        )
 
     def _register(self, value: Value) -> int:
+        self._registers.setdefault(value.whole, len(self._registers))
         return self._registers.setdefault(value, len(self._registers))
 
     def _bind(self, op: Operation) -> Any:
         kernels = self._kernels
         if isinstance(op, Embed):
-            table = self._packer.pack([self._weights.of_table(op)], table=True)
+            stored = self._weights.of_table(op)
+            table = None if op.in_file else self._packer.pack([stored], table=True)
             target = self._register(op.target)
             return kernels.Embed(target, table, op.scale, op.by_position, op.accumulate)
         ends = (self._register(op.source), self._register(op.target))
@@ -57,29 +103,45 @@ class Assembler:
             case Linear():
                 return self._linear(op)
             case Attend():
-                norms = map(self._norm, (op.query_norm, op.key_norm))
-                settings = (op.heads, op.scale, op.window, op.cap, self._rope(op.rope))
-                layer = kernels.AttentionLayer(next(self._caches), *settings, *norms)
+                layer = kernels.AttentionLayer(
+                    *(next(self._caches), op.heads, op.scale, op.window, False, op.cap),
+                    *(self._numbers(op.sinks, []), op.shares is None, self._rope(op.rope)),
+                    *map(self._norm, (op.query_norm, op.key_norm, op.value_norm)),
+                )
                 return kernels.Attend(*ends, layer)
-            case AddNorm():
-                return kernels.AddNorm(*ends, self._norm(op.norm))
+            case Convolve():
+                return kernels.Convolve(*ends, next(self._recurrences))
+            case DeltaRule():
+                return kernels.Recur(*ends, self._register(op.gates), next(self._recurrences))
+            case Elementwise():
+                gate = self._register(op.gate) if op.gate else None
+                (factor,) = self._numbers(op.factor, [1.0])
+                settings = (kernels.Activation[op.activation], op.scale * factor, op.accumulate)
+                return kernels.Elementwise(*ends, self._norm(op.norm), gate, *settings)
             case Experts():
                 return kernels.Experts(
-                    *ends,
-                    self._norm(op.norm),
-                    self._packer.of_floats(self._weights.of_router(op)),
+                    *(*ends, self._register(op.scores)),
                     [(self._linear(widen), self._linear(narrow)) for widen, narrow in op.experts],
-                    op.chosen,
-                    op.normalised,
+                    *(op.chosen, op.sigmoid, op.normalised),
+                    self._numbers(op.preferences, [0.0] * len(op.experts)),
+                    self._numbers(op.scales, [1.0] * len(op.experts)),
+                    op.accumulate,
                 )
+
+    def _numbers(self, vector: Vector | None, otherwise: list[float]) -> list[float]:
+        return list(self._weights.of_vector(vector).tolist()) if vector else otherwise
 
     def _linear(self, op: Linear) -> Any:
         is_head = op is self._program.head
-        parts, biases = self._weights.of_linear(op)
+        parts, biases = self._weights.of_linear(op, is_head)
+        if op.exact:
+            matrix = self._packer.of_floats(np.concatenate([part.floats() for part in parts]))
+        else:
+            matrix = self._packer.pack(parts, gated=op.gated, table=is_head)
         return self._kernels.Linear(
             self._register(op.source),
             -1 if is_head else self._register(op.target),  # logits are made a few rows at a time
-            self._packer.pack(parts, gated=op.gated, transposed=op.transposed, table=is_head),
+            matrix,
             pad_rows(fuse(biases, op.gated)).tolist() if biases else [],
             self._norm(op.norm),
             self._kernels.Activation[op.activation],

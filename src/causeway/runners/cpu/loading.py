@@ -2,7 +2,6 @@
 
 import threading
 from dataclasses import replace
-from typing import Any
 
 from causeway.base import machine
 from causeway.base.errors import UnsupportedError
@@ -10,9 +9,9 @@ from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
 from causeway.models.model import Model, program_of
-from causeway.models.program import Program
+from causeway.models.program import Embed, Program, WeightSizes
 from causeway.runners.base import BLOCK, Capacity, Draft
-from causeway.runners.cpu.assembly import Assembler
+from causeway.runners.cpu.assembly import Assembler, Memories
 from causeway.runners.cpu.background import InBackground
 from causeway.runners.cpu.kernels import load_kernels
 from causeway.runners.cpu.packing import PANEL, Packer, bytes_per_weight
@@ -23,29 +22,30 @@ _STORED = {"bfloat16": "BF16", "float16": "F16"}
 # Roughly how many rows take as long to multiply as the weights take to read.
 _STEP_OVERHEAD_ROWS = {"avx512_bf16": 7, "portable": 1}
 _USUAL_STEP_OVERHEAD_ROWS = 4
+_INT4 = WeightSizes.of(0, "int4", in_file=True)
 _SELF_DRAFT_WEIGHTS = 10**9  # in a smaller model, 4 bits lose too much to guess well
 
 
 def plan(checkpoint: Checkpoint, options: Options, device: str = "cpu") -> Plan:
     program = program_of(checkpoint)
-    if (size := max((op.head_size for op in program.attention), default=0)) > load_kernels()[
-        1
-    ].MAX_HEAD_SIZE:
+    size = max((op.head_size for op in program.attention), default=0)
+    if size > load_kernels()[1].MAX_HEAD_SIZE:
         raise UnsupportedError(f"its attention heads are {size} wide")
     stored = _STORED.get(str(checkpoint.config.get("torch_dtype")), "F32")
     needs = Needs(
-        _weight_bytes(program, options, stored),
+        program.weight_bytes(weight_sizes(checkpoint, options, stored)),
         BLOCK * program.token_bytes(4 if options.dtype == "float32" else 2, PANEL),
         context_length(checkpoint.config, program.context),
+        program.state_bytes,
     )
     reason = "it knows this architecture"
     return Plan(checkpoint, options, "native", reason, device, needs, machine.free_memory())
 
 
-def _weight_bytes(program: Program, options: Options, stored: str) -> int:
-    return program.weight_bytes(
-        options.quantize, bytes_per_weight(load_kernels()[1], options, stored)
-    )
+def weight_sizes(checkpoint: Checkpoint, options: Options, stored: str) -> WeightSizes:
+    size = bytes_per_weight(load_kernels()[1], options, stored)
+    four_bit = "" if options.dtype == "float32" else checkpoint.four_bit
+    return WeightSizes.of(size, options.quantize, four_bit, in_file=True)
 
 
 def load(plan: Plan) -> CpuRunner:
@@ -53,19 +53,21 @@ def load(plan: Plan) -> CpuRunner:
     exact = options.dtype == "float32"
     model = Model.open(plan.checkpoint, exact)
     # The tensors themselves know their type better than the config does.
-    own_bytes = _weight_bytes(model.program, options, model.weights.main_dtype())
+    sizes = weight_sizes(plan.checkpoint, options, model.weights.main_dtype())
+    own_bytes = model.program.weight_bytes(sizes)
     weight_bytes = own_bytes + (plan.draft.needs.weight_bytes if plan.draft else 0)
     plan = replace(plan, needs=replace(plan.needs, weight_bytes=weight_bytes))
-    context, blocks = plan.cache()
 
     threads = options.threads or machine.usable_cores()
     instruction_set, kernels = load_kernels()
     overhead = _STEP_OVERHEAD_ROWS.get(instruction_set, _USUAL_STEP_OVERHEAD_ROWS)
-    capacity = Capacity(0, context, blocks, step_overhead_rows=overhead * options.speculate)
+    capacity = plan.divide(Capacity(0, 0, 0, step_overhead_rows=overhead * options.speculate))
+    if plan.needs.state_bytes:
+        capacity = replace(capacity, most_drafts=kernels.MOST_DRAFTS)
     pool = kernels.Pool(threads)
-    caches = _caches(model, blocks, exact)
+    memories = Memories.of(kernels, model, capacity, exact)
     packer = Packer(kernels, pool, options, earlier=plan.reused)
-    runner = _runner(model, packer, pool, caches, exact, capacity)
+    runner = _runner(model, packer, pool, memories, exact, capacity)
     runner.loaded_weights = plan.holding(packer.packed)
     runner.description = (
         f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
@@ -77,36 +79,35 @@ def load(plan: Plan) -> CpuRunner:
         if not shares_cache:
             model = Model.open(plan.draft.checkpoint)
             exact = False
-            caches = _caches(model, blocks, exact)
-            capacity = replace(capacity, context=min(context, plan.draft.needs.context))
-        draft = _runner(
-            model, Packer(kernels, pool, plan.draft.options), pool, caches, exact, capacity
-        )
+            context = min(capacity.context, plan.draft.needs.context)
+            capacity = replace(capacity, context=context, snapshots=0)
+            memories = Memories.of(kernels, model, capacity, exact)
+        packer = Packer(kernels, pool, plan.draft.options)
+        draft = _runner(model, packer, pool, memories, exact, capacity)
         runner.draft = Draft(lambda: draft, plan.draft_cost, shares_cache)
         runner.description += f", drafting with {plan.draft_name}"
-    elif _should_draft_for_itself(plan, model.program, blocks):
+    elif _should_draft_for_itself(plan, model.program, capacity.blocks):
 
         def build(stopping: threading.Event) -> CpuRunner:
             # A pool of its own, as the engine's is in use. One thread leaves the engine's alone.
             packer = Packer(kernels, kernels.Pool(1), Options(quantize="int4"), stopping)
-            return _runner(model, packer, pool, caches, exact, capacity)
+            return _runner(model, packer, pool, memories, exact, capacity)
 
-        cost = model.program.weight_bytes("int4", 0) / own_bytes
+        cost = model.program.weight_bytes(_INT4) / own_bytes
         runner.draft = Draft(InBackground(build).result, cost, shares_cache=True)
         runner.description += ", drafting with its own weights in int4 once they are ready"
     return runner
 
 
-def _caches(model: Model, blocks: int, exact: bool) -> list[Any]:
-    make = load_kernels()[1].Cache
-    return [make(blocks, op.key_heads, op.head_size, exact) for op in model.program.attention]
-
-
 def _runner(
-    model: Model, packer: Packer, pool: object, caches: list[Any], exact: bool, capacity: Capacity
+    model: Model, packer: Packer, pool: object, memories: Memories, exact: bool, capacity: Capacity
 ) -> CpuRunner:
-    assembled = Assembler(packer.kernels, model, packer, caches).assemble(pool, exact)
-    return CpuRunner(packer.kernels, pool, assembled, capacity_for(model.program, capacity))
+    program = model.program
+    assembled = Assembler(model, packer, memories).assemble(pool, exact)
+    embeds = (op for op in program.operations if isinstance(op, Embed) and op.in_file)
+    tables = [model.weights.of_table(op).held_open() for op in embeds]
+    capacity = capacity_for(program, capacity)
+    return CpuRunner(packer.kernels, pool, assembled, memories, tables, capacity)
 
 
 def _should_draft_for_itself(plan: Plan, program: Program, blocks: int) -> bool:
@@ -114,7 +115,8 @@ def _should_draft_for_itself(plan: Plan, program: Program, blocks: int) -> bool:
     options = plan.options
     if options.draft_model != "auto" or not options.speculate or options.quantize:
         return False
-    if program.has_experts:  # each guess would read other experts' weights
+    if program.has_experts or plan.checkpoint.four_bit:  # a guess would cost too much
         return False
     left = plan.spare() - blocks * plan.needs.block_bytes
-    return program.count_weights() >= _SELF_DRAFT_WEIGHTS and program.weight_bytes("int4", 0) < left
+    weights = program.weight_bytes(WeightSizes(1, 1, 1, in_file=True))
+    return weights >= _SELF_DRAFT_WEIGHTS and program.weight_bytes(_INT4) < left

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.options import Options
+from causeway.checkpoint import four_bit
 from causeway.checkpoint.tensors import Tensor, convert
 
 PANEL = 32  # outputs; see csrc/panel.h
@@ -47,16 +48,28 @@ def fuse(parts: Sequence[Array], gated: bool) -> Array:
     return np.stack(halves, axis=1).reshape(-1, *rest)
 
 
-def _pieces(parts: Sequence[Tensor], dtype: str, gated: bool, transposed: bool) -> Iterator[Array]:
+def _pieces(parts: Sequence[Tensor], dtype: str, gated: bool) -> Iterator[Array]:
     """The rows of the fused matrix, in order."""
-    if transposed:
-        yield from (convert(part.read(), part.dtype, dtype).T for part in parts)
-        return
     count = max(1, _READ_WEIGHTS // parts[0].shape[1] // PANEL) * PANEL
     for group in [parts] if gated else [[part] for part in parts]:
         for row in range(0, group[0].shape[0], count):
             read = [convert(part.read(row, row + count), part.dtype, dtype) for part in group]
             yield fuse(read, gated) if gated else read[0]
+
+
+def _levels(dtype: str) -> tuple[list[int], float]:
+    """Return the whole numbers that fit a 4-bit table best, and what one of them is worth."""
+    table = four_bit.TABLES[dtype]
+    units = np.abs(table).max() / np.arange(127, 63, -1)[:, None]
+    levels = np.round(table / units)
+    best = np.square(levels * units - table).sum(1).round(12).argmin()
+    return levels[best].astype(int).tolist(), float(units[best, 0])
+
+
+def _in_units(records: Array, unit: float) -> Array:
+    records = np.array(records)
+    records.view(four_bit.RECORD)["scale"] *= unit
+    return records
 
 
 class Packer:
@@ -73,6 +86,7 @@ class Packer:
         self.kernels = kernels
         self._pool = pool
         self._rounded_to = _ROUNDED_TO.get(options.dtype)
+        self._exact = options.dtype == "float32"
         self._quantize = options.quantize and options.quantize.upper()
         self._compact = compacts(kernels, options)
         self._earlier = earlier or {}
@@ -82,30 +96,27 @@ class Packer:
     def formats(self) -> set[str]:
         return {name for _, name in self.packed.values()}
 
-    def pack(
-        self,
-        parts: Sequence[Tensor],
-        gated: bool = False,
-        transposed: bool = False,
-        table: bool = False,
-    ) -> Any:
+    def pack(self, parts: Sequence[Tensor], gated: bool = False, table: bool = False) -> Any:
         """A `table` embeds or predicts tokens. At 4 bits those would cost the most accuracy."""
         if (key := tuple(parts)) not in self.packed:  # a tied head is there already
-            self.packed[key] = self._earlier.get(key) or self._pack(parts, gated, transposed, table)
+            self.packed[key] = self._earlier.get(key) or self.pack_anew(parts, gated, table)
         return self.packed[key][0]
 
-    def _pack(
-        self, parts: Sequence[Tensor], gated: bool, transposed: bool, table: bool
-    ) -> tuple[Any, str]:
+    def pack_anew(self, parts: Sequence[Tensor], gated: bool, table: bool) -> tuple[Any, str]:
+        """Return a matrix, and the name of its format."""
         stored = {part.dtype for part in parts}
-        dtype = self._rounded_to or (stored.pop() if len(stored) == 1 else "F32")
-        shapes = [part.shape[::-1] if transposed else part.shape for part in parts]
-        outputs = sum(rows + (-rows % PANEL if gated else 0) for rows, _ in shapes)
-        inputs = shapes[0][1]
+        dtype = stored.pop() if len(stored) == 1 else "F32"
+        outputs = sum(part.shape[0] + (-part.shape[0] % PANEL if gated else 0) for part in parts)
+        inputs = parts[0].shape[1]
 
         def packed(layout: str, read_as: str) -> Any:
-            return self.fill(outputs, inputs, layout, _pieces(parts, read_as, gated, transposed))
+            return self.fill(outputs, inputs, layout, _pieces(parts, read_as, gated))
 
+        if dtype in four_bit.TABLES and not self._exact:
+            levels, unit = _levels(dtype)
+            pieces = (_in_units(piece, unit) for piece in _pieces(parts, dtype, gated))
+            return self.fill(outputs, inputs, "SAVED4", pieces, levels), dtype.lower()
+        dtype = self._rounded_to or ("F32" if dtype in four_bit.TABLES else dtype)
         if self._quantize:
             return packed("INT8" if table else self._quantize, "F32"), self._quantize.lower()
         if dtype == "BF16" and self._compact:
@@ -118,8 +129,15 @@ class Packer:
     def of_floats(self, matrix: Array) -> Any:
         return self.fill(len(matrix), matrix.shape[1], "F32", [matrix])
 
-    def fill(self, outputs: int, inputs: int, layout: str, pieces: Iterable[Array]) -> Any:
-        matrix = self.kernels.Matrix(outputs, inputs, self.kernels.Format[layout])
+    def fill(
+        self,
+        outputs: int,
+        inputs: int,
+        layout: str,
+        pieces: Iterable[Array],
+        levels: list[int] | None = None,
+    ) -> Any:
+        matrix = self.kernels.Matrix(outputs, inputs, self.kernels.Format[layout], levels)
         done = 0
         rest = None
         for piece in pieces:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from causeway.checkpoint.tensors import Tensor
 from causeway.runners.base import (
     NOT_FINITE,
     Capacity,
@@ -18,12 +19,24 @@ from causeway.runners.base import (
     SequenceParams,
     TokenOutput,
 )
+from causeway.runners.cpu.assembly import Memories
 
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
 
 class CpuRunner:
-    def __init__(self, kernels: ModuleType, pool: object, model: Any, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        kernels: ModuleType,
+        pool: object,
+        model: Any,
+        memories: Memories,
+        tables: Sequence[Tensor],
+        capacity: Capacity,
+    ) -> None:
+        """`tables` are the embeddings that stay in their files."""
+        self._memories = memories
+        self._tables = tables
         self._kernels = kernels
         self._pool = pool
         self._model = model
@@ -40,12 +53,24 @@ class CpuRunner:
         self._params[slot] = params
         self._sequences[slot] = self._kernels.Sequence(params, tokens, blocks)
 
+    def restore(self, slot: int, snapshot: int, length: int) -> None:
+        cell = self._memories.positions.restore(slot, snapshot, length)
+        for layer in self._memories.recurrences:
+            layer.states.copy(cell, slot)
+
     def close(self, slot: int) -> None:
         self._params.pop(slot, None)
         self._sequences.pop(slot, None)
 
     def launch(self, chunks: Sequence[Chunk]) -> FinishedStep:
-        self._model.forward([self._sequences[chunk.slot] for chunk in chunks], chunks)
+        states = (
+            list(map(self._memories.positions.advance, chunks)) if self.capacity.has_state else ()
+        )
+        looked_up = [
+            table.rows_at([token for chunk in chunks for token in chunk.tokens])[:, None]
+            for table in self._tables
+        ]
+        self._model.forward([self._sequences[c.slot] for c in chunks], chunks, states, looked_up)
         rows = [(chunk.slot, *asked) for chunk in chunks for asked in chunk.asked()]
         outputs: list[TokenOutput] = []
         for first in range(0, len(rows), _LOGIT_ROWS):

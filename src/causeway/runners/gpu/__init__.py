@@ -5,11 +5,12 @@ from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.config import context_length
 from causeway.models.model import program_of
+from causeway.models.program import WeightSizes
 from causeway.runners import discovery
 from causeway.runners.base import BLOCK, Runner
 from causeway.runners.plan import Needs, Plan
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 512
 
 
 def plan_for_card(checkpoint: Checkpoint, options: Options, device: str, free: int) -> Plan:
@@ -19,9 +20,12 @@ def plan_for_card(checkpoint: Checkpoint, options: Options, device: str, free: i
         raise UnsupportedError(f"its attention heads are {head_size} wide")
     size = 4 if options.dtype == "float32" else 2
     needs = Needs(
-        program.weight_bytes(options.quantize, size),
+        program.weight_bytes(
+            WeightSizes.of(size, options.quantize, checkpoint.four_bit * (size == 2))
+        ),
         BLOCK * program.token_bytes(size),
         context_length(checkpoint.config, program.context),
+        program.state_bytes,
     )
     return Plan(checkpoint, options, "native", "it knows this architecture", device, needs, free)
 

@@ -38,7 +38,7 @@ class Trial:
     program: Program
     device: str
     dtype: str
-    bits: int | None
+    quantize: str | None
     highest: KernelBackend
 
 

@@ -7,7 +7,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from causeway.models.model import Model
-from causeway.models.program import AddNorm, Attend, Embed, Experts, Linear, Operation, Rope, Value
+from causeway.models.program import (
+    Attend,
+    Convolve,
+    DeltaRule,
+    Elementwise,
+    Embed,
+    Experts,
+    Linear,
+    Operation,
+    Rope,
+    Value,
+)
 from causeway.runners.gpu.operations import Operations
 from causeway.runners.gpu.quantization import Quantized
 from causeway.runners.gpu.tensors import (
@@ -16,7 +27,9 @@ from causeway.runners.gpu.tensors import (
     LinearWeights,
     Loader,
     NormWeights,
+    RecurrentLayer,
 )
+from causeway.runners.torch.attention import Scoring
 from causeway.runners.torch.layout import Layout
 from causeway.runners.torch.slots import Slots
 
@@ -35,11 +48,16 @@ class _Values:
         self._due: dict[Value, Tensor] = {}
 
     def read(self, value: Value, norm: NormWeights | None = None, dtype: Any = None) -> Tensor:
-        held, due = self._held[value], self._due.pop(value, None)
         dtype = dtype or self._dtype
-        if norm:
-            return self._run.add_norm(*((held, None) if due is None else (due, held)), norm, dtype)
-        return (held if due is None else held.add_(due)).to(dtype)
+        if norm is None:
+            return self.as_held(value).to(dtype)
+        if value in self._due:
+            return self._run.add_norm(self._due.pop(value), self._held[value], norm, dtype)
+        return self._run.add_norm(self.as_held(value), None, norm, dtype)
+
+    def as_held(self, value: Value) -> Tensor:
+        held, due = self._held[value.whole], self._due.pop(value.whole, None)
+        return (held if due is None else held.add_(due))[:, value.first : value.first + value.width]
 
     def write(self, op: Operation, x: Tensor) -> None:
         earlier = self._due.pop(op.target, None)
@@ -66,10 +84,13 @@ class Network:
         self.dtype = loader.dtype
         self._operations = [(op, loader.weights_of(op)) for op in program.operations]
         self._live = program.live_values()
-        self._last_mixer = program.last_mixer
+        self._last_mixer = program.last_mixer()
         self._norm = loader.norm(program.norm)
         self._head = program.head and loader.linear(program.head)
         self.layers = [held for op, held in self._operations if isinstance(op, Attend)]
+        self.recurrences = [
+            held for _, held in self._operations if isinstance(held, RecurrentLayer)
+        ]
         self._frequencies = {
             (op.rope, op.head_size): [
                 torch.tensor(one, device=self.device)
@@ -79,19 +100,26 @@ class Network:
             if op.rope
         }
 
-    def resize_cache(self, blocks: int) -> None:
-        for layer in self.layers:
-            layer.resize(blocks)
+    def resize_cache(self, blocks: int, cells: int = 0) -> None:
+        for op, layer in zip(self.program.attention, self.layers, strict=True):
+            if op.shares is None:
+                layer.resize(blocks)
+            else:
+                owner = self.layers[op.shares]
+                layer.keys, layer.values = owner.keys, owner.values
+        for recurrence in self.recurrences:
+            recurrence.resize(cells)
 
     def share_cache(self, other: "Network") -> None:
         for layer, theirs in zip(self.layers, other.layers, strict=True):
-            layer.keys = theirs.keys
-            layer.values = theirs.values
+            layer.keys, layer.values = theirs.keys, theirs.values
+        for recurrence, shared in zip(self.recurrences, other.recurrences, strict=True):
+            recurrence.states = shared.states
 
     def tile_tokens(self, run: Operations) -> int | None:
         """Return the most tokens in a tile of attention, which must suit every layer."""
-        per_key = (op.heads // op.key_heads for op in self.program.attention)
-        return run.tile_tokens(max(per_key, default=1))
+        shapes = {(op.heads // op.key_heads, op.head_size) for op in self.program.attention}
+        return min(filter(None, (run.tile_tokens(*shape) for shape in shapes)), default=None)
 
     def hidden_states(self, run: Operations, layout: Layout, slots: Slots) -> Tensor:
         """Return the last hidden states of the output rows: [outputs, width]."""
@@ -105,14 +133,22 @@ class Network:
                     x = (held.rows(ids) if isinstance(held, Quantized) else held[ids]).float()
                     x = x if op.scale == 1 else x.mul_(op.scale)
                 case Linear():
-                    x = _project(run, values.read(op.source, held.norm), op, held, adapters)
+                    x = values.read(op.source, held.norm, torch.float32 if op.exact else None)
+                    x = _project(run, x, op, held, adapters)
                 case Experts():
-                    x = _mix(run, values.read(op.source, held.norm), op, held, adapters)
+                    x = _mix(run, values.read(op.source), values.as_held(op.scores), op, held)
                 case Attend():
                     rotation = rotations[op.rope, op.head_size] if op.rope else None
                     x = _attend(run, values.read(op.source), op, held, rotation, layout)
-                case AddNorm():
-                    x = values.read(op.source, held, torch.float32)
+                case Convolve():
+                    x = run.convolve(values.read(op.source), held.settings, held.states, layout)
+                case DeltaRule():
+                    x, gates = values.read(op.source), values.read(op.gates)
+                    x = run.delta_rule(x, gates, held.settings, held.states, layout)
+                case Elementwise():
+                    is_summed = op.accumulate or op.target == self.program.output
+                    dtype = torch.float32 if is_summed else self.dtype
+                    x = _elementwise(run, values, op, held[0], held[1], dtype)
             values.write(op, x)
             rows = layout.outputs if index == self._last_mixer else None
             if rows is not None and not len(rows):
@@ -151,22 +187,27 @@ def _project(
     return x if op.scale == 1 else x.mul_(op.scale)
 
 
-def _mix(run: Operations, x: Tensor, op: Experts, held: ExpertWeights, adapters: Tensor) -> Tensor:
-    """The host waits to learn each expert's number of rows, and runs those that have any."""
-    weights, chosen = functional.linear(x.float(), held.router).softmax(1).topk(op.chosen)
-    if op.normalised:
-        weights /= weights.sum(1, keepdim=True)
-    counts = chosen.flatten().bincount(minlength=len(op.experts)).tolist()
-    mixed = torch.zeros(x.shape, device=x.device)
-    routes = chosen.flatten().argsort(stable=True).split(counts)
-    for route, linears, matrices in zip(routes, op.experts, held.experts, strict=True):
-        if len(route):
-            rows = route // op.chosen
-            y = x[rows]
-            for linear, matrix in zip(linears, matrices, strict=True):
-                y = _project(run, y, linear, matrix, adapters)
-            mixed.index_add_(0, rows, y * weights.flatten()[route, None])
-    return mixed
+def _elementwise(
+    run: Operations,
+    values: _Values,
+    op: Elementwise,
+    norm: NormWeights | None,
+    scale: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    if norm and len(norm.weight) == op.source.width and not op.gate and scale == 1:
+        return values.read(op.source, norm, dtype)
+    gate = values.as_held(op.gate) if op.gate else None
+    return run.elementwise(values.as_held(op.source), norm, gate, op.activation, scale, dtype)
+
+
+def _mix(run: Operations, x: Tensor, scores: Tensor, op: Experts, held: ExpertWeights) -> Tensor:
+    experts, weights = run.route(scores, held.router)
+    lists, pairs = run.list_pairs(experts, len(op.experts)), experts.numel()
+    x = run.grouped_linear(x, lists, pairs, held.widen.matrix, held.widen.bias)
+    x = run.activate(x, op.experts[0][0].activation, True)
+    x = run.grouped_linear(x, lists, pairs, held.narrow.matrix, held.narrow.bias)
+    return run.combine(x, weights)
 
 
 def _linear(run: Operations, x: Tensor, weights: LinearWeights, adapters: Tensor) -> Tensor:
@@ -196,5 +237,5 @@ def _attend(
         part.copy_(run.add_norm(part, None, norm, qkv.dtype))
         first += len(norm.weight)
     query = run.rope_and_store(qkv, layer, rotation, layout.places)
-    attended = run.attention(query, layer.keys, layer.values, layout, op.scale, op.window, op.cap)
-    return attended.flatten(1)
+    scoring = Scoring(op.scale, op.window, op.cap, layer.sinks)
+    return run.attention(query, layer.keys, layer.values, layout, scoring).flatten(1)

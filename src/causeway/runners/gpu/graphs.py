@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from causeway.runners.torch.layout import Layout
+from causeway.runners.torch.layout import Layout, Segment
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
@@ -39,9 +39,14 @@ class Graphs:
         self._padding = block_table.new_tensor([[0], [len(block_table) - 1], [0]], dtype=torch.long)
         self._inputs = self._padding.repeat(1, self._buckets[-1])
 
+        # For recurrent layers, each row is a segment. One that pads keeps no state.
+        idle = [Segment(row, 1, 0, -1, 0) for row in range(self._buckets[-1])]
+        self._idle_segments = self._inputs.new_tensor(idle)
+        self._segments = self._idle_segments.clone()
+
         def layout(rows: int) -> Layout:
             tokens, slots, positions = self._inputs[:, :rows]
-            return Layout(tokens, slots, positions, block_table)
+            return Layout(tokens, slots, positions, block_table, segments=self._segments[:rows])
 
         self._hidden = forward(layout(self._buckets[-1]))
 
@@ -54,7 +59,9 @@ class Graphs:
         }
 
     def hold(self, layout: Layout) -> bool:
-        return layout.outputs is None and len(layout.tokens) <= self._buckets[-1]
+        rows = len(layout.tokens)
+        is_by_row = layout.segments is None or len(layout.segments) == rows
+        return layout.outputs is None and is_by_row and rows <= self._buckets[-1]
 
     def replay(self, layout: Layout) -> Tensor:
         """The hidden states, which are valid until the next replay."""
@@ -62,5 +69,8 @@ class Graphs:
         bucket = self._buckets[bisect.bisect_left(self._buckets, rows)]
         self._inputs[:, :rows] = torch.stack([layout.tokens, layout.slots, layout.positions])
         self._inputs[:, rows:bucket] = self._padding
+        if layout.segments is not None:
+            self._segments[:rows] = layout.segments
+            self._segments[rows:bucket] = self._idle_segments[rows:bucket]
         self._replays[bucket]()
         return self._hidden[:rows]

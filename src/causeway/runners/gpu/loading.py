@@ -13,6 +13,7 @@ from causeway.runners.base import BLOCK, Capacity, Chunk, Draft, Query, Sequence
 from causeway.runners.gpu.backends import KernelBackend, Trial, best_backend
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.operations import REFERENCE, Operations, has_fast_dot, triton_operations
+from causeway.runners.gpu.quantization import Quantized
 from causeway.runners.gpu.runner import GpuRunner
 from causeway.runners.gpu.tensors import Loader, Matrices
 from causeway.runners.plan import Plan, capacity_for
@@ -22,7 +23,7 @@ STEP_TOKENS = 2048
 SEQUENCES = 256
 _STEP_OVERHEAD_ROWS = {None: 48, "int8": 12, "int4": 8}
 _EMBEDDING = SequenceParams(1, 0, keep_hidden=True)
-_BITS = {None: None, "int8": 8, "int4": 4}
+_MOST_STATE_DRAFTS = 16  # each one that is accepted is fed again
 _SPECULATING_SEQUENCES = 8  # with more, it pays better to overlap the host's work
 _MEASURED_SHARE = 0.92  # of the memory that the worst step leaves; the rest is for fragmentation
 
@@ -49,14 +50,14 @@ class _Loaded:
     def of(cls, plan: Plan, dtype: torch.dtype) -> "_Loaded":
         model = Model.open(plan.checkpoint, exact=dtype == torch.float32)
         device = torch.device(plan.device)
-        bits = _BITS[plan.options.quantize]
-        highest = fastest_backend(device)
-        if model.program.has_experts:  # the host reads which experts are chosen
-            highest = min(highest, KernelBackend.TRITON)
-        backend = best_backend(Trial(model.program, plan.device, _name(dtype), bits, highest))
+        quantize = plan.options.quantize
+        tried = "int4" if plan.checkpoint.four_bit else quantize
+        backend = best_backend(
+            Trial(model.program, plan.device, _name(dtype), tried, fastest_backend(device))
+        )
         if backend is None:
             raise UnsupportedError("the native runner fails its self-check on this GPU")
-        loader = Loader(model, device, dtype, bits, plan.reused)
+        loader = Loader(model, device, dtype, quantize, plan.reused)
         network = Network(model, loader)
         return cls(network, backend, loader.matrices)
 
@@ -66,11 +67,17 @@ class _Loaded:
             return REFERENCE
         return triton_operations(has_fast_dot(self.network.device))
 
-    def runner(self, capacity: Capacity) -> GpuRunner:
+    def runner(self, capacity: Capacity, drafts_for: GpuRunner | None = None) -> GpuRunner:
+        """Allocate a cache, or else share that of the runner that it `drafts_for`."""
         capacity = capacity_for(self.network.program, capacity)
-        return GpuRunner(
-            self.network, self.operations, capacity, self.backend is KernelBackend.GRAPHS
-        )
+        if drafts_for:
+            self.network.share_cache(drafts_for.network)
+        else:
+            self.network.resize_cache(
+                capacity.blocks + 1, capacity.sequences + 1 + capacity.snapshots
+            )
+        use_graphs = self.backend is KernelBackend.GRAPHS
+        return GpuRunner(self.network, self.operations, capacity, use_graphs, drafts_for)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -104,23 +111,28 @@ def _load(plan: Plan) -> GpuRunner:
         speculating_sequences=_SPECULATING_SEQUENCES,
         overlaps=True,
     )
-    spare = _spare_after_worst_step(model, capacity, plan.needs.block_bytes)
-    context, blocks = plan.cache(spare, _MEASURED_SHARE)
-    model.network.resize_cache(blocks + 1)
-    capacity = replace(capacity, context=context, blocks=blocks)
+    if plan.needs.state_bytes:
+        capacity = replace(
+            capacity, most_drafts=_MOST_STATE_DRAFTS, sequences=plan.divide(capacity).sequences
+        )
+    spare = _spare_after_worst_step(model, capacity, plan.needs.block_bytes or 1)
+    capacity = plan.divide(
+        capacity, spare + capacity.sequences * model.network.program.state_bytes, _MEASURED_SHARE
+    )
     runner = model.runner(capacity)
     runner.loaded_weights = plan.holding(model.matrices)
-    weights = f"{options.quantize} weights, " if options.quantize else ""
+    kinds = {one.kind.lower() for one in model.matrices.values() if isinstance(one, Quantized)}
+    weights = f"{' and '.join(sorted(kinds))} weights, " if kinds else ""
     runner.description = (
         f"native runner, {plan.device}, {model.backend.title}, {weights}{_name(dtype)}"
     )
 
     if draft and plan.draft:
-        if shares_cache := plan.draft.checkpoint is plan.checkpoint:
-            draft.network.share_cache(model.network)
-        else:
-            draft.network.resize_cache(blocks + 1)
-        drafts = draft.runner(replace(capacity, context=min(context, plan.draft.needs.context)))
+        shares_cache = plan.draft.checkpoint is plan.checkpoint
+        own = replace(
+            capacity, context=min(capacity.context, plan.draft.needs.context), snapshots=0
+        )
+        drafts = draft.runner(own, runner if shares_cache else None)
         runner.draft = Draft(lambda: drafts, plan.draft_cost, shares_cache)
         runner.description += f", drafting with {plan.draft_name}"
     return runner
@@ -134,7 +146,6 @@ def _spare_after_worst_step(model: _Loaded, capacity: Capacity, block_bytes: int
     network = model.network
     # No sequence can be longer than a cache that took all the memory.
     context = min(capacity.context, (free_memory(network.device) // block_bytes + 1) * BLOCK)
-    network.resize_cache(2)
     runner = model.runner(capacity)
     # Only attention in PyTorch takes more memory at the end of a long text than at its start.
     end = (

@@ -2,33 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from causeway.runners.gpu import reference
 from causeway.runners.torch import attention as reference_attention
+from causeway.runners.torch import recurrence as reference_recurrence
 from causeway.runners.torch.devices import is_ampere_or_later
 
 
 @dataclass(frozen=True)
 class Operations:
-    add_norm: Callable[..., Tensor]
-    rope_and_store: Callable[..., Tensor]
-    attention: Callable[..., Tensor]
-    activate: Callable[..., Tensor]
-    quantized_linear: Callable[..., Tensor]
-    # From the query heads of a key head, the tokens in an attention tile. None: it takes groups.
-    tile_tokens: Callable[[int], int | None] = lambda per_key: None
+    """The defaults are the reference implementations, whose docstrings say what each computes."""
+
+    add_norm: Callable[..., Tensor] = reference.add_norm
+    rope_and_store: Callable[..., Tensor] = reference.rope_and_store
+    attention: Callable[..., Tensor] = reference_attention.attention
+    activate: Callable[..., Tensor] = reference.activate
+    elementwise: Callable[..., Tensor] = reference.elementwise
+    convolve: Callable[..., Tensor] = reference_recurrence.convolve
+    delta_rule: Callable[..., Tensor] = reference_recurrence.delta_rule
+    quantized_linear: Callable[..., Tensor] = reference.quantized_linear
+    route: Callable[..., tuple[Tensor, Tensor]] = reference.route
+    list_pairs: Callable[..., Tensor] = reference.list_pairs
+    grouped_linear: Callable[..., Tensor] = reference.grouped_linear
+    combine: Callable[..., Tensor] = reference.combine
+    # From a key head's query heads and their size, the tokens in an attention tile. None: groups.
+    tile_tokens: Callable[[int, int], int | None] = lambda per_key, size: None
 
 
-REFERENCE = Operations(
-    reference.add_norm,
-    reference.rope_and_store,
-    reference_attention.attention,
-    reference.activate,
-    reference.quantized_linear,
-)
+REFERENCE = Operations()
 
 
 def has_fast_dot(device: torch.device) -> bool:
@@ -37,14 +42,30 @@ def has_fast_dot(device: torch.device) -> bool:
 
 
 def triton_operations(fast_dot: bool) -> Operations:
-    from causeway.runners.gpu.kernels import activation, attention, norm, quantized, rope
+    from causeway.runners.gpu.kernels import (
+        activation,
+        attention,
+        experts,
+        norm,
+        quantized,
+        recurrence,
+        rope,
+    )
 
     operations = Operations(
-        norm.add_norm,
-        rope.rope_and_store,
-        reference_attention.attention,
-        activation.activate,
-        quantized.quantized_linear_without_dot,
+        add_norm=norm.add_norm,
+        rope_and_store=rope.rope_and_store,
+        activate=activation.activate,
+        elementwise=activation.elementwise,
+        convolve=recurrence.convolve,
+        delta_rule=recurrence.delta_rule,
+        quantized_linear=quantized.quantized_linear_without_dot,
+        route=experts.route,
+        list_pairs=experts.list_pairs,
+        grouped_linear=partial(
+            reference.grouped_linear, quantized_linear=quantized.quantized_linear_without_dot
+        ),
+        combine=experts.combine,
     )
     if not fast_dot:
         return operations
@@ -52,5 +73,6 @@ def triton_operations(fast_dot: bool) -> Operations:
         operations,
         attention=attention.attention,
         quantized_linear=quantized.quantized_linear,
+        grouped_linear=experts.grouped_linear,
         tile_tokens=attention.tile_tokens,
     )

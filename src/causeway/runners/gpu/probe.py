@@ -14,7 +14,16 @@ from numpy.typing import NDArray
 
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.model import Model
-from causeway.models.program import Embed, Experts, Linear, Operation, Program, Value
+from causeway.models.program import (
+    Attend,
+    Embed,
+    Experts,
+    Linear,
+    Operation,
+    Program,
+    Value,
+    Vector,
+)
 from causeway.models.weights import Weights
 from causeway.runners.base import BLOCK, Capacity, Chunk, Query, SequenceParams, blocks_for
 from causeway.runners.gpu.backends import PASSED, KernelBackend, Trial
@@ -22,6 +31,7 @@ from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.operations import REFERENCE, has_fast_dot, triton_operations
 from causeway.runners.gpu.runner import GpuRunner
 from causeway.runners.gpu.tensors import Loader
+from causeway.runners.plan import capacity_for
 
 _VOCABULARY = 256
 _SEQUENCE_BLOCKS = 6
@@ -54,16 +64,34 @@ def abridged(program: Program) -> Program:
         if isinstance(op, Embed):
             op = replace(op, rows=_VOCABULARY)
         elif isinstance(op, Experts):  # all that are kept are chosen, so rounding changes no choice
-            op = replace(op, experts=op.experts[:2], chosen=len(op.experts[:2]))
+            count = len(experts := op.experts[:2])
+            vectors: dict[str, Any] = {
+                key: replace(v, size=count) for key, v in vars(op).items() if isinstance(v, Vector)
+            }
+            op = replace(
+                op, experts=experts, chosen=count, scores=replace(op.scores, width=count), **vectors
+            )
         branch.append(op)
         if op.target == program.output:
-            kinds.setdefault(re.sub(r"\.\d+\.|scale=[^,]*", "", repr(branch)), branch)
+            kinds.setdefault(re.sub(r"\.\d+\.|(scale|first)=[^,]*", "", repr(branch)), branch)
             branch = []
+    operations = [op for branch in kinds.values() for op in branch]
+    stored = {
+        (op.head_size, op.key_heads): n
+        for n, op in enumerate(op for op in operations if isinstance(op, Attend))
+        if op.shares is None
+    }
+    operations = [
+        replace(op, shares=stored[op.head_size, op.key_heads])
+        if isinstance(op, Attend) and op.shares is not None
+        else op
+        for op in operations
+    ]
     logits = Value("logits", _VOCABULARY)
     head = program.head or Linear(program.output, logits, {})
     return replace(
         program,
-        operations=[op for branch in kinds.values() for op in branch],
+        operations=operations,
         head=replace(head, target=logits, parts={"head": _VOCABULARY}),
         tied=False,
     )
@@ -79,7 +107,8 @@ def _logits(network: Network, backend: KernelBackend) -> Iterator[NDArray[np.flo
     capacity = Capacity(
         _VOCABULARY, _SEQUENCE_BLOCKS * BLOCK, count * _SEQUENCE_BLOCKS, sequences=8
     )
-    network.resize_cache(capacity.blocks + 1)
+    capacity = capacity_for(network.program, capacity)
+    network.resize_cache(capacity.blocks + 1, capacity.sequences + 1)
     runner = GpuRunner(network, run, capacity, use_graphs=backend is KernelBackend.GRAPHS)
     for slot in range(count):
         runner.open(slot, SequenceParams(capacity.context, 0, keep_logits=True), (), ())
@@ -100,7 +129,7 @@ def check(trial: Trial) -> Iterator[KernelBackend]:
     """Yield each backend that passes, and end the process at the first that does not."""
     model = Model(abridged(trial.program), _RandomWeights({}), {})
     dtype = getattr(torch, trial.dtype)
-    network = Network(model, Loader(model, torch.device(trial.device), dtype, trial.bits))
+    network = Network(model, Loader(model, torch.device(trial.device), dtype, trial.quantize))
     expected = np.concatenate(list(_logits(network, KernelBackend.TORCH)))
     if not np.isfinite(expected).all():
         sys.exit("their results are not finite")

@@ -1,6 +1,7 @@
 """Stepping a network on its device. A step is queued, and the host does not wait for it."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from causeway.runners.base import Capacity, Chunk, Draft, LoadedWeights, Sequenc
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.graphs import Graphs
 from causeway.runners.gpu.operations import Operations
+from causeway.runners.states import StatePositions
 from causeway.runners.torch.devices import working_on
 from causeway.runners.torch.layout import Layout, StagedLayout
 from causeway.runners.torch.processors import rows_of
@@ -19,9 +21,21 @@ from causeway.runners.torch.transfer import Upload
 
 class GpuRunner:
     def __init__(
-        self, network: Network, run: Operations, capacity: Capacity, use_graphs: bool
+        self,
+        network: Network,
+        run: Operations,
+        capacity: Capacity,
+        use_graphs: bool,
+        drafts_for: "GpuRunner | None" = None,
     ) -> None:
-        """The network's cache must have one block more than the capacity, for padding."""
+        """The network's cache needs one block and one slot more than the capacity, for padding.
+
+        A draft that shares the cache of the runner that it `drafts_for` never changes a state.
+        """
+        self._commits = drafts_for is None
+        self._positions: StatePositions = (
+            drafts_for._positions if drafts_for else StatePositions(capacity.sequences + 1)
+        )
         self.network = network
         self.capacity = capacity
         self.description = ""
@@ -43,6 +57,12 @@ class GpuRunner:
         with working_on(self.device):
             self._slots.open(slot, params, tokens, blocks)
 
+    def restore(self, slot: int, snapshot: int, length: int) -> None:
+        cell = self._positions.restore(slot, snapshot, length)
+        with working_on(self.device):
+            for layer in self.network.recurrences:
+                layer.states[slot] = layer.states[cell]
+
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
@@ -50,10 +70,15 @@ class GpuRunner:
         with working_on(self.device):
             slots = self._slots
             upload = Upload()
-            staged = StagedLayout(slots, chunks, upload, self._tile_tokens)
+            stateful = chunks if self.capacity.has_state else ()
+            states = [self._positions.advance(chunk, self._commits) for chunk in stateful]
+            staged = StagedLayout(slots, chunks, upload, self._tile_tokens, states)
             rows = rows_of(slots, chunks)
             tiles = Answers.in_tiles(slots, rows, upload)
-            asked = upload.ints([[row.slot for row in rows], [row.length for row in rows]])
+            owners = upload.ints([row.slot for row in rows])
+            ending = [chunk for chunk in chunks if chunk.queries]
+            last_rows = accumulate((len(chunk.queries) for chunk in ending), initial=-1)
+            newest = upload.ints([list(last_rows)[1:], [c.start + len(c.tokens) for c in ending]])
             upload.send(self.device)
 
             layout = staged.arrive()
@@ -61,8 +86,7 @@ class GpuRunner:
             hidden = (
                 graphs.replay(layout) if graphs and graphs.hold(layout) else self._forward(layout)
             )
-            owners, lengths = asked.tensor
-            parts = (hidden.split(LOGIT_ROWS), slots.adapters[owners].split(LOGIT_ROWS))
+            parts = (hidden.split(LOGIT_ROWS), slots.adapters[owners.tensor].split(LOGIT_ROWS))
             results = [
                 tile.compute(
                     self.network.logits(self._run, states, adapters)
@@ -74,7 +98,8 @@ class GpuRunner:
             ]
             if results:  # a PENDING token of the next step is read from here
                 tokens = torch.cat([result[0] for result in results])
-                slots.history[owners, lengths] = tokens.clamp(min=0).int()
+                last, lengths = newest.tensor
+                slots.history[owners.tensor[last], lengths] = tokens[last].clamp(min=0).int()
             return DeviceStep(self.device, tiles, results)
 
     def _forward(self, layout: Layout) -> Tensor:

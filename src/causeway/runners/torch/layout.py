@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from causeway.runners.base import BLOCK, PENDING, Chunk
+from causeway.runners.states import StateUse
 from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Upload
 
@@ -26,6 +27,16 @@ class Group:
     views: dict[Any, Any] = field(default_factory=dict)  # kept from one layer to the next
 
 
+class Segment(NamedTuple):
+    """A chunk's rows, as a recurrent layer takes them."""
+
+    first_row: int
+    rows: int
+    committed: int  # how many of them the slot's state takes in
+    snapshot_at: int  # the row, counted from the first, before which it is copied. Negative: none.
+    snapshot_cell: int
+
+
 @dataclass
 class Layout:
     tokens: torch.Tensor  # [rows], like the next two
@@ -37,6 +48,9 @@ class Layout:
     # With none, each row is a tile.
     tiles: torch.Tensor | None = None
     groups: Sequence[Group] = ()
+    # For recurrent layers: each chunk's `Segment`, as a tensor [chunks, 5] and on the host.
+    segments: torch.Tensor | None = None
+    segment_list: Sequence[tuple[Segment, StateUse]] = ()
 
     @functools.cached_property
     def places(self) -> torch.Tensor:
@@ -49,20 +63,33 @@ class StagedLayout:
     """A layout that waits for its upload."""
 
     def __init__(
-        self, slots: Slots, chunks: Sequence[Chunk], upload: Upload, tile_tokens: int | None
+        self,
+        slots: Slots,
+        chunks: Sequence[Chunk],
+        upload: Upload,
+        tile_tokens: int | None,
+        states: Sequence[StateUse] = (),
     ) -> None:
         """`tile_tokens` is the most in a tile of Triton's attention. None makes groups instead."""
         self._slots = slots
+        blocks = [
+            (chunk.slot, index, block)
+            for chunk in chunks
+            for index, block in enumerate(chunk.blocks, chunk.start // BLOCK)
+        ]
+        self._segment_list = []
+        if states:
+            chunks = list(map(_from_its_state, chunks, states))
+            self._segment_list = list(zip(_segments(chunks, states), states, strict=True))
+        self._segments = upload.ints([one for one, _ in self._segment_list]) if states else None
         tokens: list[int] = []
         owners: list[int] = []
         positions: list[int] = []
-        blocks: list[tuple[int, int, int]] = []
         outputs: list[int] = []
-        for slot, start, fed, table, queries in chunks:
+        for slot, start, fed, _, queries, _, _ in chunks:
             tokens += fed
             owners += [slot] * len(fed)
             positions += range(start, start + len(fed))
-            blocks += [(slot, index, block) for index, block in enumerate(table, start // BLOCK)]
             outputs += range(len(tokens) - len(queries), len(tokens))
         slots.reserve(max(positions) + 2)  # with room for the token that is sampled
         self._has_pending = PENDING in tokens
@@ -93,7 +120,22 @@ class StagedLayout:
             self._outputs.tensor if self._outputs else None,
             self._tiles.tensor if self._tiles else None,
             [Group(rows.tensor, reach) for rows, reach in self._groups],
+            self._segments.tensor if self._segments else None,
+            self._segment_list,
         )
+
+
+def _from_its_state(chunk: Chunk, use: StateUse) -> Chunk:
+    """Feed again the accepted drafts that a state has not taken in. The device has their tokens."""
+    again = (PENDING,) * (chunk.start - use.first)
+    return chunk._replace(start=use.first, tokens=again + chunk.tokens) if again else chunk
+
+
+def _segments(chunks: Sequence[Chunk], states: Sequence[StateUse]) -> Iterator[Segment]:
+    first_row = 0
+    for chunk, (_, first, commit, cell, snapshot_at) in zip(chunks, states, strict=True):
+        yield Segment(first_row, len(chunk.tokens), commit - first, snapshot_at - first, cell)
+        first_row += len(chunk.tokens)
 
 
 def _pieces(chunks: Sequence[Chunk], most: int) -> Iterator[tuple[int, int, int]]:

@@ -11,6 +11,7 @@ from causeway.base.errors import UnsupportedError
 from causeway.checkpoint.config import SLIDING
 from causeway.runners.base import BLOCK
 from causeway.runners.gpu.operations import REFERENCE, Operations
+from causeway.runners.torch.attention import Scoring
 from causeway.runners.torch.layout import Layout
 
 IMPLEMENTATION = "causeway"
@@ -77,10 +78,12 @@ class PagedAttention:
             pool.index_copy_(0, written, new)
 
         attention = self.run.attention
-        return attention(query.contiguous(), *pools, self._layout, scale, window or 0, cap or 0.0)
+        return attention(
+            query.contiguous(), *pools, self._layout, Scoring(scale, window or 0, cap or 0.0)
+        )
 
     def tile_tokens(self) -> int | None:
-        return self.run.tile_tokens(self._per_key)
+        return self.run.tile_tokens(self._per_key, 256)
 
 
 @dataclass(frozen=True)

@@ -167,11 +167,12 @@ def _renamed(tensors: Mapping[str, ShardTensor]) -> dict[str, torch.Tensor] | No
 
 
 def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict[str, Any]:
-    if not options.quantize or checkpoint.config.get("quantization_config"):
+    is_asked = options.quantize or checkpoint.edits.bitsandbytes
+    if not is_asked or checkpoint.config.get("quantization_config"):
         return {}
     dtype = choose_dtype(options.dtype, device, checkpoint.config.get("torch_dtype"))
     settings = checkpoint.edits.bitsandbytes or {
-        f"load_in_{options.quantize[-1]}bit": True,
+        f"load_in_{str(options.quantize)[-1]}bit": True,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_compute_dtype": dtype,
     }

@@ -131,6 +131,9 @@ class TransformersRunner:
         with working_on(self.device):
             self._slots.open(slot, params, tokens, blocks)
 
+    def restore(self, slot: int, snapshot: int, length: int) -> None:
+        pass
+
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from causeway.runners.base import BLOCK
 from causeway.runners.gpu.kernels import launcher
+from causeway.runners.torch.attention import Scoring
 from causeway.runners.torch.layout import Layout
 
 _TILE_QUERIES = 64
@@ -31,9 +32,11 @@ def _attend(
     slots_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     table_width: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     CAP: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     PER_KEY: tl.constexpr,
@@ -73,6 +76,9 @@ def _attend(
 
     peak = tl.full([QUERIES], -1e30, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
+    if sinks_ptr is not None:  # a sink counts as one more key, of the first split
+        peak = tl.where(split == 0, tl.load(sinks_ptr + heads % (KEY_HEADS * PER_KEY)), peak)
+        mass = tl.where(split == 0, mass + 1, mass)
     total = tl.zeros([QUERIES, PADDED], tl.float32)
     for first_key in range(begin, end, KEYS):
         seen = first_key + tl.arange(0, KEYS)
@@ -85,7 +91,9 @@ def _attend(
             scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)  # CAP * tanh(scores / CAP)
         age = (first_position + tokens)[:, None] - seen[None, :]
         visible = age >= 0
-        if WINDOW:
+        if CHUNKED:
+            visible = visible & (age <= ((first_position + tokens) % WINDOW)[:, None])
+        elif WINDOW:
             visible = visible & (age < WINDOW)
         scores = tl.where(visible, scores, -float("inf"))
 
@@ -129,25 +137,19 @@ def _merge(
     tl.store(out_ptr + head * SIZE + dims, merged.to(out_ptr.dtype.element_ty), dims < SIZE)
 
 
-def tile_tokens(per_key: int) -> int:
-    """The most tokens in a tile, where `per_key` query heads share each key head."""
-    return max(1, _TILE_QUERIES // per_key)
+def tile_tokens(per_key: int, size: int) -> int:
+    """Return the most tokens in a tile, where `per_key` query heads share each key head."""
+    return max(1, (_TILE_QUERIES if size <= 256 else _LEAST_TILE) // per_key)
 
 
 def attention(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    layout: Layout,
-    scale: float,
-    window: int,
-    cap: float,
+    query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring: Scoring
 ) -> Tensor:
     rows, heads, size = query.shape
     key_heads = keys.shape[1]
     per_key = heads // key_heads
     tiles = rows if layout.tiles is None else len(layout.tiles)
-    queries = per_key * (1 if layout.tiles is None else tile_tokens(per_key))
+    queries = per_key * (1 if layout.tiles is None else tile_tokens(per_key, size))
     padded = max(_LEAST_TILE, triton.next_power_of_2(size))
     # It depends on the batch's shape and not on its lengths, so that a CUDA graph can hold it.
     splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (tiles * key_heads)))
@@ -162,11 +164,12 @@ def attention(
         _attend,
         (tiles, key_heads, splits),
         *(query, keys, values, parts, log_sums),
-        *(layout.block_table, layout.slots, layout.positions, layout.tiles),
+        *(layout.block_table, layout.slots, layout.positions, layout.tiles, scoring.sinks),
         layout.block_table.shape[1],
-        scale,
-        WINDOW=window,
-        CAP=float(cap),
+        float(scoring.scale),
+        WINDOW=scoring.window,
+        CHUNKED=scoring.chunked,
+        CAP=float(scoring.cap),
         KEY_HEADS=key_heads,
         PER_KEY=per_key,
         SIZE=size,
@@ -174,7 +177,7 @@ def attention(
         PAGE=BLOCK,
         QUERIES=max(_LEAST_TILE, triton.next_power_of_2(queries)),
         # The larger tile of keys, where no GPU spills registers with it.
-        KEYS=64 if padded == 128 and not is_wide and queries <= 32 else 32,
+        KEYS=64 if padded == 128 and not is_wide and queries <= 32 else 32 if padded <= 256 else 16,
         num_warps=8 if is_wide else 4,
         num_stages=2,
     )

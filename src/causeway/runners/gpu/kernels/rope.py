@@ -50,7 +50,9 @@ def _rope_and_store(
     rotation_ptr: tl.tensor,
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
+    value_norm_ptr: tl.tensor,
     epsilon: tl.tensor,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -59,7 +61,7 @@ def _rope_and_store(
     AT_ONCE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    source = qkv_ptr + row * (HEADS + 2 * KEY_HEADS) * SIZE
+    source = qkv_ptr + row * STRIDE
     target = query_ptr + row * HEADS * SIZE
     _prepare_heads(
         source, target, query_norm_ptr, rotation_ptr, epsilon, HEADS, SIZE, ROTARY, PADDED, AT_ONCE
@@ -81,7 +83,9 @@ def _rope_and_store(
     )
     source += KEY_HEADS * SIZE
     target = values_ptr + place
-    _prepare_heads(source, target, None, None, epsilon, KEY_HEADS, SIZE, ROTARY, PADDED, AT_ONCE)
+    _prepare_heads(
+        source, target, value_norm_ptr, None, epsilon, KEY_HEADS, SIZE, ROTARY, PADDED, AT_ONCE
+    )
 
 
 def rope_and_store(
@@ -89,19 +93,23 @@ def rope_and_store(
 ) -> Tensor:
     _, key_heads, size = layer.keys.shape
     query = qkv.new_empty(len(qkv), layer.heads, size)
-    norms = [norm.weight if norm else None for norm in (layer.query_norm, layer.key_norm)]
+    norms = [
+        norm.weight if norm else None
+        for norm in (layer.query_norm, layer.key_norm, layer.value_norm)
+    ]
     padded = triton.next_power_of_2(size)
     launcher.launch(
         _rope_and_store,
         (len(qkv),),
         *(qkv, query, layer.keys, layer.values, places, rotation, *norms),
         layer.query_norm.epsilon if layer.query_norm else 0.0,
+        STRIDE=qkv.stride(0),
         HEADS=layer.heads,
-        KEY_HEADS=key_heads,
+        KEY_HEADS=key_heads * layer.stores,
         SIZE=size,
         ROTARY=layer.rotary or size,
         PADDED=padded,
-        AT_ONCE=_HEADS_AT_ONCE,
+        AT_ONCE=min(_HEADS_AT_ONCE, 4096 // padded),
         num_warps=8 if padded > 128 else 4,
         num_stages=1,
     )
