@@ -12,10 +12,10 @@ CMAKE := MAKEFLAGS= PATH="$(BIN):$$PATH" cmake
 CONFIGURE = $(CMAKE) -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python \
 	-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 
-.PHONY: help demo test test-slow test-installs test-builds lint format bench gpu
+.PHONY: help demo test test-slow test-architectures test-installs test-builds lint format bench gpu
 
 help:  ## List these habits
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile
 
 demo: .venv/.installed  ## Install into .venv, and put a payload through the chat handler
 	$(BIN)/causeway run $(MODEL) --handler chat --payload examples/chat.json
@@ -25,6 +25,9 @@ test: .venv/.installed .venv/.tools  ## Run the tests
 
 test-slow: .venv/.installed .venv/.tools  ## Test real checkpoints, Triton, Ray, the playground and the docs' examples
 	$(TESTING) $(BIN)/pytest -n 2 -m slow $(ARGS)
+
+test-architectures: .venv/.installed .venv/.tools  ## Test every architecture of transformers, and list them in the docs
+	$(TESTING) $(BIN)/python -m testbed.conformance --write docs/models.md
 
 test-installs: .venv/.tools  ## Test a wheel: installed plain, then beside the hosting runtime's pins
 	$(TESTING) bash .ci/installs.sh

@@ -90,9 +90,8 @@ def contenders(args: argparse.Namespace, model: Path, row: Row | None) -> list[l
     options = {"speculate": lookup or not row, "quantize": quantize}
     peers = []
     for peer in llama_peers(args):
-        ggufs = [
-            peer.gguf(model, args.model, kind) for kind in QUANTIZED.get(quantize, ["f16", "bf16"])
-        ]
+        kinds = QUANTIZED.get(quantize, args.gguf)
+        ggufs = [peer.gguf(model, args.model, kind) for kind in kinds]
         peers.append(peer.settings(ggufs, threads, peer.lookups() if lookup else [()]))
     if args.openvino and not quantize:
         peers.append(engines.openvino(model, threads, args.openvino, Path(args.model).name, lookup))
@@ -100,7 +99,8 @@ def contenders(args: argparse.Namespace, model: Path, row: Row | None) -> list[l
         peers.append(engines.transformers(model, threads))
     if args.baseline:
         peers.append(engines.baseline(args.baseline, model, threads, **options))
-    return [engines.causeway(model, threads, **options), *chosen(args, peers)]
+    ours = (engines.causeway(model, threads, runner=one, **options) for one in args.runners)
+    return [*ours, *chosen(args, peers)]
 
 
 def add_common_flags(parser: argparse.ArgumentParser, model: str = SMOLLM2) -> None:
@@ -108,6 +108,7 @@ def add_common_flags(parser: argparse.ArgumentParser, model: str = SMOLLM2) -> N
     parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp source folder, built")
     parser.add_argument("--ik-llama-cpp", type=Path, help="an ik_llama.cpp source folder, built")
     parser.add_argument("--settings", default="", help="try only peers' settings that match this")
+    parser.add_argument("--gguf", nargs="+", default=["f16", "bf16"], help="the peers' formats")
     parser.add_argument("--threads", type=int, default=usable_cores())
 
 
@@ -116,6 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_common_flags(parser, HEADLINE)
     parser.add_argument("--rows", nargs="+", choices=every_row, default=every_row)
+    parser.add_argument("--runners", nargs="+", choices=["auto", "torch"], default=["auto"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--new-tokens", type=int, help="in place of a decode's 128")
     parser.add_argument("--openvino", type=Path, help="a Python with OpenVINO GenAI and optimum")

@@ -80,7 +80,8 @@ def worker(
 
 def causeway(model: Path, threads: int, **options: object) -> list[Setting]:
     start = partial(worker, sys.executable, "causeway", model, threads, options)
-    return [Setting("Causeway", json.dumps(options), start)]
+    name = "Causeway, torch runner" if options.get("runner") == "torch" else "Causeway"
+    return [Setting(name, json.dumps(options), start)]
 
 
 def baseline(python: Path, model: Path, threads: int, **options: object) -> list[Setting]:

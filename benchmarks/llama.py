@@ -37,7 +37,7 @@ class LlamaCpp:
             return prepare(
                 file, sys.executable, convert, model, "--outtype", kind, "--outfile", file
             )
-        whole = self.gguf(model, name, "bf16")
+        whole = self.gguf(model, name, "f16")
         return prepare(file, self.program("llama-quantize"), whole, file, kind)
 
     def lookups(self) -> list[Flags]:

@@ -82,7 +82,7 @@ def main() -> None:
     for contest in args.peer_drafts:
         peers = []
         for peer in llama_peers(args):
-            ggufs = [peer.gguf(model, args.model, kind) for kind in ("f16", "bf16")]
+            ggufs = [peer.gguf(model, args.model, kind) for kind in args.gguf]
             draft = contest in drafts and peer.gguf(*drafts[contest])
             flags = [peer.draft(draft, *limits) for limits in _DRAFTINGS] if draft else [()]
             peers.append(peer.settings(ggufs, args.threads, flags))

@@ -32,7 +32,7 @@ def number(value: float) -> str:
 
 
 def table(figures: list[Figure]) -> str:
-    """A ratio is above 1 where the first engine beats every other."""
+    """A ratio is above 1 where the first engine, or a variant of it, beats every other."""
     engines = list(dict.fromkeys(figure.engine for figure in figures if figure.engine != LIMIT))
     limited = any(figure.engine == LIMIT for figure in figures)
     heads = [*engines, "against the best peer", *[f"of {LIMIT}"] * limited]
@@ -41,10 +41,12 @@ def table(figures: list[Figure]) -> str:
         values = {f.engine: f.value for f in figures if (f.work, f.unit) == (work, unit)}
         limit = values.pop(LIMIT, None)
         ours = values.get(engines[0])
-        peers = [v for e, v in values.items() if e != engines[0]]
-        ratio = ""
-        if ours and peers:
-            ratio = f"{ours / max(peers) if unit.endswith('/s') else min(peers) / ours:.2f}×"
+        own = [v for e, v in values.items() if e.partition(",")[0] == engines[0].partition(",")[0]]
+        peers = list(values.values())[len(own) :]
+        ratio = "; ".join(
+            f"{value / max(peers) if unit.endswith('/s') else min(peers) / value:.2f}×"
+            for value in (own if peers else ())
+        )
         cells = [number(values[engine]) if engine in values else "" for engine in engines]
         lines.append(
             [

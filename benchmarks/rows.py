@@ -88,10 +88,13 @@ ROWS = {
     "long-decode": Row("decode at 4,000 tokens of context", 1, 4001, 128, warm=True),
     "prompt": Row("a 512-token prompt", 1, 512, 1),
     "long-prompt": Row("a 4,000-token prompt", 1, 4000, 1),
+    "eight": Row("8 requests at once", 8, 8, 128),
     "batch": Row("16 requests at once", 16, 8, 128),
     "editing": Row("a reply that repeats its prompt", 1, 200, 120, editing=True),
     "int8": Row("decode, int8 against Q8_0", 1, 8, 128, quantize="int8"),
     "int4": Row("decode, int4 against Q4_0 and IQ4_NL", 1, 8, 128, quantize="int4"),
+    "int8-prompt": Row("a 512-token prompt, int8", 1, 512, 1, quantize="int8"),
+    "int4-prompt": Row("a 512-token prompt, int4", 1, 512, 1, quantize="int4"),
 }
 
 

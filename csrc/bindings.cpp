@@ -265,9 +265,20 @@ void bind_operations(nb::module_& m) {
   nb::class_<KeepOutputs>(m, "KeepOutputs").def(nb::init<std::vector<Register>>(), "registers"_a);
 }
 
+void attach(Cache& cache, const std::vector<int>& blocks, const std::vector<int>& pages) {
+  require(blocks.size() == pages.size(), "a block has no page");
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    require(blocks[i] >= 0 && blocks[i] < cache.blocks, "no such block");
+    require(pages[i] >= 0 && pages[i] < cache.window_pages, "no such page");
+    cache.attach(blocks[i], pages[i]);
+  }
+}
+
 void bind_layers(nb::module_& m) {
   nb::class_<Cache>(m, "Cache")
-      .def(nb::init<int, int, int, bool>(), "blocks"_a, "heads"_a, "head_size"_a, "exact"_a);
+      .def(nb::init<int, int, int, bool, int>(), "blocks"_a, "heads"_a, "head_size"_a, "exact"_a,
+           "window_pages"_a = 0)
+      .def("attach", &attach, "blocks"_a, "pages"_a);
   nb::class_<AttentionLayer>(m, "AttentionLayer")
       .def(nb::init<std::shared_ptr<Cache>, int, float, int, bool, float, Numbers, bool,
                     std::shared_ptr<Rope>, MaybeNorm, MaybeNorm, MaybeNorm>(),

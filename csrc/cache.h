@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <vector>
 
 #include "functions.h"
 #include "memory.h"
@@ -21,15 +22,22 @@ constexpr int kMaxHeadSize = 512;
 // which the hardware prefetches twice as fast as software can, and little memory is touched before
 // it is used.
 //
+// A sliding layer has fewer pages than blocks, and is told which page each block has for now.
+//
 // Only finite numbers are stored. A stale entry, given no weight, then adds exactly nothing.
 class Cache {
  public:
-  Cache(int blocks, int heads, int head_size, bool exact)
+  Cache(int blocks, int heads, int head_size, bool exact, int window_pages)
       : blocks(blocks),
         heads(heads),
         head_size(head_size),
         exact(exact),
-        pages_(round_up(blocks, kRunBlocks) * 2 * half_page(head_size) * heads * (exact ? 4 : 2)) {}
+        window_pages(window_pages),
+        page_of_(window_pages ? blocks : 0),
+        pages_(round_up(window_pages ? window_pages : blocks, kRunBlocks) * 2 *
+               half_page(head_size) * heads * (exact ? 4 : 2)) {}
+
+  void attach(int block, int page) { page_of_[block] = page; }
 
   // Calls visit<Layout>() with the layout of its panels.
   template <class Visit>
@@ -40,8 +48,8 @@ class Cache {
 
   template <class Layout>
   auto* keys(int block, int head) const {
-    size_t run = block / kRunBlocks;
-    size_t page = (run * heads + head) * kRunBlocks + block % kRunBlocks;
+    const size_t place = window_pages ? page_of_[block] : block;
+    const size_t page = (place / kRunBlocks * heads + head) * kRunBlocks + place % kRunBlocks;
     return reinterpret_cast<typename Layout::Element*>(pages_.data()) +
            page * 2 * half_page(head_size);
   }
@@ -68,6 +76,7 @@ class Cache {
 
   const int blocks, heads, head_size;
   const bool exact;
+  const int window_pages;  // 0 if each block has its own
 
  private:
   static constexpr int kRunBlocks = 32;
@@ -84,6 +93,7 @@ class Cache {
     for (int d = 0; d < head_size; ++d) to[index(d)] = narrowed[d];
   }
 
+  std::vector<int> page_of_;
   Pages pages_;
 };
 

@@ -47,7 +47,7 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _CONVOLVED = {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
 _SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _SHARED |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
-_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER = {"indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 16, "indexer_compress_ratio": 4, "ple_layer_ids": [1]}
 # By a pattern of model types: what the rules get wrong, and features that are off by default.
 _CHANGES: dict[str, dict[str, Any]] = {
@@ -56,6 +56,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {"n_input_layers": 2, "n_output_layers": 2, "n_recurrent_layers": 4},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n.*": _SHARED | {"intermediate_size": 96, "activation_sparsity_pattern": [0.9, 0.0] * 2},
@@ -67,6 +68,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "lfm2(_moe)?": _CONVOLVED,
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "qwen4.*": {"indexer_n_heads": 32},
     "qwen4_exp.*": _INDEXER | {"eos_token_id": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xlm": {"causal": True},
@@ -121,6 +123,7 @@ def save_random(model: Any, folder: Path, dtype: torch.dtype = torch.float32) ->
                 torch.randn_like(parameter) * 0.1 if parameter.is_floating_point() else 0
             )
     model.to(dtype).save_pretrained(folder)
+    transformers.GenerationConfig().save_pretrained(folder)  # its own is for the whole vocabulary
     return tokenizers.save(tokenizers.byte_level(), folder)
 
 

@@ -34,5 +34,5 @@ SHAPES = {
     | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
     | {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0},
     "gpt-oss-20b": _shape("gpt_oss", 2880, 24, 64, 8, 2880, 201_088, False, 131_072)
-    | {"num_local_experts": 32},
+    | {"num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
 }

@@ -94,3 +94,11 @@ def options(request, monkeypatch):
         use_gpu_runner(monkeypatch, "torch")
         return {"runner": "auto", "dtype": "float32"}
     return {"runner": request.param, "dtype": "float32"}
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The torch runner does without the C++ kernels, as it does on any other device."""
+    for module in ("loading", "sizing"):
+        name = f"causeway.runners.transformers.{module}.has_cpu_kernels"
+        monkeypatch.setattr(name, lambda _: False)

@@ -107,7 +107,8 @@ def test_a_base_is_read_once(base, adapters, kind, options, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
     model.resize_token_embeddings(KINDS[kind].get("rows"))
     logits(causeway.PeftModel.from_pretrained(model, adapters / kind))
-    assert matrices == []
+    is_changed = kind != "plain" and model._service.runner.description.startswith("torch")
+    assert bool(matrices) == is_changed  # there, packed tables cannot be changed
 
 
 def test_a_model_outlives_an_adapter_that_does_not_fit(base, tmp_path, options):
@@ -146,7 +147,7 @@ def test_resizing_alone(base, rows, options, monkeypatch):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_bitsandbytes_rounds_a_family_that_is_not_native(tmp_path, bits):
+def test_a_family_that_is_not_native_is_rounded_too(tmp_path, bits):
     pytest.importorskip("bitsandbytes")
     folder = oracle.build(
         tmp_path, "opt", hidden_size=64, ffn_dim=128, num_hidden_layers=1, num_attention_heads=2
@@ -158,7 +159,9 @@ def test_bitsandbytes_rounds_a_family_that_is_not_native(tmp_path, bits):
 
     ours, theirs = (idiom(*libraries) for libraries in LIBRARIES)
     exact = logits(oracle.load(folder))
-    assert (ours - theirs).abs().max() < (exact - theirs).abs().max() / 4
+    # At 4 bits the weights are bitsandbytes' own. At 8 they are ours, and as near to the model's.
+    near, far = (theirs, exact) if bits == 4 else (exact, theirs)
+    assert 0 < (ours - near).std() < (far - near).std() * (0.25 if bits == 4 else 1.5)
 
 
 def test_where_the_files_are(base, tmp_path):

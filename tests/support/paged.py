@@ -26,10 +26,13 @@ class PagedRunner:
     """Stores tokens where keys would go, and predicts from what it reads back."""
 
     draft = None
+    lost_a_key = False
 
     def __init__(self, blocks=64, step_tokens=512, **traits):
         self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, 6, **traits)
         self.memory = {}
+        self.pages = {}  # by block
+        self.sliding = {}
         self.tables = {}
         self.sampled = {}  # by slot and position
         self.steps = []
@@ -41,6 +44,10 @@ class PagedRunner:
     def close(self, slot):
         self.tables.pop(slot, None)
 
+    def attach(self, blocks, pages):
+        assert all(0 <= page < self.capacity.window_pages for page in pages)
+        self.pages.update(zip(blocks, pages, strict=True))
+
     def launch(self, chunks):
         if any(POISON in chunk.tokens for chunk in chunks):
             return FailedStep() if self.capacity.overlaps else FailedStep().collect()
@@ -51,9 +58,21 @@ class PagedRunner:
             for at, token in enumerate(chunk.tokens, chunk.start):
                 known = self.sampled.get((chunk.slot, at)) if token == PENDING else token
                 self.memory[table[at // BLOCK], at % BLOCK] = known
+                if self.capacity.window_pages:
+                    self.sliding[self.pages[table[at // BLOCK]], at % BLOCK] = (at, known)
+        for chunk in chunks if self.capacity.window_pages else ():
+            self._check_window(chunk)
         asked = [(chunk.slot, length) for chunk in chunks for length, _ in chunk.asked()]
         self.sampled |= {place: successor(self._read(*place)) for place in asked}
         return FinishedStep([TokenOutput(self.sampled[place]) for place in asked])
+
+    def _check_window(self, chunk):
+        """A fault here would pass for a failed step, so it is kept for `drain`."""
+        end, table = chunk.start + len(chunk.tokens), self.tables[chunk.slot]
+        text = self._read(chunk.slot, end)
+        for at in range(max(0, chunk.start + 1 - self.capacity.window), end):
+            found = self.sliding.get((self.pages.get(table[at // BLOCK]), at % BLOCK))
+            self.lost_a_key |= found != (at, text[at])
 
     def _read(self, slot, length):
         return [
@@ -84,6 +103,7 @@ def drain(engine):
         engine.step()
     assert engine.scheduler.memory.free_blocks == engine.scheduler.memory.blocks
     assert not engine.runner.tables
+    assert not engine.runner.lost_a_key
 
 
 def assert_right(sequence):

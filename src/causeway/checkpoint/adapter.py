@@ -27,7 +27,7 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # The variants, and PEFT's other methods, that are known to leave the base model as it is.
 _SHARING = [
     *(("use_dora", True), ("lora_bias", True)),
-    *(("peft_type", kind) for kind in ("IA3", "LOHA", "LOKR", "ADALORA", "OFT", "HRA")),
+    *(("peft_type", kind) for kind in ("IA3", "LOHA", "LOKR", "ADALORA", "OFT", "HRA", "VERA")),
 ]
 _WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"

@@ -8,6 +8,7 @@ from causeway.base.errors import LoadError
 # Left by torch.compile, DistributedDataParallel, FSDP and activation checkpointing.
 LEFTOVERS = (
     r"^((module|_orig_mod)\.)+|(?<=\.)_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\."
+    r"|(?<=language_model\.)(language_model\.)+"  # and by some releases of transformers
 )
 # Those of a language-model head, and of multimodal wrappers before and after transformers 4.52.
 _PREFIXES = re.compile(r"^((model|transformer|language_model|text_model|pretrained_model)\.)+")

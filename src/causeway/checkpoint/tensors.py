@@ -14,6 +14,7 @@ from causeway.checkpoint import four_bit
 STORAGE: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 # What quantised checkpoints are made of. Their formats turn these into the above.
 RAW: dict[str, type[np.generic]] = {**STORAGE, "U8": np.uint8, "I8": np.int8, "F8_E4M3": np.uint8}
+RAW |= {"F64": np.float64, "I64": np.int64, "I32": np.int32, "BOOL": np.bool_}  # of buffers
 _MEAN_ROWS = 4096  # read at a time
 
 

@@ -18,7 +18,7 @@ from causeway.cli.flags import Given, Model, engine_flags, flags
 from causeway.cli.inspect_prompt import prompt_facts
 from causeway.runners.base import BLOCK
 from causeway.runners.choice import plan_for_gpu, plan_runner
-from causeway.runners.plan import Plan
+from causeway.runners.plan import Needs, Plan
 
 
 class _Card(Value):
@@ -63,7 +63,7 @@ def inspect(
         "device": f"{plan.device}, with {format_bytes(plan.free)} free",
         "draft": plan.draft and plan.draft_name,
         "weights": format_bytes(plan.needs.weight_bytes),
-        "KV cache": f"{format_bytes(plan.needs.block_bytes / BLOCK)} a token",
+        "KV cache": _cache(plan.needs),
         "context": _context(plan),
     }
     if memory and plan.runner == "native" and not checked.quantize:
@@ -77,6 +77,12 @@ def _show(facts: Iterable[tuple[str, object]]) -> None:
     for name, fact in facts:
         if fact:
             print(terminal.harmless(f"{name:<13}{fact}"))
+
+
+def _cache(needs: Needs) -> str:
+    whole = f"{format_bytes(needs.block_bytes / BLOCK)} a token"
+    beyond = format_bytes((needs.block_bytes - needs.window_bytes) / BLOCK)
+    return f"{whole}, and {beyond} beyond the last {needs.window}" if needs.window else whole
 
 
 def _context(plan: Plan) -> str:

@@ -69,10 +69,11 @@ def _within(limits: dict[Any, Any], checkpoint: Checkpoint, options: Options) ->
     if not keys or most >= plan.free or options.kv_cache_memory:
         return options
     try:
-        blocks = replace(plan, free=most).divide().blocks
+        capacity = replace(plan, free=most).divide()
     except LoadError as error:
         raise LoadError(f"within max_memory, {error}; nothing is offloaded") from None
-    return options.model_copy(update={"kv_cache_memory": blocks * plan.needs.block_bytes or None})
+    size = plan.needs.cache_bytes(capacity.blocks, capacity.window_pages)
+    return options.model_copy(update={"kv_cache_memory": size or None})
 
 
 def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:

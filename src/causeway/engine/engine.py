@@ -31,9 +31,7 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         proposers = (make(runner) for make in PROPOSERS)
-        self.scheduler = Scheduler(
-            runner.capacity, Memory(runner.capacity, runner.close), proposers
-        )
+        self.scheduler = Scheduler(runner.capacity, Memory(runner), proposers)
         self.fault: str | None = None  # why it can serve nothing more
         self.canary = Canary()
         self._in_flight: _Launched | None = None

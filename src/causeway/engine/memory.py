@@ -1,4 +1,4 @@
-"""What sequences remember, and how it is found again: slots, KV blocks and snapshots.
+"""What sequences remember, and how it is found again: slots, KV blocks, windows and snapshots.
 
 The scheduler decides who runs, and asks this module whether there is room.
 """
@@ -7,18 +7,20 @@ import hashlib
 import sys
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from causeway.engine.sequence import Sequence, StatePlan
 from causeway.engine.snapshots import Snapshots, prompt_points
-from causeway.runners.base import BLOCK, Capacity, blocks_for
+from causeway.engine.windows import Windows
+from causeway.runners.base import BLOCK, Runner, blocks_for
 
 
 class Memory:
-    def __init__(self, capacity: Capacity, close_slot: Callable[[int], None]) -> None:
-        self._capacity = capacity
-        self._close_slot = close_slot
+    def __init__(self, runner: Runner) -> None:
+        self._capacity = capacity = runner.capacity
+        self._close_slot = runner.close
+        self._windows = Windows(capacity, runner.attach) if capacity.window_pages else None
         self.blocks = capacity.blocks
         self.free_slots = list(reversed(range(capacity.sequences)))
         self._ref_counts = [0] * self.blocks
@@ -32,6 +34,22 @@ class Memory:
     @property
     def free_blocks(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    def can_grow(self, sequences: int) -> bool:
+        """Whether so many sequences can each be given one more block."""
+        return sequences <= min(
+            self.free_blocks, self._windows.free if self._windows else sequences
+        )
+
+    def outgrown(self, running: list[Sequence]) -> list[Sequence]:
+        """Return the sequences that must `grow` before they can take another step."""
+        windows = self._windows
+        return [
+            s
+            for s in running
+            if (windows and windows.hold(s, s.computed + 1) <= s.computed)
+            or s.needed > len(s.blocks) * BLOCK
+        ]
 
     def is_chunked(self, sequence: Sequence) -> bool:
         """Whether a sequence can be computed in chunks."""
@@ -56,7 +74,7 @@ class Memory:
         if self._capacity.has_state:
             while found and sequence.digests[len(found) - 1] not in self.snapshots:
                 found.pop()
-        return found
+        return found[: self._windows.usable(found)] if self._windows else found
 
     def _shares(self, sequence: Sequence) -> bool:
         return self._capacity.reuses_prefixes and self.is_chunked(sequence)
@@ -73,8 +91,10 @@ class Memory:
 
     def shortfall(self, sequence: Sequence) -> int:
         """Return how many more blocks must be free before a sequence can be admitted."""
-        shared = sum(self._ref_counts[block] > 0 for block in self.cached(sequence))
-        return max(0, blocks_for(sequence.needed) - shared - self.free_blocks)
+        cached = self.cached(sequence)
+        shared = sum(self._ref_counts[block] > 0 for block in cached)
+        pages = self._windows.shortfall(sequence, cached) if self._windows else 0
+        return max(0, blocks_for(sequence.needed) - shared - self.free_blocks, pages)
 
     def freed_by(self, sequences: Iterable[Sequence]) -> int:
         """Return how many blocks would be freed by releasing these sequences."""
@@ -96,6 +116,8 @@ class Memory:
             self._ref_counts[block] += 1
             self._idle.pop(block, None)
         sequence.published = len(sequence.blocks)
+        if self._windows:  # before any eviction can take the pages of its prefix
+            self._windows.hold(sequence, sequence.computed)
         return self.grow(sequence, sequence.needed)
 
     def _find_state(self, sequence: Sequence) -> bool:
@@ -108,11 +130,15 @@ class Memory:
         sequence.state = StatePlan(restored, sequence.computed, points)
         return True
 
-    def plan_snapshot(self, sequence: Sequence, start: int, count: int) -> int:
-        """Choose the snapshot that a chunk takes. Return `count`, cut short of any second one."""
+    def plan_chunk(self, sequence: Sequence, start: int, count: int) -> int:
+        """Return how many of `count` tokens a chunk can have."""
+        if self._windows:
+            count = self._windows.hold(sequence, start + count) - start
         state = sequence.state
-        if state is None:
-            return count
+        return self._plan_snapshot(sequence, state, start, count) if state else count
+
+    def _plan_snapshot(self, sequence: Sequence, state: StatePlan, start: int, count: int) -> int:
+        """Choose the snapshot that a chunk takes. Return `count`, cut short of any second one."""
         due = [point for point in state.points if state.committed <= point < start + count]
         # A reply may end at any time, so each of its blocks' snapshots replaces the one before.
         latest = (start + count - 1) // BLOCK * BLOCK
@@ -138,32 +164,39 @@ class Memory:
             block = self._empty.pop() if self._empty else self._evict()
             self._ref_counts[block] = 1
             sequence.blocks.append(block)
-        return True
+        # A prompt gets its pages a chunk at a time.
+        paged = sequence.computed + 1 + tokens - sequence.needed
+        return not self._windows or self._windows.hold(sequence, paged) == paged
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
         """Put in the prefix cache the blocks that a sequence's first `tokens` fill."""
         while sequence.published < tokens // BLOCK and self._shares(sequence):
             digest = self._digest(sequence, sequence.published)
+            known = self._block_of.get(digest)
+            if known is not None and self._windows and known not in self._windows:
+                self.retract([known])  # the new block has the sliding layers too
             if digest not in self._block_of:
                 block = self._block_of[digest] = sequence.blocks[sequence.published]
                 self._digest_of[block] = digest
             sequence.published += 1
 
     def retract(self, blocks: Collection[int]) -> None:
-        """Take out of the prefix cache blocks that were published, but never filled."""
-        for block in self._digest_of.keys() & blocks:
+        """Take blocks out of the prefix cache, such as those that were never filled."""
+        for block in self._digest_of.keys() & set(blocks):
             del self._block_of[self._digest_of.pop(block)]
             if block in self._idle:
                 del self._idle[block]
-                self._empty.append(block)
+                self._empty.append(self._emptied(block))
 
     def release(self, sequence: Sequence) -> None:
+        if self._windows:
+            self._windows.release(sequence)
         for block in reversed(sequence.blocks):  # so that a prefix is evicted last
             self._ref_counts[block] -= 1
             if self._ref_counts[block] == 0 and block in self._digest_of:
                 self._idle[block] = None
             elif self._ref_counts[block] == 0:
-                self._empty.append(block)
+                self._empty.append(self._emptied(block))
         most_idle = self._capacity.idle_blocks
         while most_idle is not None and len(self._idle) > most_idle:
             self._empty.append(self._evict())
@@ -177,6 +210,11 @@ class Memory:
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         del self._block_of[self._digest_of.pop(block)]
+        return self._emptied(block)
+
+    def _emptied(self, block: int) -> int:
+        if self._windows:
+            self._windows.forget(block)
         return block
 
     @staticmethod

@@ -54,7 +54,7 @@ class Scheduler:
             self._preempt(sequence)
         while self._should_make_way():
             self._preempt_one()
-        for sequence in [s for s in self.running if s.needed > len(s.blocks) * BLOCK]:
+        for sequence in memory.outgrown(self.running):
             while sequence.slot >= 0 and not memory.grow(sequence, sequence.needed):
                 self._preempt_one()
 
@@ -64,7 +64,7 @@ class Scheduler:
         for sequence in counts:
             if sequence.needed // BLOCK > sequence.published:
                 memory.publish(sequence, sequence.needed)
-            memory.plan_snapshot(sequence, sequence.computed, 1)
+            memory.plan_chunk(sequence, sequence.computed, 1)
         prefills = [s for s in self.running if s.needed - s.computed > 1]
         counts |= self._prefill(prefills, budget - len(counts))
         drafts = self._propose(list(counts), budget - sum(counts.values()))
@@ -79,7 +79,8 @@ class Scheduler:
         if (
             not self._capacity.overlaps
             or self._speculates(len(running))
-            or min(self.memory.free_blocks, self._step_tokens) < len(running)
+            or self._step_tokens < len(running)
+            or not self.memory.can_grow(len(running))
             or self._should_make_way()
             or any(self.memory.room(s) < 1 for s in running)
             or not all(s in in_flight and s.can_run_ahead(in_flight[s]) for s in running)
@@ -92,7 +93,7 @@ class Scheduler:
                 if sequence.needed % BLOCK == 0:
                     self.memory.grow(sequence, sequence.needed + 1)
                     self.memory.publish(sequence, sequence.needed)
-                self.memory.plan_snapshot(sequence, sequence.needed, 1)
+                self.memory.plan_chunk(sequence, sequence.needed, 1)
                 batch[sequence] = sequence.pending_chunk()
         admitted = self._prefill([], self._budget() - len(batch))
         return batch | {sequence: sequence.chunk(count) for sequence, count in admitted.items()}
@@ -131,7 +132,7 @@ class Scheduler:
         def schedule(sequence: Sequence, most: int) -> int:
             left = sequence.needed - sequence.computed
             count = min(left, most) if self.memory.is_chunked(sequence) else left
-            counts[sequence] = self.memory.plan_snapshot(sequence, sequence.computed, count)
+            counts[sequence] = self.memory.plan_chunk(sequence, sequence.computed, count)
             # Published before they are filled, so that samples of a prompt share them at once.
             self.memory.publish(sequence, sequence.computed + counts[sequence])
             return counts[sequence]

@@ -118,6 +118,7 @@ class Sequence:
         self.slot = -1  # in the runner, while it is running
         self.is_open = False  # whether the runner has been told of that slot
         self.blocks: list[int] = []
+        self.paged = range(0)  # the indices of those whose sliding layers it still needs
         self.published = 0  # blocks that have been offered to the prefix cache
         self.digests: list[bytes] = []  # of each full block's prefix
         self.state: StatePlan | None = None

@@ -238,9 +238,17 @@ class Program:
         """The length beyond which a sequence must be computed again, with LongRoPE."""
         return next((op.rope.short_length for op in self.attention if op.rope), None)
 
-    def token_bytes(self, value_bytes: int, head_multiple: int = 1) -> int:
-        """Return the KV cache's bytes for each token. A runner may pad a head to a multiple."""
-        stored = (op for op in self.attention if op.shares is None)
+    @property
+    def window(self) -> int:
+        """How far back sliding layers see, or 0 if their caches must keep the whole text."""
+        return 0 if self.recurrences else max((op.window for op in self.attention), default=0)
+
+    def token_bytes(self, value_bytes: int, head_multiple: int = 1, sliding: bool = False) -> int:
+        """Return the KV cache's bytes for each token, or only those of the `sliding` layers.
+
+        A runner may pad a head to a multiple.
+        """
+        stored = (op for op in self.attention if op.shares is None and op.window >= sliding)
         sizes = ((op.key_heads, op.head_size + -op.head_size % head_multiple) for op in stored)
         return sum(2 * heads * size * value_bytes for heads, size in sizes)
 

@@ -25,6 +25,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
+def blocks_spanned(window: int) -> int:
+    """Return the most blocks that a sliding window and the token after it can lie in."""
+    return blocks_for(window) + 1
+
+
 @dataclass(frozen=True, slots=True)
 class SequenceParams:
     """All that is fixed about a sequence: how its tokens are drawn, and when it ends."""
@@ -116,6 +121,9 @@ class Capacity:
     reuses_prefixes: bool = True
     has_state: bool = False  # recurrent layers, so a prefix is reused only from a snapshot
     snapshots: int = 0  # of that state, which the runner has room for
+    # Sliding layers have a cache of their own, of fewer pages than there are blocks. 0 for none.
+    window_pages: int = 0
+    window: int = 0  # the longest of those layers'
     most_drafts: int = 2**31  # that a sequence can take back
     idle_blocks: int | None = None  # that the prefix cache keeps while unused; None for any number
 
@@ -170,6 +178,9 @@ class Runner(Protocol):
 
     def close(self, slot: int) -> None:
         """Free whatever a slot holds."""
+
+    def attach(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
+        """Keep these blocks' sliding layers in these pages, if it has `window_pages`."""
 
     def launch(self, chunks: Sequence[Chunk]) -> Step:
         """Start to run the chunks and to store their keys and values.

@@ -57,9 +57,7 @@ def load_runner(
             plan = replace(plan, free=plan.free + sum(loaded.size for loaded in useless))
             del useless
             loaded_weights[:] = [r for r in loaded_weights if not _share_memory(r, plan)]
-        runner = backend.load(plan)
-        runner.capacity = replace(runner.capacity, idle_blocks=plan.idle_blocks())
-        return runner
+        return backend.load(plan)
 
     return _follow(checkpoint, options, loaded_weights, load)
 

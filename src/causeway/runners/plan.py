@@ -10,7 +10,7 @@ from causeway.base.machine import format_bytes
 from causeway.base.options import Options
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.models.program import Program
-from causeway.runners.base import BLOCK, Capacity, LoadedWeights, blocks_for
+from causeway.runners.base import BLOCK, Capacity, LoadedWeights, blocks_for, blocks_spanned
 
 logger = logging.getLogger("causeway")
 
@@ -23,6 +23,7 @@ _STATE_SHARE = 1 / 3  # of the memory beside the weights, at most
 _LEAST_SNAPSHOTS = 16
 _MOST_SNAPSHOTS = 256
 _BOOKKEEPING_BYTES = 2**14  # that a block counts for, in a model with no attention
+_MOST_GAIN = 16  # in blocks, from keeping only windows. It binds where every layer slides.
 _USUAL = Capacity(0, 0, 0)
 _GPU_SHARE = 0.75  # of the memory beside the weights; the rest is for activations and logits
 
@@ -45,6 +46,13 @@ class Needs:
     block_bytes: int
     context: int  # the model's own
     state_bytes: int = 0  # of one sequence's recurrent state
+    window: int = 0  # of the sliding layers, if they need keep no more
+    window_bytes: int = 0  # their part of `block_bytes`
+    by_library: bool = False  # transformers reads and places the weights, and we pack none
+
+    def cache_bytes(self, blocks: int, window_pages: int) -> int:
+        without_pages = blocks - window_pages if window_pages else 0
+        return blocks * self.block_bytes - without_pages * self.window_bytes
 
 
 @dataclass(frozen=True)
@@ -72,11 +80,11 @@ class Plan:
         return LoadedWeights(self.runner, self.device, self.needs.weight_bytes - drafts, weights)
 
     def with_draft(self, draft: "Plan") -> "Plan":
-        needs = Needs(
-            self.needs.weight_bytes + draft.needs.weight_bytes,
-            self.needs.block_bytes + draft.needs.block_bytes,
-            self.needs.context,
-            self.needs.state_bytes + draft.needs.state_bytes,
+        needs = replace(
+            self.needs,
+            weight_bytes=self.needs.weight_bytes + draft.needs.weight_bytes,
+            block_bytes=self.needs.block_bytes + draft.needs.block_bytes,
+            state_bytes=self.needs.state_bytes + draft.needs.state_bytes,
         )
         return replace(self, needs=needs, draft=draft)
 
@@ -112,46 +120,56 @@ class Plan:
             )
         return self.free - needed
 
-    def cache(self, spare: int | None = None, share: float = _GPU_SHARE) -> tuple[int, int]:
-        """Return the context and the number of KV blocks. One full context always fits.
+    def divide(
+        self, capacity: Capacity = _USUAL, spare: int | None = None, share: float = _GPU_SHARE
+    ) -> Capacity:
+        """Share the spare memory between recurrent states and the KV cache. One context fits.
 
         `spare` is the free memory as measured after loading, in place of the estimate. On a GPU,
         the cache takes that `share` of it.
         """
-        options = self.options
-        needs = self.needs
+        options, needs = self.options, self.needs
         if options.max_context and options.max_context > needs.context:
             raise LoadError(
                 f"max_context is {options.max_context}, but the model has only {needs.context} "
                 "positions: lower it or leave it out"
             )
-        context = options.max_context or needs.context
         spare = self.spare() if spare is None else spare
-        blocks = self._blocks(spare, blocks_for(context), share)
+        sequences, snapshots = self._states(spare, capacity.sequences)
+        spare -= (sequences + snapshots) * needs.state_bytes
+        context = options.max_context or needs.context
+        capacity = replace(capacity, context=context, sequences=sequences, snapshots=snapshots)
+        capacity = self._with_windows(capacity, self._blocks(spare, blocks_for(context), share))
+        capacity = replace(capacity, idle_blocks=self._idle_blocks())
+        blocks, pages = capacity.blocks, capacity.window_pages
         if blocks >= blocks_for(context):
-            return context, blocks
+            return capacity
         shortfall = (
             f"a context of {context} tokens needs "
-            f"{format_bytes(blocks_for(context) * needs.block_bytes)} of KV cache, and there is "
-            f"{format_bytes(blocks * needs.block_bytes)}"
+            f"{format_bytes(needs.cache_bytes(blocks_for(context), pages))} of KV cache, and there "
+            f"is {format_bytes(needs.cache_bytes(blocks, pages))}"
         )
         if options.max_context or not blocks:
             raise LoadError(f"{shortfall}: lower max_context, or raise kv_cache_memory")
         logger.warning("%s, so the context is %d", shortfall, blocks * BLOCK)
-        return blocks * BLOCK, blocks
+        return replace(capacity, context=blocks * BLOCK)
 
-    def divide(
-        self, capacity: Capacity = _USUAL, spare: int | None = None, share: float = _GPU_SHARE
-    ) -> Capacity:
-        """Share the spare memory between recurrent states and the KV cache, as `cache` does."""
-        spare = self.spare() if spare is None else spare
-        sequences, snapshots = self._states(spare, capacity.sequences)
-        context, blocks = self.cache(
-            spare - (sequences + snapshots) * self.needs.state_bytes, share
-        )
-        return replace(
-            capacity, context=context, blocks=blocks, sequences=sequences, snapshots=snapshots
-        )
+    def _with_windows(self, capacity: Capacity, whole: int) -> Capacity:
+        """Spend the memory of `whole` blocks, with no more on sliding layers than they can use."""
+        needs, wanted = self.needs, blocks_for(capacity.context)
+        span, step = blocks_spanned(needs.window), blocks_for(capacity.step_tokens)
+        if not needs.window or min(whole, wanted) <= span + step:
+            return replace(capacity, blocks=whole)
+        budget = whole * needs.block_bytes
+        full_bytes = needs.block_bytes - needs.window_bytes
+        beside_a_context = (budget - wanted * full_bytes) // needs.window_bytes
+        pages = min(whole, capacity.sequences * span + step)
+        pages = min(pages, max(beside_a_context, whole // 2, span + step))
+        blocks = (budget - pages * needs.window_bytes) // max(1, full_bytes)
+        blocks = min(blocks, max(wanted, whole * _MOST_GAIN))
+        if self.device == "cpu" and not self.options.kv_cache_memory:
+            blocks = min(blocks, max(wanted, whole))
+        return replace(capacity, blocks=blocks, window_pages=pages, window=needs.window)
 
     def _states(self, spare: int, most_sequences: int) -> tuple[int, int]:
         """Return how many sequences run at once, and how many snapshots of their state are kept."""
@@ -165,7 +183,7 @@ class Plan:
         snapshots = min(cells // 3, memory // size, _MOST_SNAPSHOTS)
         return max(1, min(most_sequences, cells - snapshots)), snapshots
 
-    def idle_blocks(self) -> int | None:
+    def _idle_blocks(self) -> int | None:
         """The most unused blocks that the prefix cache keeps. None on a GPU, or with a set size."""
         memory: int | None = self.options.prefix_cache_memory
         if memory is None and self.device == "cpu" and not self.options.kv_cache_memory:

@@ -1,11 +1,6 @@
-"""Tiny random checkpoints of many architectures. As a script, it prints docs/models.md's table."""
+"""Tiny random checkpoints of some architectures, under any version of transformers."""
 
-import logging
-import sys
-import tempfile
-from pathlib import Path
-
-from causeway import LLM, LoadError
+from causeway import LLM
 from testbed import tiny
 from tests.support import oracle
 
@@ -22,7 +17,6 @@ ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_r
 ARCHITECTURES = {
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "cohere": GROUPED,
-    "cohere2": GROUPED | WINDOW | {"num_hidden_layers": 4},
     "deepseek_v3": HEADS
     | MLA
     | ROUTED
@@ -33,18 +27,11 @@ ARCHITECTURES = {
         "moe_intermediate_size": 32,
     },
     "falcon": {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4},
-    "falcon_mamba": {"hidden_size": 64, "num_hidden_layers": 2},
-    "gemma": SIZED,
     "gemma2": SIZED | WINDOW | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
     "gemma3_text": SIZED | WINDOW | {"num_hidden_layers": 6},
-    "glm4": SIZED,
     "gpt2": GPT,
-    "gpt_bigcode": GPT,
     "gpt_neox": HEADS,
-    "gpt_oss": SIZED | WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "gptj": GPT | {"rotary_dim": 8},
     "granite": GROUPED | {"logits_scaling": 2.0, "residual_multiplier": 0.5},
-    "granitemoe": GROUPED | {"num_local_experts": 4},
     "jamba": GROUPED
     | {
         "attn_layer_period": 2,
@@ -52,25 +39,14 @@ ARCHITECTURES = {
         "num_experts": 2,
         "use_mamba_kernels": False,
     },
-    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "llama": GROUPED,
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2},
     "mistral": GROUPED | WINDOW,
     "mixtral": GROUPED | WINDOW | {"num_local_experts": 4},
-    "mpt": {"d_model": 64, "n_heads": 4, "n_layers": 2, "max_seq_len": 256},
     "olmo2": GROUPED,
-    "olmoe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2},
     "opt": HEADS | {"ffn_dim": 96, "word_embed_proj_dim": 64},
-    "phi": HEADS,
     "phi3": GROUPED | WINDOW,
-    "phimoe": GROUPED | WINDOW | {"num_local_experts": 4},
-    "qwen2": GROUPED,
-    "qwen2_moe": GROUPED | EXPERTS | {"shared_expert_intermediate_size": 32},
-    "qwen3": SIZED,
     "qwen3_moe": SIZED | EXPERTS,
-    "smollm3": GROUPED | {"num_hidden_layers": 4},
-    "stablelm": GROUPED,
-    "starcoder2": GROUPED | WINDOW,
 }
 REMOTE = "remote code"
 PROMPTS = [oracle.random_tokens(length, seed=length) for length in (3, 70, 1, 33)]
@@ -107,22 +83,4 @@ def check(folder, name, runner):
     trusted = name == REMOTE
     llm = LLM(folder, runner=runner, device="cpu", dtype="float32", trust_remote_code=trusted)
     oracle.assert_matches(llm, oracle.load(folder, trust_remote_code=trusted), PROMPTS)
-    return "per sequence" if llm._service.capacity.short_length == 0 else "paged"
-
-
-def row(name):
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = build(Path(scratch), name)
-        path = check(folder, name, "torch")
-        try:
-            native = check(folder, name, "native") and "yes"
-        except LoadError:
-            native = ""
-    return f"| {name} | {native} | {path} |"
-
-
-if __name__ == "__main__":
-    logging.disable(logging.INFO)
-    print("| `model_type` | native runner | torch runner |\n|---|---|---|")
-    for architecture in sys.argv[1:] or [*ARCHITECTURES, REMOTE]:
-        print(row(architecture), flush=True)
+    return "paged" if llm._service.capacity.reuses_prefixes else "alone"

@@ -11,12 +11,13 @@ from tests.runners.transformers.architectures import GROUPED, PROMPTS, REMOTE
 from tests.support import SMOLLM2, ids, oracle, watch_steps
 
 torch = oracle.torch
-PAGED, ALONE = "paged", "per sequence"
+PAGED, ALONE = "paged", "alone"
 PATHS = {
     **dict.fromkeys(["mixtral", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "granite"], PAGED),
     **dict.fromkeys(["gpt2", "gpt_neox", "olmo2", "deepseek_v3"], PAGED),
-    **dict.fromkeys(["bloom", "mamba", REMOTE], ALONE),
-    **dict.fromkeys(["opt", "falcon"], ALONE if oracle.IS_V4 else PAGED),
+    **dict.fromkeys(["bloom", "opt", "falcon"], PAGED),
+    **dict.fromkeys(["mamba", "jamba"], ALONE if oracle.IS_V4 else PAGED),
+    REMOTE: ALONE,
 }
 
 
@@ -26,7 +27,10 @@ def on_torch(monkeypatch):
 
 
 @pytest.mark.parametrize("name", PATHS)
-def test_a_ragged_batch_matches(name, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_ragged_batch_matches(name, device, tmp_path, request):
+    if device == "gpu":
+        request.getfixturevalue("as_on_a_gpu")
     assert architectures.check(architectures.build(tmp_path, name), name, "torch") == PATHS[name]
 
 
@@ -38,7 +42,7 @@ def test_smollm2_matches():
 
 def test_chunks_the_prefix_cache_and_preemption_change_nothing(tmp_path):
     folder = architectures.build(tmp_path, "mixtral")
-    llm, model = LLM(folder, kv_cache_memory="96KiB"), oracle.load(folder)  # six blocks
+    llm, model = LLM(folder, kv_cache_memory="192KiB"), oracle.load(folder)  # six blocks
     prompts = [oracle.random_tokens(length) for length in (60, 90, 62, 30)]
     replies = llm.generate(prompts, max_new_tokens=40, eos_token_id=[])
     assert list(map(ids, replies)) == [oracle.greedy(model, prompt, 40) for prompt in prompts]
@@ -66,7 +70,9 @@ def test_speculation_saves_steps_and_changes_nothing(tiny_folder, untimed):
 
 @pytest.mark.parametrize("is_right", [True, False])
 @pytest.mark.slow
-def test_tritons_attention_is_used_if_it_passes_the_self_check(is_right, tmp_path, monkeypatch):
+def test_tritons_attention_is_used_if_it_passes_the_self_check(
+    is_right, tmp_path, monkeypatch, as_on_a_gpu
+):
     kernels = pytest.importorskip("causeway.runners.gpu.kernels.attention")
     if torch.cuda.is_available():
         pytest.skip("this needs Triton's interpreter")
@@ -125,12 +131,11 @@ def test_a_reply_may_cross_the_original_context(tmp_path):
     assert ids(reply) == oracle.greedy(oracle.load(folder), prompt, 10)
 
 
-def test_a_model_that_fails_the_self_check_falls_back(tmp_path, monkeypatch, caplog):
-    from causeway.runners.torch import attention
-
-    monkeypatch.setattr(attention, "_attend", lambda q, *_: q)
-    assert architectures.check(architectures.build(tmp_path, "cohere"), "cohere", "auto") == ALONE
-    assert "self-check" in caplog.text
+def test_attention_that_fails_the_self_check_is_not_used(tmp_path, monkeypatch, as_on_a_gpu):
+    monkeypatch.setattr("causeway.runners.torch.attention._attend", lambda q, *_: q)
+    llm = LLM(folder := architectures.build(tmp_path, "cohere"))
+    assert "with its own attention" in llm._service.runner.description
+    oracle.assert_matches(llm, oracle.load(folder), PROMPTS)
 
 
 def test_transformers_5s_spelling_reaches_any_version(tmp_path):

@@ -1,5 +1,7 @@
 """What a GPU needs of the torch runner, shown without one where possible. None of it downloads."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -45,15 +47,20 @@ class Traffic(TorchDispatchMode):
 
 @pytest.mark.skipif(oracle.IS_V4, reason="its rotary embedding cannot run on the meta device")
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
-def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(name, tmp_path):
-    from causeway.runners.torch.slots import Slots
+def test_a_step_stays_on_the_device_but_for_one_small_transfer_each_way(
+    name, tmp_path, as_on_a_gpu
+):
+    from causeway.runners.transformers.forward import Forward
+    from causeway.runners.transformers.kernels import Kernels
+    from causeway.runners.transformers.passes import Passes
 
     llm, steps = LLM(architectures.build(tmp_path, name), runner="torch", speculate=False), []
     runner = llm._service.runner
     runner.model.to("meta")
     runner.device = torch.device("meta")
-    runner._forward.use(runner._forward.attention.resized(16))
-    runner._slots = Slots(runner.capacity.sequences, 640, runner.device)
+    kernels, way = Kernels(runner.device, torch.float32, True), runner._passes.way
+    forward, capacity = Forward(runner.model, runner.device), replace(runner.capacity, blocks=16)
+    runner._passes = Passes(forward, kernels, way, capacity, None)
     launch = runner.launch
 
     def watched(chunks):

@@ -5,6 +5,7 @@ An adapter from QLoRA was trained on exactly these. Only programs that have torc
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -81,8 +82,11 @@ class Rounding:
 
     def apply(self, module: str, matrix: Tensor) -> Tensor:
         skipped = self.settings.get("llm_int8_skip_modules") or ()
-        is_skipped = any(f".{short_name(name)}." in f".{module}." for name in skipped)
-        if is_skipped or matrix.dtype in four_bit.TABLES:
+        patterns = (rf"(?:{name})((?<=\.)|(?=\.|$))|.*{name}$" for name in map(short_name, skipped))
+        if (
+            any(re.match(pattern, module) for pattern in patterns)
+            or matrix.dtype in four_bit.TABLES
+        ):
             return matrix
         kind = str(self.settings.get("bnb_4bit_quant_type") or "fp4").upper()
         twice = bool(self.settings.get("bnb_4bit_use_double_quant"))

@@ -33,12 +33,14 @@ class Memories:
     caches: list[Any]
     recurrences: list[Any]
     positions: StatePositions
+    sliding: list[Any]  # those of the caches that have fewer pages than blocks
 
     @classmethod
     def of(cls, kernels: ModuleType, model: Model, capacity: Capacity, exact: bool) -> "Memories":
         caches: list[Any] = []
         for op in model.program.attention:
-            sizes = (capacity.blocks, op.key_heads, op.head_size, exact)
+            pages = capacity.window_pages if op.window else 0
+            sizes = (capacity.blocks, op.key_heads, op.head_size, exact, pages)
             caches.append(kernels.Cache(*sizes) if op.shares is None else caches[op.shares])
         cells = (capacity.sequences, capacity.snapshots)
         read = model.weights.of_vector
@@ -56,7 +58,9 @@ class Memories:
             )
 
         recurrences = list(map(recurrence, model.program.recurrences))
-        return cls(caches, recurrences, StatePositions(capacity.sequences))
+        layers = zip(model.program.attention, caches, strict=True)
+        sliding = [cache for op, cache in layers if op.window and op.shares is None]
+        return cls(caches, recurrences, StatePositions(capacity.sequences), sliding)
 
 
 class Assembler:

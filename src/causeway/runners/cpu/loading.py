@@ -31,18 +31,21 @@ def plan(checkpoint: Checkpoint, options: Options, device: str = "cpu") -> Plan:
     size = max((op.head_size for op in program.attention), default=0)
     if size > load_kernels()[1].MAX_HEAD_SIZE:
         raise UnsupportedError(f"its attention heads are {size} wide")
-    stored = _STORED.get(str(checkpoint.config.get("torch_dtype")), "F32")
+    cached = 4 if options.dtype == "float32" else 2
     needs = Needs(
-        program.weight_bytes(weight_sizes(checkpoint, options, stored)),
-        BLOCK * program.token_bytes(4 if options.dtype == "float32" else 2, PANEL),
+        program.weight_bytes(weight_sizes(checkpoint, options)),
+        BLOCK * program.token_bytes(cached, PANEL),
         context_length(checkpoint.config, program.context),
         program.state_bytes,
+        program.window,
+        BLOCK * program.token_bytes(cached, PANEL, sliding=True),
     )
     reason = "it knows this architecture"
     return Plan(checkpoint, options, "native", reason, device, needs, machine.free_memory())
 
 
-def weight_sizes(checkpoint: Checkpoint, options: Options, stored: str) -> WeightSizes:
+def weight_sizes(checkpoint: Checkpoint, options: Options, stored: str = "") -> WeightSizes:
+    stored = stored or _STORED.get(str(checkpoint.config.get("torch_dtype")), "F32")
     size = bytes_per_weight(load_kernels()[1], options, stored)
     four_bit = "" if options.dtype == "float32" else checkpoint.four_bit
     return WeightSizes.of(size, options.quantize, four_bit, in_file=True)
@@ -80,13 +83,13 @@ def load(plan: Plan) -> CpuRunner:
             model = Model.open(plan.draft.checkpoint)
             exact = False
             context = min(capacity.context, plan.draft.needs.context)
-            capacity = replace(capacity, context=context, snapshots=0)
+            capacity = replace(capacity, context=context, snapshots=0, window_pages=0)
             memories = Memories.of(kernels, model, capacity, exact)
         packer = Packer(kernels, pool, plan.draft.options)
         draft = _runner(model, packer, pool, memories, exact, capacity)
         runner.draft = Draft(lambda: draft, plan.draft_cost, shares_cache)
         runner.description += f", drafting with {plan.draft_name}"
-    elif _should_draft_for_itself(plan, model.program, capacity.blocks):
+    elif _should_draft_for_itself(plan, model.program, capacity):
 
         def build(stopping: threading.Event) -> CpuRunner:
             # A pool of its own, as the engine's is in use. One thread leaves the engine's alone.
@@ -110,13 +113,13 @@ def _runner(
     return CpuRunner(packer.kernels, pool, assembled, memories, tables, capacity)
 
 
-def _should_draft_for_itself(plan: Plan, program: Program, blocks: int) -> bool:
+def _should_draft_for_itself(plan: Plan, program: Program, capacity: Capacity) -> bool:
     """By default, where that pays and where the copy fits beside a cache that is full."""
     options = plan.options
     if options.draft_model != "auto" or not options.speculate or options.quantize:
         return False
     if program.has_experts or plan.checkpoint.four_bit:  # a guess would cost too much
         return False
-    left = plan.spare() - blocks * plan.needs.block_bytes
+    left = plan.spare() - plan.needs.cache_bytes(capacity.blocks, capacity.window_pages)
     weights = program.weight_bytes(WeightSizes(1, 1, 1, in_file=True))
     return weights >= _SELF_DRAFT_WEIGHTS and program.weight_bytes(_INT4) < left

@@ -62,6 +62,10 @@ class CpuRunner:
         self._params.pop(slot, None)
         self._sequences.pop(slot, None)
 
+    def attach(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
+        for cache in self._memories.sliding:
+            cache.attach(blocks, pages)
+
     def launch(self, chunks: Sequence[Chunk]) -> FinishedStep:
         states = (
             list(map(self._memories.positions.advance, chunks)) if self.capacity.has_state else ()

@@ -26,6 +26,8 @@ def plan_for_card(checkpoint: Checkpoint, options: Options, device: str, free: i
         BLOCK * program.token_bytes(size),
         context_length(checkpoint.config, program.context),
         program.state_bytes,
+        program.window,
+        BLOCK * program.token_bytes(size, sliding=True),
     )
     return Plan(checkpoint, options, "native", "it knows this architecture", device, needs, free)
 

@@ -1,5 +1,6 @@
 """The GPU's interpreter of a `Program`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -99,11 +100,16 @@ class Network:
             for op in program.attention
             if op.rope
         }
+        self.pages: Tensor | None = None  # of each block in the sliding layers, if not its own
 
-    def resize_cache(self, blocks: int, cells: int = 0) -> None:
+    def resize_cache(self, blocks: int, cells: int = 0, window_pages: int = 0) -> None:
+        """A block that was never given a page has the last, which is for padding."""
+        self.pages = None
+        if window_pages:
+            self.pages = torch.full([blocks], window_pages, dtype=torch.int32, device=self.device)
         for op, layer in zip(self.program.attention, self.layers, strict=True):
             if op.shares is None:
-                layer.resize(blocks)
+                layer.resize(window_pages + 1 if op.window and window_pages else blocks)
             else:
                 owner = self.layers[op.shares]
                 layer.keys, layer.values = owner.keys, owner.values
@@ -111,6 +117,7 @@ class Network:
             recurrence.resize(cells)
 
     def share_cache(self, other: "Network") -> None:
+        self.pages = other.pages
         for layer, theirs in zip(self.layers, other.layers, strict=True):
             layer.keys, layer.values = theirs.keys, theirs.values
         for recurrence, shared in zip(self.recurrences, other.recurrences, strict=True):
@@ -126,6 +133,9 @@ class Network:
         values = _Values(run, self.dtype)
         rotations = {key: self._rotation(*key, layout, slots) for key in self._frequencies}
         adapters = slots.adapters[layout.slots]
+        sliding = layout
+        if self.pages is not None:
+            sliding = replace(layout, block_table=self.pages[layout.block_table])
         for index, (op, held) in enumerate(self._operations):
             match op:
                 case Embed():
@@ -139,7 +149,8 @@ class Network:
                     x = _mix(run, values.read(op.source), values.as_held(op.scores), op, held)
                 case Attend():
                     rotation = rotations[op.rope, op.head_size] if op.rope else None
-                    x = _attend(run, values.read(op.source), op, held, rotation, layout)
+                    where = sliding if op.window else layout
+                    x = _attend(run, values.read(op.source), op, held, rotation, where)
                 case Convolve():
                     x = run.convolve(values.read(op.source), held.settings, held.states, layout)
                 case DeltaRule():

@@ -73,9 +73,8 @@ class _Loaded:
         if drafts_for:
             self.network.share_cache(drafts_for.network)
         else:
-            self.network.resize_cache(
-                capacity.blocks + 1, capacity.sequences + 1 + capacity.snapshots
-            )
+            cells = capacity.sequences + 1 + capacity.snapshots
+            self.network.resize_cache(capacity.blocks + 1, cells, capacity.window_pages)
         use_graphs = self.backend is KernelBackend.GRAPHS
         return GpuRunner(self.network, self.operations, capacity, use_graphs, drafts_for)
 
@@ -115,7 +114,8 @@ def _load(plan: Plan) -> GpuRunner:
         capacity = replace(
             capacity, most_drafts=_MOST_STATE_DRAFTS, sequences=plan.divide(capacity).sequences
         )
-    spare = _spare_after_worst_step(model, capacity, plan.needs.block_bytes or 1)
+    full_bytes = plan.needs.block_bytes - plan.needs.window_bytes
+    spare = _spare_after_worst_step(model, capacity, full_bytes or 1)
     capacity = plan.divide(
         capacity, spare + capacity.sequences * model.network.program.state_bytes, _MEASURED_SHARE
     )
@@ -129,9 +129,8 @@ def _load(plan: Plan) -> GpuRunner:
 
     if draft and plan.draft:
         shares_cache = plan.draft.checkpoint is plan.checkpoint
-        own = replace(
-            capacity, context=min(capacity.context, plan.draft.needs.context), snapshots=0
-        )
+        context = min(capacity.context, plan.draft.needs.context)
+        own = replace(capacity, context=context, snapshots=0, window_pages=0)
         drafts = draft.runner(own, runner if shares_cache else None)
         runner.draft = Draft(lambda: drafts, plan.draft_cost, shares_cache)
         runner.description += f", drafting with {plan.draft_name}"

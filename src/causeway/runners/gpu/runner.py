@@ -16,7 +16,7 @@ from causeway.runners.torch.layout import Layout, StagedLayout
 from causeway.runners.torch.processors import rows_of
 from causeway.runners.torch.sampler import LOGIT_ROWS, Answers, DeviceStep
 from causeway.runners.torch.slots import Slots
-from causeway.runners.torch.transfer import Upload
+from causeway.runners.torch.transfer import Upload, to_device
 
 
 class GpuRunner:
@@ -65,6 +65,12 @@ class GpuRunner:
 
     def close(self, slot: int) -> None:
         self._slots.pop(slot, None)
+
+    def attach(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
+        assert self.network.pages is not None
+        with working_on(self.device):
+            sent = to_device(torch.tensor([blocks, pages], dtype=torch.int32), self.device)
+            self.network.pages[sent[0]] = sent[1]
 
     def launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
         with working_on(self.device):

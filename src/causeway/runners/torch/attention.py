@@ -70,8 +70,9 @@ def _view(
     if key not in group.views:
         positions = layout.positions[group.rows]
         seen = torch.arange(group.reach, device=positions.device)
-        # Padding reads the sequence's own first key. A stale one might hold NaN.
-        at = seen * (seen <= positions[:, -1:])
+        # What no row sees is read from a key that one does. A stale key might hold NaN.
+        oldest = (positions[:, :1] + 1 - (window or group.reach)).clamp(min=0)
+        at = seen.clamp(oldest, positions[:, -1:])
         blocks = layout.block_table[layout.slots[group.rows[:, :1]], at // BLOCK]
         places = blocks.long() * BLOCK + at % BLOCK
         age = positions[:, None, :, None] - seen

@@ -15,17 +15,20 @@ def plan(checkpoint: Checkpoint, options: Options, device: str, reason: str = ""
     name = checkpoint.folder.name
     if not discovery.has_torch():
         raise LoadError(f"{name} needs the torch runner, as {reason}: {install_hint('torch')}")
-    if options.quantize and not importlib.util.find_spec("bitsandbytes"):
-        raise LoadError(
-            f"{name} needs the torch runner, as {reason}, and there quantize needs bitsandbytes: "
-            "run `pip install bitsandbytes`, or leave quantize out"
-        )
     from causeway.runners.torch import devices
-    from causeway.runners.transformers.loading import estimate_needs
+    from causeway.runners.transformers.loading import load_config, without_weights
+    from causeway.runners.transformers.sizing import estimate_needs
 
     devices.check_device(device)
-    needs = estimate_needs(checkpoint, options, device)
-    return Plan(checkpoint, options, "torch", reason, device, needs, devices.free_memory(device))
+    free = devices.free_memory(device)
+    empty = without_weights(checkpoint, load_config(checkpoint, options), options)
+    needs = estimate_needs(empty, checkpoint, options, device, free)
+    if options.quantize and needs.by_library and not importlib.util.find_spec("bitsandbytes"):
+        raise LoadError(
+            f"{name} is loaded by transformers, where quantize needs bitsandbytes: "
+            "run `pip install bitsandbytes`, or leave quantize out"
+        )
+    return Plan(checkpoint, options, "torch", reason, device, needs, free)
 
 
 def load(plan: Plan) -> Runner:

@@ -1,5 +1,6 @@
 """Adapters on the torch runner, loaded by PEFT."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from causeway.base.errors import LoadError, install_hint
 from causeway.checkpoint.adapter import Adapter, base_name
-from causeway.checkpoint.names import refuse_unused
+from causeway.checkpoint.names import is_of_text, refuse_unused
 from causeway.runners.transformers.loading import explained
 from causeway.runners.transformers.renaming import under_own_names
 
@@ -70,8 +71,8 @@ class Adapters:
             if name in layer.lora_A:
                 down = layer.lora_A[name]
                 up = layer.lora_B[name]
-                change = up(down(inputs[0][..., rows, :].to(down.weight.dtype)))
-                output[..., rows, :] += change * layer.scaling[name]
+                change = up(down(inputs[0].flatten(0, -2)[rows].to(down.weight.dtype)))
+                output.view(-1, output.shape[-1])[rows] += change * layer.scaling[name]
 
     def _load(self, model: Any, adapter: Adapter, name: str, alone: bool) -> None:
         with under_own_names(model, adapter) as (path, saved):
@@ -81,16 +82,13 @@ class Adapters:
                 _check_leaves_base_alone(model, adapter, saved)
             if self._peft is None:
                 self._peft = peft.PeftModel.from_pretrained(model, path, name)
-            else:
-                self._peft.load_adapter(path, name)
-        # PEFT passes over tensors that it has no place for.
-        known = peft.get_peft_model_state_dict(
-            self._peft, adapter_name=name, save_embedding_layers=False
-        )
-        own = {base_name(key) for key in (*known, *model.state_dict())}
-        stray = [base_name(key) for key in saved if base_name(key) not in own]
+            # Only this way of loading reports the tensors that PEFT found no place for.
+            report = self._peft.load_adapter(path, name)
+        idle = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        stray = [base_name(key) for key in report.unexpected_keys]
+        stray = [k for k in stray if is_of_text(k) and not any(re.search(one, k) for one in idle)]
         if factors := [key for key in stray if "lora_" in key]:
-            raise adapter.misfit(factors[0])
+            raise adapter.misfit(factors[0].replace(f".{name}.", "."))
         refuse_unused(adapter.folder.name, stray)
 
 

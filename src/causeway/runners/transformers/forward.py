@@ -1,30 +1,34 @@
-"""The two ways to run a transformers model: many sequences over the paged cache, or one alone."""
+"""Calling a transformers model: for many sequences over our cache, or for one with its own."""
 
 import contextlib
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from causeway.base.errors import UnsupportedError
 from causeway.runners.base import Chunk
-from causeway.runners.torch.layout import Layout
+from causeway.runners.torch.sampler import LOGIT_ROWS
 from causeway.runners.torch.slots import Slots
-from causeway.runners.transformers.attention import PagedAttention
+from causeway.runners.transformers.batching import Batching
+from causeway.runners.transformers.layers import RUNNING, Layers
+from causeway.runners.transformers.recurrences import hook_into
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-class Forward:
-    """Both ways return logits [outputs, vocabulary], computed only for the rows that need them."""
+class Outputs(NamedTuple):
+    hidden: Tensor  # [outputs, width]: what the head reads
+    logits: Tensor  # of the first few, at most. `Forward.logits` gives those of the others.
 
-    def __init__(self, model: Any) -> None:
+
+class Forward:
+    def __init__(self, model: Any, device: torch.device) -> None:
         self._model = model
+        self._device = device
         self._parameters = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
-        self.attention: PagedAttention | None = None
-        self.hidden: torch.Tensor | None = None  # what the head read, for the last call's logits
         configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}
         self._configs = [c for c in configs.values() if hasattr(c, "_attn_implementation")]
         # Dynamic RoPE keeps the longest length of any request, so it is reset before each call.
@@ -35,28 +39,31 @@ class Forward:
             for name in (*vars(module), *module._buffers)
             if name.endswith(("max_seq_len_cached", "inv_freq"))
         ]
+        hook_into(model)
 
-    def use(self, attention: PagedAttention | None) -> None:
-        self.attention = attention
-        for module in self._model.modules():
-            module.paged_attention = attention
+    def use_experts(self, implementation: str) -> None:
+        for config in self._configs:
+            config._experts_implementation_internal = implementation
 
-    def paged(self, layout: Layout) -> torch.Tensor:
-        assert self.attention is not None
-        self.attention.begin(layout)
-        with self._paging(self.attention.implementation):
-            logits, _ = self._call(
-                slice(None) if layout.outputs is None else layout.outputs,
-                input_ids=layout.tokens[None],
-                position_ids=layout.positions[None],
-                use_cache=False,
-            )
-        if not self.attention.layers_run:
-            raise UnsupportedError("it has attention of its own")
-        return logits
+    def plain(self, tokens: list[int]) -> Tensor:
+        """Return every position's logits, as transformers gives them without a cache."""
+        ids = torch.tensor([tokens], device=self._device)
+        logits: Tensor = self._run(input_ids=ids, use_cache=False).logits[0]
+        return logits.float().to(self._device)
 
-    def unpaged(self, slots: Slots, chunk: Chunk) -> torch.Tensor:
-        """Runs what the sequence's private cache lacks: all of it, if it has none that fits."""
+    def batched(self, cache: Batching, layers: Layers, most_logits: int) -> Outputs:
+        rows = layers.layout.outputs
+        arguments: dict[str, Any] = cache.arguments() | {"use_cache": True}
+        with self._attending(cache.implementation), contextlib.ExitStack() as stack:
+            stack.callback(RUNNING.reset, RUNNING.set(layers))
+            arguments[self.cache_name or "cache"] = cache
+            outputs, _ = self._call(slice(None) if rows is None else rows, most_logits, arguments)
+        cache.check()
+        layers.end()
+        return outputs
+
+    def alone(self, slots: Slots, chunk: Chunk, most_logits: int) -> Outputs:
+        """Run what the sequence's private cache lacks: all of it, if it has none that fits."""
         slot = slots[chunk.slot]
         cache, start = slot.private_cache
         slot.private_cache = (None, 0)  # until this succeeds: a failure leaves it half updated
@@ -72,34 +79,56 @@ class Forward:
             # Older state-space models take it as a place in their convolution's window.
             first = start and start + getattr(self._model.config, "conv_kernel", 0)
             arguments["cache_position"] = torch.arange(end - start, device=tokens.device) + first
-        logits, output = self._call(slice(end - start - len(chunk.queries), None), **arguments)
+        rows = slice(end - start - len(chunk.queries), None)
+        outputs, result = self._call(rows, most_logits, arguments)
         if self.cache_name:
-            slot.private_cache = getattr(output, self.cache_name, None), end
-        return logits
+            slot.private_cache = getattr(result, self.cache_name, None), end
+        return outputs
 
-    def _call(self, rows: torch.Tensor | slice, **arguments: Any) -> tuple[torch.Tensor, Any]:
-        self.hidden = None
+    def logits(self, outputs: Outputs, first: int) -> Tensor:
+        """Return a tile of logits. A long text's never exist all at once."""
+        if first < len(outputs.logits):
+            return outputs.logits[first : first + LOGIT_ROWS]
+        # A model may scale or cap what its head gives. So it runs on one token, for which the head
+        # is handed these rows.
+        hidden = outputs.hidden[None, first : first + LOGIT_ROWS]
+        token = torch.zeros(1, 1, dtype=torch.long, device=self._device)
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, given: (hidden.to(given[0].device),)):
+            logits: Tensor = self._run(input_ids=token, use_cache=False).logits[0]
+        return logits.to(self._device)
 
-        def select(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
-            states = inputs[0][:, rows if isinstance(rows, slice) else rows.to(inputs[0].device)]
-            self.hidden = states[0].to(arguments["input_ids"].device)
-            return (states,)
+    def _call(
+        self, rows: Tensor | slice, most_logits: int, arguments: dict[str, Any]
+    ) -> tuple[Outputs, Any]:
+        hidden: list[Tensor] = []
 
-        for module, name, value in self._rope_state:
-            setattr(module, name, value)
+        def select(_: Any, given: tuple[Tensor, ...]) -> tuple[Tensor]:
+            states = given[0].flatten(0, -2)
+            states = states[rows if isinstance(rows, slice) else rows.to(states.device)]
+            hidden.append(states.to(self._device))
+            return (states[None, :most_logits],)
+
         with contextlib.ExitStack() as stack:
             if (head := self._model.get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(select))
-            output = self._model(**arguments, return_dict=True)
-        logits = output.logits[0].to(arguments["input_ids"].device)
-        return logits[rows] if self.hidden is None else logits, output
+            result = self._run(**arguments)
+        logits = result.logits.flatten(0, -2).to(self._device)
+        if hidden:
+            return Outputs(hidden[0], logits), result
+        return Outputs(logits[rows][:, :0], logits[rows]), result
+
+    def _run(self, **arguments: Any) -> Any:
+        for module, name, value in self._rope_state:
+            setattr(module, name, value)
+        return self._model(**arguments, return_dict=True)
 
     @contextlib.contextmanager
-    def _paging(self, implementation: str) -> Iterator[None]:
+    def _attending(self, implementation: str | None) -> Iterator[None]:
         usual = [config._attn_implementation for config in self._configs]
         try:
-            for config in self._configs:
-                config._attn_implementation_internal = implementation
+            for config, name in zip(self._configs, usual, strict=True):
+                config._attn_implementation_internal = implementation or name
             yield
         finally:
             for config, name in zip(self._configs, usual, strict=True):

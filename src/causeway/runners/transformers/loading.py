@@ -3,31 +3,35 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import accelerate
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.pytorch_utils import Conv1D
 
 from causeway.base.errors import REMOTE_CODE_HINT, LoadError, UnsupportedError, brief, first_line
 from causeway.base.options import Options
+from causeway.checkpoint import four_bit
 from causeway.checkpoint.checkpoint import Checkpoint
-from causeway.checkpoint.config import context_length
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import read_tensors
+from causeway.checkpoint.formats.quantized import is_of_bitsandbytes, read_weights
 from causeway.checkpoint.formats.shards import ShardTensor, unchanged
-from causeway.checkpoint.names import LEFTOVERS, refuse_unused
-from causeway.checkpoint.tensors import RAW
-from causeway.runners.base import BLOCK
-from causeway.runners.plan import Needs
+from causeway.checkpoint.names import LEFTOVERS, is_of_text, refuse_unused, short_name
+from causeway.checkpoint.pooling import MODULES
+from causeway.checkpoint.tensors import STORAGE, Tensor
+from causeway.runners.plan import Plan
 from causeway.runners.torch.devices import choose_dtype
-from causeway.runners.torch.stored import from_stored
+from causeway.runners.torch.stored import read_whole
+from causeway.runners.transformers.cpu import CpuKernels
+from causeway.runners.transformers.deferred import Deferred
+from causeway.runners.transformers.kernels import Kernels
+from causeway.runners.transformers.sizing import has_cpu_kernels, is_exact
 
 _IS_V4 = transformers.__version__.startswith("4.")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_UNSTATED_CONTEXT = 8192  # of a model that has no limit, such as Mamba or BLOOM
-_UNSTATED_KEY_WIDTHS = 32 * 1024
 
 
 @contextlib.contextmanager
@@ -73,26 +77,15 @@ def load_config(checkpoint: Checkpoint, options: Options) -> Any:
 
 
 def _model_class(config: Any) -> Any:
-    """Some multimodal wrappers, such as Mistral 3's, are not listed as causal language models."""
-    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    """A multimodal wrapper is loaded whole, as that is what its adapters were trained on."""
     is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return AutoModelForImageTextToText if is_wrapper and not is_listed else AutoModelForCausalLM
-
-
-def _built_from(config: Any) -> Any:
-    """The text part, for a wrapper such as Llama 4's whose causal model is only that part.
-
-    Transformers 4 picks it out in `from_pretrained`, but not in `from_config`.
-    """
-    text = config.get_text_config()
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    return text if _IS_V4 and getattr(causal, "config_class", None) is type(text) else config
+    has_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return AutoModelForImageTextToText if is_wrapper and not has_own else AutoModelForCausalLM
 
 
 def _arguments(
-    checkpoint: Checkpoint, config: Any, options: Options, device: str
+    checkpoint: Checkpoint, config: Any, options: Options, dtype: torch.dtype
 ) -> dict[str, Any]:
-    dtype = choose_dtype(options.dtype, device, checkpoint.config.get("torch_dtype"))
     arguments = {
         "torch_dtype" if _IS_V4 else "dtype": dtype,
         "trust_remote_code": options.trust_remote_code and checkpoint.has_own_code,
@@ -102,49 +95,23 @@ def _arguments(
     return arguments
 
 
-def _without_weights(checkpoint: Checkpoint, config: Any, options: Options, device: str) -> Any:
+def without_weights(checkpoint: Checkpoint, config: Any, options: Options) -> Any:
     with explained(checkpoint.folder.name), accelerate.init_empty_weights():
-        arguments = _arguments(checkpoint, config, options, device)
-        model = _model_class(config).from_config(_built_from(config), **arguments)
+        arguments = _arguments(checkpoint, config, options, torch.float32)
+        model = _model_class(config).from_config(config, **arguments)
         model.tie_weights()
     return model
 
 
-def _key_widths(config: Any) -> int:
-    """Estimate the width of a token's keys over all layers. Loading measures it where it can."""
-
-    def width(layer: Any) -> int:
-        heads = layer.num_attention_heads
-        size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        return int((getattr(layer, "num_key_value_heads", None) or heads) * size)
-
-    try:
-        layers = getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers
-        return max(1, sum(map(width, layers)))
-    except Exception:  # architectures spell their sizes in many ways, and this is only a guess
-        return _UNSTATED_KEY_WIDTHS
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    kernels: Kernels
+    is_ours: bool  # we read its weights and pack them. Otherwise transformers has placed them.
+    has_head: bool
 
 
-def estimate_needs(checkpoint: Checkpoint, options: Options, device: str) -> Needs:
-    """The memory that a model needs, from a copy of it that has no weights."""
-    config = load_config(checkpoint, options)
-    model = _without_weights(checkpoint, config, options, device)
-    text = config.get_text_config()
-    size = model.dtype.itemsize
-    quantization = checkpoint.config.get("quantization_config")
-    weight_size = (quantization.get("bits") or 4) / 8 if quantization else size
-    weight_size = {"int8": 1, "int4": 0.5, None: weight_size}[options.quantize]
-    stated = next((getattr(text, key) for key in _CONTEXT_KEYS if getattr(text, key, 0)), 0)
-    return Needs(
-        int(model.num_parameters() * weight_size),
-        2 * _key_widths(text) * BLOCK * size,
-        context_length(checkpoint.config, stated)
-        if stated > 0
-        else options.max_context or _UNSTATED_CONTEXT,
-    )
-
-
-def _tensors(folder: Folder) -> Mapping[str, ShardTensor]:
+def _files(folder: Folder) -> Mapping[str, ShardTensor]:
     """Reading their headers here explains a damaged file better than transformers does."""
     try:
         return read_tensors(folder)
@@ -154,52 +121,77 @@ def _tensors(folder: Folder) -> Mapping[str, ShardTensor]:
         ) from None
 
 
-def _renamed(tensors: Mapping[str, ShardTensor]) -> dict[str, torch.Tensor] | None:
-    """A state dict without training's leftovers in its names, if there are any."""
-    if not any(re.search(LEFTOVERS, name) for name in tensors):
+def _our_weights(plan: Plan) -> Mapping[str, Tensor] | None:
+    """Return the weights as we read them, or None if transformers and its libraries must."""
+    checkpoint, options = plan.checkpoint, plan.options
+    if plan.needs.by_library:
         return None
-    # Not `key_mapping`: transformers 4 looks for its own prefix before it applies that.
-    return {
-        re.sub(LEFTOVERS, "", name): from_stored(tensor.read(), tensor.dtype).reshape(tensor.shape)
-        for name, tensor in tensors.items()
-        if tensor.dtype in RAW
-    }
+    weights = read_weights(checkpoint.base, checkpoint.config, options.dtype == "float32")
+    is_raw = (t.dtype in ("I8", "U8", "F8_E4M3") and len(t.shape) > 1 for t in weights.values())
+    return None if checkpoint.config.get("quantization_config") and any(is_raw) else weights
 
 
-def _bitsandbytes(checkpoint: Checkpoint, options: Options, device: str) -> dict[str, Any]:
+def _state_dict(weights: Mapping[str, Tensor], empty: Any) -> dict[str, torch.Tensor]:
+    """Leave out of the names what training left in them. Matrices stay in their files."""
+    flipped = {short_name(n) for n, module in empty.named_modules() if isinstance(module, Conv1D)}
+    state = {}
+    for name, tensor in weights.items():
+        if is_of_bitsandbytes(tensor) and short_name(name).removesuffix(".weight") in flipped:
+            tensor = tensor.transposed()
+        is_matrix = len(tensor.shape) > 1 and tensor.dtype in (*STORAGE, *four_bit.TABLES)
+        # Not `key_mapping`: transformers 4 looks for its own prefix before it applies that.
+        state[re.sub(LEFTOVERS, "", name)] = Deferred(tensor) if is_matrix else read_whole(tensor)
+    return state
+
+
+def _bitsandbytes(checkpoint: Checkpoint, options: Options, dtype: torch.dtype) -> dict[str, Any]:
+    """Only a model that is spread over several GPUs is quantised by bitsandbytes."""
     is_asked = options.quantize or checkpoint.edits.bitsandbytes
     if not is_asked or checkpoint.config.get("quantization_config"):
         return {}
-    dtype = choose_dtype(options.dtype, device, checkpoint.config.get("torch_dtype"))
     settings = checkpoint.edits.bitsandbytes or {
-        f"load_in_{str(options.quantize)[-1]}bit": True,
+        "load_in_8bit" if options.quantize == "int8" else "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_compute_dtype": dtype,
     }
     return {"quantization_config": transformers.BitsAndBytesConfig.from_dict(settings)}
 
 
-def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
+def _kernels(plan: Plan, threads: int, is_ours: bool) -> Kernels:
+    checkpoint, options = plan.checkpoint, plan.options
+    if is_ours and has_cpu_kernels(plan.device):
+        return CpuKernels(options, threads, is_exact(checkpoint, options))
+    dtype = choose_dtype(options.dtype, plan.device, checkpoint.config.get("torch_dtype"))
+    device = torch.empty(0, device=plan.device).device
+    is_rounded = bool(options.quantize or checkpoint.four_bit)
+    exact = dtype == torch.float32 and is_ours and not is_rounded
+    return Kernels(device, dtype, exact, options.quantize, packs_matrices=is_rounded)
+
+
+def load_model(plan: Plan, threads: int) -> Loaded:
+    checkpoint, options = plan.checkpoint, plan.options
     name = checkpoint.folder.name
     config = load_config(checkpoint, options)
-    tensors = _tensors(checkpoint.base)
-    renamed = _renamed(tensors)
-    kind = _model_class(config)
-    if renamed:  # only the model's own class takes a state dict
-        kind = type(_without_weights(checkpoint, config, options, device))
-    with unchanged({tensor.shard for tensor in tensors.values()}), explained(name):
-        loaded: Any = kind.from_pretrained(
-            None if renamed else checkpoint.base.path,
-            config=config,
-            device_map="auto" if device == "cuda" else {"": device},
-            weights_only=True,
-            output_loading_info=True,
-            **({"state_dict": renamed} if renamed else {}),
-            **_bitsandbytes(checkpoint, options, device),
-            **_arguments(checkpoint, config, options, device),
+    shards = {tensor.shard for tensor in _files(checkpoint.base).values()}
+    weights = _our_weights(plan)
+    kernels = _kernels(plan, threads, weights is not None)
+    arguments = _arguments(checkpoint, config, options, kernels.dtype)
+    if weights is None:
+        kind, path = _model_class(config), checkpoint.base.path
+        arguments["device_map"] = "auto" if plan.device == "cuda" else {"": plan.device}
+        arguments |= _bitsandbytes(checkpoint, options, kernels.dtype)
+    else:  # only the model's own class takes a state dict
+        vars(config).pop("quantization_config", None)
+        empty = without_weights(checkpoint, config, options)
+        kind, path, config = type(empty), None, empty.config
+        arguments["state_dict"] = _state_dict(weights, empty)
+    with unchanged(shards), explained(name):
+        model, report = kind.from_pretrained(
+            path, config=config, weights_only=True, output_loading_info=True, **arguments
         )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers has filled them with noise
+    missing = sorted(filter(is_of_text, report["missing_keys"]))  # they are filled with noise
+    only_embeds = missing == ["lm_head.weight"] and checkpoint.base.has(MODULES)
+    if missing and not only_embeds:
         raise LoadError(
             f"{name} has no tensor {missing[0]} ({len(missing)} are missing): check that "
             "config.json belongs to these weights, and that they are of a causal language model"
@@ -211,4 +203,6 @@ def load_model(checkpoint: Checkpoint, options: Options, device: str) -> Any:
     refuse_unused(
         name, (k for k in unexpected if not (is_quantized and k.partition(".weight")[0] in known))
     )
-    return model.eval()
+    if weights is None and not (table := model.get_input_embeddings().weight).is_meta:
+        kernels.device = table.device
+    return Loaded(model.eval(), kernels, weights is not None, not only_embeds)

@@ -1,7 +1,7 @@
-"""An adapter that was trained under other module names than the loaded model has.
+"""An adapter that was trained on a text model alone, for that model inside a multimodal wrapper.
 
-It may have been trained on a multimodal wrapper or on its text model, and transformers 4.52 moved
-the wrappers' modules.
+PEFT and transformers rename an adapter's tensors by their own rules, but none of those moves a
+whole text model to another place.
 """
 
 import contextlib
@@ -23,32 +23,29 @@ Saved = dict[str, torch.Tensor]
 
 @contextlib.contextmanager
 def under_own_names(model: Any, adapter: Adapter) -> Iterator[tuple[str, Saved]]:
-    """A folder that PEFT can load onto `model`, and the tensors in it."""
+    """Yield a folder that PEFT can load onto `model`, and the tensors in it."""
     import peft
 
     saved = peft.load_peft_weights(str(adapter.folder.path), device="cpu")
     modules = {short_name(name): name for name, _ in model.named_modules() if is_of_text(name)}
 
     def own_name(key: str) -> str:
-        short = short_name(key.partition(_PEFT)[2])
-        first, _, rest = short.partition(".")
+        first, _, rest = short_name(key.removeprefix(_PEFT)).partition(".")
         return f"{_PEFT}{modules[first]}.{rest}" if first in modules else key
 
-    renamed = {own_name(k): v for k, v in saved.items() if is_of_text(k.partition(_PEFT)[2])}
+    renamed = {own_name(key): tensor for key, tensor in saved.items()}
     if renamed.keys() == saved.keys():
         yield str(adapter.folder.path), saved
         return
-    targets = {key.removeprefix(_PEFT).partition(".lora_")[0] for key in renamed if ".lora_" in key}
-    config: dict[str, Any] = adapter.config | {
-        "target_modules": sorted(targets),
-        "exclude_modules": None,
-    }
-    config |= {"layers_to_transform": None, "layers_pattern": None}
+    adapted = {key.removeprefix(_PEFT).partition(".lora_")[0] for key in renamed if ".lora_" in key}
+    # Stacked experts are named by `target_parameters`, which needs no change.
+    targets = sorted(name for name in adapted if not name.endswith((".experts", ".base_layer")))
+    config: dict[str, Any] = adapter.config | {"target_modules": targets}
+    config |= dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
     for key in ("rank_pattern", "alpha_pattern"):
         config[key] = {short_name(name): value for name, value in (config.get(key) or {}).items()}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(json.dumps(config))
-        save_file(
-            {k: v.clone() for k, v in renamed.items()}, Path(folder, "adapter_model.safetensors")
-        )
+        tensors = {name: tensor.clone() for name, tensor in renamed.items()}
+        save_file(tensors, Path(folder, "adapter_model.safetensors"))
         yield folder, renamed

@@ -1,9 +1,8 @@
-"""Loading a model onto its devices, and stepping it."""
+"""Loading a transformers model onto its devices, and fitting the engine to what it can do."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,17 +10,15 @@ import torch
 from causeway.base import machine
 from causeway.checkpoint.config import static_rope_length
 from causeway.runners.base import Capacity, Chunk, Draft, SequenceParams
+from causeway.runners.gpu.operations import REFERENCE
 from causeway.runners.plan import Plan
-from causeway.runners.torch.devices import free_memory, working_on
-from causeway.runners.torch.layout import StagedLayout
-from causeway.runners.torch.processors import rows_of
-from causeway.runners.torch.sampler import LOGIT_ROWS, Answers, DeviceStep
-from causeway.runners.torch.slots import Slots
-from causeway.runners.torch.transfer import Upload
-from causeway.runners.transformers.attention import PagedAttention
+from causeway.runners.torch.devices import choose_dtype, free_memory, working_on
+from causeway.runners.torch.sampler import DeviceStep
+from causeway.runners.transformers import experts, packed
 from causeway.runners.transformers.forward import Forward
-from causeway.runners.transformers.loading import explained, load_model
-from causeway.runners.transformers.selfcheck import SelfCheck, paging_obstacle, with_triton
+from causeway.runners.transformers.loading import Loaded, explained, load_model
+from causeway.runners.transformers.passes import Passes
+from causeway.runners.transformers.selfcheck import Findings, SelfCheck
 
 if TYPE_CHECKING:  # it needs PEFT
     from causeway.runners.transformers.adapters import Adapters
@@ -30,168 +27,121 @@ logger = logging.getLogger("causeway")
 
 
 @dataclass
-class _Pass:
-    """One call of the model, and the answers to its chunks' queries."""
-
-    chunks: list[Chunk]
-    staged: StagedLayout
-    answers: list[Answers]
-
-
 class _Handover:
     """A model for the next runner of its base. It is given once, as adapters change it in place."""
 
-    def __init__(self, model: Any, adapters: "Adapters | None") -> None:
-        self._model = model
-        self._adapters = adapters
+    loaded: Loaded | None
+    adapters: "Adapters | None"
 
-    def take(self) -> Any:
-        if self._adapters:
-            self._adapters.remove()
-        model = self._model
-        self._model = self._adapters = None
-        return model
+    def take(self) -> Loaded | None:
+        if self.adapters:
+            self.adapters.remove()
+        loaded, self.loaded, self.adapters = self.loaded, None, None
+        return loaded
 
 
 class TransformersRunner:
     draft: Draft | None = None
 
     def __init__(self, plan: Plan) -> None:
-        checkpoint = plan.checkpoint
-        options = plan.options
-        device = plan.device
+        checkpoint, options = plan.checkpoint, plan.options
         plan.spare()  # refuses a model that cannot fit, before its weights are fetched
         threads = options.threads or machine.usable_cores()
         torch.set_num_threads(threads)
-        model = self.model = (plan.reused and plan.reused.take()) or load_model(
-            checkpoint, options, device
-        )
+        is_intact = not (0 in checkpoint.adapters and checkpoint.adapters[0].changes_base)
+        loaded = plan.reused and plan.reused.take()
+        if not (loaded and is_intact and not checkpoint.edits.vocabulary):
+            del loaded  # packed weights cannot be changed
+            loaded = load_model(plan, threads)
+        model, kernels = loaded.model, loaded.kernels
+        self.model = model
+        self.device = kernels.device
+        self.dtype = choose_dtype(options.dtype, plan.device, checkpoint.config.get("torch_dtype"))
         if rows := checkpoint.edits.vocabulary:
             model.resize_token_embeddings(rows)
-        self.dtype: torch.dtype = model.dtype
-        self._adapters = None
+        adapters = None
         if checkpoint.adapters:
             from causeway.runners.transformers.adapters import Adapters
 
-            self._adapters = Adapters(model, checkpoint.adapters)
-        is_intact = not (0 in checkpoint.adapters and checkpoint.adapters[0].changes_base)
-        self.loaded_weights = plan.holding(_Handover(model, self._adapters)) if is_intact else None
-        table = model.get_input_embeddings().weight
-        self.device = torch.device(device) if table.is_meta else table.device
-        self._forward = Forward(model)
+            adapters = Adapters(model, checkpoint.adapters)
+        self.loaded_weights = plan.holding(_Handover(loaded, adapters)) if is_intact else None
 
-        static_length = static_rope_length(checkpoint.config)
-        with explained(checkpoint.folder.name), working_on(self.device):
-            check = SelfCheck(model, self._forward, self.device, len(table))
-            attention = PagedAttention(blocks=2)
-            obstacle = paging_obstacle(model) or check.try_paging(attention)
-            if not obstacle:
-                attention = with_triton(model, check, attention) or attention
-                self._forward.use(attention)
-            if obstacle or static_length:
-                check.try_private_cache()
-        context, blocks = self._size_cache(plan)
-        if not obstacle:
-            self._forward.use(attention.resized(blocks))
-        self._tile_tokens = attention.tile_tokens()
-        self.capacity = Capacity(
-            min(len(table), check.vocabulary),
-            context,
-            blocks,
-            step_tokens=512 if device == "cpu" else 2048,
-            sequences=16 if obstacle else 64 if device == "cpu" else 256,
-            step_overhead_rows=(2 if device == "cpu" else 48)
-            * (options.speculate and not obstacle),
-            short_length=0 if obstacle else static_length,
-            pages_long=False,
-            width=table.shape[-1],
-        )
-        self._slots = Slots(self.capacity.sequences, context, self.device)
-        self.description = (
-            f"torch runner, {_places(model, device)}, {threads} thread{'s' * (threads > 1)}, "
-            f"{str(model.dtype).removeprefix('torch.')}, "
-            + (f"one sequence at a time (as {obstacle})" if obstacle else "paged")
-        )
-        if self._tile_tokens:
-            self.description += ", with Triton's attention"
-        if device != "mps" and options.runner == "auto":
+        with explained(checkpoint.folder.name):
+            if loaded.is_ours:
+                packed.pack(model, kernels, checkpoint.rounding(options.dtype == "float32"))
+            forward = Forward(model, self.device)
+            with working_on(self.device):
+                findings = _self_check(plan, loaded, forward)
+            formats = packed.settle(model)
+        self.capacity = replace(_capacity(plan, model, findings), has_head=loaded.has_head)
+        self._passes = Passes(forward, kernels, findings.way, self.capacity, adapters)
+        batching = findings.way.batching
+        parts = [
+            f"torch runner, {_places(model, plan.device)}, {threads} thread{'s' * (threads > 1)}",
+            formats and f"{' and '.join(sorted(formats))} weights",
+            str(kernels.dtype).removeprefix("torch."),
+            batching.title if batching else f"one sequence at a time (as {findings.obstacle})",
+            kernels.run is not REFERENCE and "with Triton's kernels",
+        ]
+        self.description = ", ".join(map(str, filter(None, parts)))
+        if plan.device != "mps" and options.runner == "auto":
             self.description += f" (not native, as {plan.reason})"
-
-    def _size_cache(self, plan: Plan) -> tuple[int, int]:
-        """By the device that has room for the fewest blocks."""
-        attention = self._forward.attention
-        sizes = attention.block_bytes() if attention else {self.device: plan.needs.block_bytes}
-        needs = replace(plan.needs, block_bytes=sum(sizes.values()))
-        fitting = min(free_memory(device) // size for device, size in sizes.items())
-        return replace(plan, needs=needs).cache(spare=fitting * needs.block_bytes)
 
     def open(
         self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
     ) -> None:
         with working_on(self.device):
-            self._slots.open(slot, params, tokens, blocks)
+            self._passes.open(slot, params, tokens, blocks)
 
     def restore(self, slot: int, snapshot: int, length: int) -> None:
-        pass
+        with working_on(self.device):
+            self._passes.layers.restore(slot, snapshot, length)
 
     def close(self, slot: int) -> None:
-        self._slots.pop(slot, None)
+        self._passes.slots.pop(slot, None)
+
+    def attach(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
+        """Its sliding layers keep the whole text, so its capacity has no `window_pages`."""
 
     def launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
         with working_on(self.device):
-            return self._launch(chunks)
+            return self._passes.launch(chunks)
 
-    def _launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
-        upload = Upload()
-        passes = [self._prepare(members, upload) for members in self._split(chunks)]
-        upload.send(self.device)
-        results = [tensors for one in passes for tensors in self._run(one)]
 
-        ran = [chunk for one in passes for chunk in one.chunks]
-        starts = accumulate((len(chunk.queries) for chunk in ran), initial=0)
-        first_row = {chunk.slot: start for chunk, start in zip(ran, starts, strict=False)}
-        order = [first_row[chunk.slot] + n for chunk in chunks for n in range(len(chunk.queries))]
-        return DeviceStep(
-            self.device, [tile for one in passes for tile in one.answers], results, order
-        )
+def _self_check(plan: Plan, loaded: Loaded, forward: Forward) -> Findings:
+    has_experts = loaded.is_ours and experts.has_interface(loaded.model)
+    if has_experts:
+        forward.use_experts("eager")
+    check = SelfCheck(loaded.model, forward, loaded.kernels)
+    if has_experts:
+        check.try_experts()
+    return check.find(needs_private_cache=bool(static_rope_length(plan.checkpoint.config)))
 
-    def _is_paged(self, chunk: Chunk) -> bool:
-        return not self._slots[chunk.slot].params.is_long
 
-    def _adapter_of(self, chunk: Chunk) -> int:
-        return self._slots[chunk.slot].params.adapter
-
-    def _split(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-        """The chunks that can share each call of the model."""
-        mix = not self._adapters or self._adapters.mix
-        shared: dict[int, list[Chunk]] = {}
-        for chunk in sorted(chunks, key=self._adapter_of):
-            if self._is_paged(chunk):
-                shared.setdefault(0 if mix else self._adapter_of(chunk), []).append(chunk)
-            else:
-                yield [chunk]
-        yield from shared.values()
-
-    def _prepare(self, chunks: list[Chunk], upload: Upload) -> _Pass:
-        slots = self._slots
-        staged = StagedLayout(slots, chunks, upload, self._tile_tokens)
-        return _Pass(chunks, staged, Answers.in_tiles(slots, rows_of(slots, chunks), upload))
-
-    def _run(self, one: _Pass) -> list[list[torch.Tensor]]:
-        if self._adapters:
-            self._adapters.select([(self._adapter_of(c), len(c.tokens)) for c in one.chunks])
-        layout = one.staged.arrive()
-        if self._is_paged(one.chunks[0]):
-            logits = self._forward.paged(layout)
-        else:
-            logits = self._forward.unpaged(self._slots, one.chunks[0])
-        tiles = logits[:, : self.capacity.vocabulary].split(LOGIT_ROWS)
-        hidden = self._forward.hidden
-        states = (logits[:, :0] if hidden is None else hidden).split(LOGIT_ROWS)
-        return [
-            answers.compute(*tile)
-            for answers, *tile in zip(one.answers, tiles, states, strict=False)
-        ]
+def _capacity(plan: Plan, model: Any, findings: Findings) -> Capacity:
+    table = model.get_input_embeddings().weight
+    is_batched, on_cpu = findings.obstacle is None, plan.device == "cpu"
+    batching = findings.way.batching
+    speculates = bool(batching and batching.implementation) and not findings.state_bytes
+    capacity = Capacity(
+        *(min(len(table), findings.vocabulary), 0, 0),
+        step_tokens=512 if on_cpu else 2048,
+        sequences=(64 if on_cpu else 256) if is_batched else 16,
+        step_overhead_rows=(4 if on_cpu else 48) * (plan.options.speculate and speculates),
+        short_length=static_rope_length(plan.checkpoint.config) if findings.takes_chunks else 0,
+        pages_long=False,
+        width=table.shape[-1],
+        reuses_prefixes=is_batched,
+        has_state=is_batched and findings.state_bytes > 0,
+    )
+    # The device that has room for the smallest share of its blocks sets the limit.
+    total = sum(sizes := findings.block_bytes.values())
+    shares = (total / size if size else 1 for size in sizes)
+    spare = min(
+        free_memory(d) * share for d, share in zip(findings.block_bytes, shares, strict=True)
+    )
+    needs = replace(plan.needs, block_bytes=total, state_bytes=findings.state_bytes)
+    return replace(plan, needs=needs).divide(capacity, int(spare))
 
 
 def _places(model: Any, device: str) -> str:

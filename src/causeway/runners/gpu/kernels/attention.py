@@ -66,9 +66,10 @@ def _attend(
     inside = (tokens < count)[:, None] & (dims < SIZE)[None, :]
     query = tl.load(query_ptr + heads[:, None] * SIZE + dims[None, :], inside, 0.0)
 
-    begin = 0
+    oldest = 0
     if WINDOW:
-        begin = tl.maximum(0, first_position + 1 - WINDOW) // KEYS * KEYS
+        oldest = tl.maximum(0, first_position + 1 - WINDOW)
+    begin = oldest // KEYS * KEYS
     end = first_position + count
     share = tl.cdiv(end - begin, KEYS * splits) * KEYS
     begin += split * share
@@ -84,7 +85,8 @@ def _attend(
         seen = first_key + tl.arange(0, KEYS)
         blocks = tl.load(table_ptr + seen // PAGE, seen < end, 0).to(tl.int64)
         places = ((blocks * PAGE + seen % PAGE) * KEY_HEADS + key_head) * SIZE
-        stored = (seen < end)[:, None] & (dims < SIZE)[None, :]  # a stale key might hold NaN
+        # A stale key might hold NaN.
+        stored = ((seen >= oldest) & (seen < end))[:, None] & (dims < SIZE)[None, :]
         keys = tl.load(keys_ptr + places[:, None] + dims[None, :], stored, 0.0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         if CAP > 0:

@@ -1,0 +1,59 @@
+"""Our weight formats, experts and recurrences under transformers' modules."""
+
+import numpy as np
+import pytest
+
+from causeway import LLM
+from causeway.runners.torch.sampler import LOGIT_ROWS
+from tests.runners.transformers import architectures
+from tests.runners.transformers.architectures import PROMPTS, REMOTE
+from tests.support import adapters, oracle
+from tests.support.cases import build_case
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def on_torch(request, monkeypatch):
+    monkeypatch.setenv("CAUSEWAY_RUNNER", "torch")
+    if request.param == "gpu":
+        request.getfixturevalue("as_on_a_gpu")
+
+
+@pytest.mark.parametrize("name", ["cohere", "mixtral", "gpt2", "mamba"])
+def test_quantised_weights_stay_close_and_int8_is_the_closer(name, tmp_path, on_torch):
+    folder = architectures.build(tmp_path, name)
+    expected, errors = oracle.logprobs(oracle.load(folder), PROMPTS[1]), []
+    for quantize in ("int8", "int4"):
+        llm = LLM(folder, quantize=quantize)
+        assert quantize in llm._service.runner.description
+        errors.append(np.abs(llm.score(PROMPTS[1]).logprobs - expected).mean())
+    assert 0 < errors[0] < min(0.05, errors[1] / 3)
+    assert errors[1] < 0.4
+
+
+def test_no_matrix_is_kept_beside_its_packed_form(tmp_path):
+    from causeway.runners.transformers.packed import Packed
+
+    model = LLM(architectures.build(tmp_path, "mixtral"), runner="torch")._service.runner.model
+    large = [weight for weight in model.parameters() if weight.numel() > 1000]
+    assert len(large) >= 14
+    assert all(isinstance(weight, Packed) and not weight.matrices.read for weight in large)
+
+
+@pytest.mark.parametrize("name", ["granite", "mamba", REMOTE])
+def test_logits_are_made_a_tile_at_a_time_and_not_at_all_for_an_embedding(name, tmp_path, on_torch):
+    folder, trust = architectures.build(tmp_path, name), {"trust_remote_code": name == REMOTE}
+    llm, rows, text = LLM(folder, **trust), [], oracle.random_tokens(250)
+    head = llm._service.runner.model.get_output_embeddings()
+    head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
+    llm.embed([text])
+    assert sum(rows) == 0
+    expected = oracle.logprobs(oracle.load(folder, **trust), text)
+    np.testing.assert_allclose(llm.score(text).logprobs, expected, atol=oracle.TOLERANCE)
+    assert 0 < max(rows) <= LOGIT_ROWS < len(text)
+
+
+@pytest.mark.parametrize("case", ["lfm2", "qwen3.5"])
+def test_a_lora_on_every_linear_layer_of_a_hybrid(case, tmp_path, options):
+    base = build_case(tmp_path / "base", case)
+    model = adapters.train(base, tmp_path / "lora", target_modules="all-linear")
+    oracle.assert_matches(LLM(tmp_path / "lora", **options), model, PROMPTS)
