@@ -137,8 +137,9 @@ class BundleReader {
 
   // weights = exp(scores - their peak), and exactly zero where the query may not look.
   void softmax(int query, const Partial& into) {
-    const int position = bundle_.tokens[(bundle_.first + query) / group_].position;
-    const int last = position - origin_, first = layer_.first_visible(position) - origin_;
+    const Token& token = bundle_.tokens[(bundle_.first + query) / group_];
+    const int first = layer_.first_visible(token.position) - origin_;
+    const int last = layer_.last_visible(token) - origin_;
     const int begin = first_block_ * kBlock - origin_, end = end_block_ * kBlock - origin_;
     float* scores = scores_[query];
     if (layer_.cap > 0) {
@@ -202,7 +203,7 @@ std::vector<Bundle> make_bundles(const AttentionLayer& layer, int key_heads,
         int count = std::min(kBundle, queries - first);
         bundles.push_back({&tokens[row], row, head, first, count,
                            layer.first_visible(start + first / group),
-                           start + (first + count - 1) / group + 1});
+                           layer.last_visible(tokens[row + (first + count - 1) / group]) + 1});
       }
     }
   });

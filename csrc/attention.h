@@ -26,6 +26,10 @@ struct AttentionLayer {
 
   int input_width() const { return (heads + 2 * stores * cache->heads) * cache->head_size; }
 
+  int last_visible(const Token& token) const {
+    return token.position + token.image.ahead[window > 0];
+  }
+
   int first_visible(int position) const {
     if (window == 0) return 0;
     return chunked ? position / window * window : std::max(0, position - window + 1);

@@ -1,6 +1,7 @@
 // The ragged batch of one forward step.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -23,9 +24,17 @@ struct Chunk {
   int outputs;              // how many of the last tokens need logits
   int adapter;              // 0 for the base model
   bool long_rope;           // it uses LongRoPE's long frequencies
+  int rope_shift;           // what its images add to the RoPE position of the text after them
   StateUse state;
 
   int end() const { return start + tokens.size(); }
+};
+
+// What images change about a token. Python has it as a row of six numbers.
+struct ImageRow {
+  int embedding;             // the index of the one that it is given, or -1 for text
+  std::array<int, 3> rope;   // the parts of its RoPE position
+  std::array<int, 2> ahead;  // how many later tokens it sees: in a full layer, in a sliding one
 };
 
 // One token: one row of every activation.
@@ -33,6 +42,7 @@ struct Token {
   const Chunk* chunk;
   int id;
   int position;
+  ImageRow image;
 
   bool is_output() const { return position >= chunk->end() - chunk->outputs; }
 };

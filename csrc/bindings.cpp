@@ -26,6 +26,7 @@ using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::devi
 using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Input = nb::ndarray<nb::ro, float, nb::ndim<3>, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ImageTable = nb::ndarray<nb::ro, int, nb::shape<-1, 6>, nb::c_contig, nb::device::cpu>;
 using MaybeNorm = std::optional<Norm>;
 using Numbers = std::vector<float>;
 
@@ -44,6 +45,7 @@ void make_sequence(Sequence* place, nb::handle params, std::vector<int> tokens,
   read(params, "prompt_length", sequence.prompt_length);
   read(params, "adapter", sequence.adapter);
   read(params, "is_long", sequence.long_rope);
+  read(params, "rope_shift", sequence.rope_shift);
   sequence.alternatives = nb::cast<std::optional<int>>(params.attr("alternatives")).value_or(-1);
 
   Sampling& sampling = sequence.sampling;
@@ -84,6 +86,7 @@ Chunk to_chunk(Sequence& sequence, nb::handle object) {
   chunk.blocks = sequence.blocks;
   chunk.adapter = sequence.adapter;
   chunk.long_rope = sequence.long_rope;
+  chunk.rope_shift = sequence.rope_shift;
   chunk.outputs = nb::len(nb::object(object.attr("queries")));
   return chunk;
 }
@@ -140,11 +143,28 @@ std::vector<Strided> to_strided(const std::vector<Input>& arrays) {
   return found;
 }
 
+// These two read an `ImageRows`, or None.
+std::vector<ImageRow> to_image_rows(nb::handle images) {
+  if (images.is_none()) return {};
+  const auto table = nb::cast<ImageTable>(images.attr("table"));
+  std::vector<ImageRow> rows(table.shape(0));
+  std::memcpy(rows.data(), table.data(), table.nbytes());
+  return rows;
+}
+
+Strided to_embeddings(nb::handle images) {
+  if (images.is_none()) return {};
+  const auto x = nb::cast<Output>(images.attr("embeddings"), false);
+  return {x.data(), {int64_t(x.shape(0)), 1, int64_t(x.shape(1))}, {int64_t(x.shape(1)), 0, 1}};
+}
+
 void forward(Model& model, nb::sequence sequences, nb::sequence objects, nb::sequence states,
-             const std::vector<Input>& looked_up) {
+             const std::vector<Input>& looked_up, nb::handle images) {
   std::vector<Chunk> chunks = to_chunks(sequences, objects, states);
+  const std::vector<ImageRow> rows = to_image_rows(images);
+  const Strided embeddings = to_embeddings(images);
   nb::gil_scoped_release released;
-  model.forward(std::move(chunks), to_strided(looked_up));
+  model.forward(std::move(chunks), to_strided(looked_up), rows, embeddings);
 }
 
 // y = x · matrixᵀ, with the rows of y padded to whole panels.
@@ -221,8 +241,8 @@ void bind_weights(nb::module_& m) {
       .def_prop_ro("exceptions", &Matrix::exceptions);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centred"_a);
-  nb::class_<Rope>(m, "Rope").def(nb::init<std::vector<float>, std::vector<float>, float>(),
-                                  "frequencies"_a, "long_frequencies"_a, "scale"_a);
+  nb::class_<Rope>(m, "Rope").def(nb::init<Numbers, Numbers, float, std::vector<unsigned>>(),
+                                  "frequencies"_a, "long_frequencies"_a, "scale"_a, "parts"_a);
 }
 
 void bind_operations(nb::module_& m) {
@@ -236,8 +256,8 @@ void bind_operations(nb::module_& m) {
       .value("SIGMOID", Activation::kSigmoid)
       .value("CLAMPED_SWIGLU", Activation::kClampedSwiglu);
   nb::class_<Embed>(m, "Embed")
-      .def(nb::init<Register, Table, float, bool, bool>(), "target"_a, "table"_a.none(), "scale"_a,
-           "by_position"_a, "accumulate"_a);
+      .def(nb::init<Register, Table, float, bool, bool, float>(), "target"_a, "table"_a.none(),
+           "scale"_a, "by_position"_a, "accumulate"_a, "image_scale"_a);
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<Register, Register, Table, std::vector<float>, MaybeNorm, Activation, bool,
                     float, float, bool, std::map<int, LowRank>>(),
@@ -303,8 +323,13 @@ void bind_operators(nb::module_& m) {
   nb::class_<Operators>(m, "Operators")
       .def(nb::init<std::shared_ptr<Pool>, bool>(), "pool"_a, "exact"_a)
       .def("multiply", &multiply, "matrix"_a, "x"_a, "y"_a.noconvert())
-      .def("begin", [](Operators& self, nb::sequence sequences, nb::sequence chunks,
-                       nb::sequence states) { self.begin(to_chunks(sequences, chunks, states)); })
+      .def(
+          "begin",
+          [](Operators& self, nb::sequence sequences, nb::sequence chunks, nb::sequence states,
+             nb::handle images) {
+            self.begin(to_chunks(sequences, chunks, states), to_image_rows(images));
+          },
+          "sequences"_a, "chunks"_a, "states"_a, "images"_a.none())
       .def(
           "attend",
           [](Operators& self, const AttentionLayer& layer, Inputs qkv, const Output& y) {
@@ -350,7 +375,8 @@ void bind(nb::module_& m) {
       .def(nb::init<std::shared_ptr<Pool>, bool, std::vector<Value>, std::vector<Operation>,
                     Register, Norm, std::optional<Linear>>(),
            "pool"_a, "exact"_a, "values"_a, "operations"_a, "output"_a, "norm"_a, "head"_a.none())
-      .def("forward", &forward, "sequences"_a, "chunks"_a, "states"_a, "looked_up"_a)
+      .def("forward", &forward, "sequences"_a, "chunks"_a, "states"_a, "looked_up"_a,
+           "images"_a.none())
       .def("hidden", [](const Model& model, int output) { return to_bytes(model.hidden(output)); })
       .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);
 }

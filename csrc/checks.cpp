@@ -137,6 +137,12 @@ void Model::check_batch(std::span<const Strided> looked_up) const {
       operators_.check(*attend->layer.cache);
     if (const States* states = states_of(operation)) operators_.check(*states);
     const auto* embed = std::get_if<Embed>(&operation);
+    if (embed && embed->image_scale != 0) {
+      const bool fit = embeddings_.shape[2] == width(embed->target) && embeddings_.strides[2] == 1;
+      for (const Token& token : tokens) {
+        require(token.image.embedding < embeddings_.shape[0] * fit, "an image does not fit");
+      }
+    }
     if (embed && embed->table) {
       for (const Token& token : tokens) {
         const int row = embed->by_position ? token.position : token.id;

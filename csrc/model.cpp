@@ -26,8 +26,10 @@ Model::Model(std::shared_ptr<Pool> pool, bool exact, std::vector<Value> values,
   }
 }
 
-void Model::forward(std::vector<Chunk> chunks, std::span<const Strided> looked_up) {
-  operators_.begin(std::move(chunks));
+void Model::forward(std::vector<Chunk> chunks, std::span<const Strided> looked_up,
+                    std::span<const ImageRow> images, Strided embeddings) {
+  operators_.begin(std::move(chunks), images);
+  embeddings_ = embeddings;
   check_batch(looked_up_ = looked_up);
   for (int i = 0; i < std::ssize(values_); ++i) {
     const auto [whole, first, width] = values_[i];
@@ -67,8 +69,11 @@ void Model::run(const Embed& op) {
     if (op.table) op.table->copy_row(op.by_position ? token.position : token.id, lines[thread]);
     const float* line =
         op.table ? lines[thread] : looked_up_[0].data + row * looked_up_[0].strides[0];
+    const bool is_given = op.image_scale != 0 && token.image.embedding >= 0;
+    if (is_given) line = embeddings_.data + token.image.embedding * embeddings_.strides[0];
+    const float scale = is_given ? op.image_scale : op.scale;
     float* to = registers_[op.target][row];
-    for (int i = 0; i < size; ++i) to[i] = line[i] * op.scale + (op.accumulate ? to[i] : 0);
+    for (int i = 0; i < size; ++i) to[i] = line[i] * scale + (op.accumulate ? to[i] : 0);
   });
   if (!op.table) looked_up_ = looked_up_.subspan(1);
 }

@@ -23,6 +23,7 @@ struct Embed {
   std::shared_ptr<Matrix> table;  // null if it stays in its file, and each step brings its rows
   float scale;
   bool by_position, accumulate;
+  float image_scale;  // of the embedding that an image's token is given instead; 0 if it takes none
 };
 
 // An adapter's change to a matrix: up · down, with its scale folded in.
@@ -100,7 +101,9 @@ class Model {
         std::vector<Operation> operations, Register output, Norm norm, std::optional<Linear> head);
 
   // `looked_up` has the batch's rows of each table that stays in its file.
-  void forward(std::vector<Chunk> chunks, std::span<const Strided> looked_up);
+  // `images` has a row for each token, or none, and refers to the rows of `embeddings`.
+  void forward(std::vector<Chunk> chunks, std::span<const Strided> looked_up,
+               std::span<const ImageRow> images, Strided embeddings);
 
   // Logits for some outputs of the last forward step; valid until the next call.
   Rows logits(int first, int count);
@@ -146,6 +149,7 @@ class Model {
   std::vector<Rope*> ropes_;
 
   std::span<const Strided> looked_up_;
+  Strided embeddings_{};
   std::vector<Rows> registers_;
   std::vector<Scratch> register_space_;
   std::vector<std::vector<std::pair<int, float>>> routes_;  // each expert's rows, and their weights

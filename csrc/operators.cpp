@@ -8,13 +8,21 @@ namespace causeway {
 Operators::Operators(std::shared_ptr<Pool> threads, bool exact)
     : pool(std::move(threads)), multiplier(*pool, exact), attender(*pool), recurrer(*pool) {}
 
-void Operators::begin(std::vector<Chunk> chunks) {
+void Operators::begin(std::vector<Chunk> chunks, std::span<const ImageRow> images) {
   tokens.clear();
   for (const Chunk& chunk : chunks) causeway::check(chunk);
   chunks_ = std::move(chunks);
   for (const Chunk& chunk : chunks_) {
     int position = chunk.start;
-    for (int id : chunk.tokens) tokens.push_back({&chunk, id, position++});
+    for (int id : chunk.tokens) {
+      const int rope = position + chunk.rope_shift;
+      ImageRow image{-1, {rope, rope, rope}, {0, 0}};
+      if (tokens.size() < images.size()) image = images[tokens.size()];
+      for (int ahead : image.ahead) {
+        require(ahead >= 0 && ahead < chunk.end() - position, "a chunk ends inside an image");
+      }
+      tokens.push_back({&chunk, id, position++, image});
+    }
   }
 }
 

@@ -23,7 +23,7 @@ class Operators {
   // Unless `exact`, products may round their inputs.
   Operators(std::shared_ptr<Pool> pool, bool exact);
 
-  void begin(std::vector<Chunk> chunks);
+  void begin(std::vector<Chunk> chunks, std::span<const ImageRow> images);
 
   // These check their arguments against the batch. A result has a row for each token, with no gaps.
   void attend(const AttentionLayer& layer, std::span<const Strided> qkv, int value_size, float* y);

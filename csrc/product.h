@@ -26,6 +26,7 @@ constexpr int kPrefetchLead = 2048;  // bytes
 // Bytes that each of several tiles prefetches in a step. Narrow vectors leave few loads to spare.
 constexpr int kSharedFetch = std::max(2 * kCacheLine, 4 * kVectorBytes);
 constexpr int kRowsAhead = 12;
+constexpr int kMostBandRows = 512;  // that every panel meets in turn, so that they stay in cache
 
 // Inputs as tiles read them: [slices, rows, kSlice], zero past the last input.
 template <class Input>
@@ -231,7 +232,8 @@ void Multiplier::run_as(Rows x, int rows, const Norm* norm, const Matrix& matrix
   // Rows are split as well when a narrow matrix has too few panels for the threads.
   const int panels = matrix.panels();
   const int wanted = ceil_div(8 * pool_.threads(), panels);
-  const int band = std::max(8 * kTileRows, round_up(ceil_div(rows, wanted), kTileRows));
+  const int bands = std::max(wanted, ceil_div(rows, kMostBandRows));
+  const int band = std::max(8 * kTileRows, round_up(ceil_div(rows, bands), kTileRows));
   float* all_sums = sums_.reserve<float>(size_t(pool_.threads()) * band * kPanel);
   pool_.run(panels * ceil_div(rows, band), [&](int task, int thread) {
     const int panel = task % panels, first = task / panels * band;

@@ -12,11 +12,15 @@ namespace causeway {
 // Layers share one Rope, so a step computes its angles once.
 class Rope {
  public:
-  // `long_frequencies` are LongRoPE's, or empty.
-  Rope(std::vector<float> frequencies, std::vector<float> long_frequencies, float scale)
+  // `long_frequencies` are LongRoPE's, or empty. `parts` says which part of a position each
+  // frequency takes, or is empty.
+  Rope(std::vector<float> frequencies, std::vector<float> long_frequencies, float scale,
+       std::vector<unsigned> parts)
       : frequencies_(std::move(frequencies)),
         long_frequencies_(std::move(long_frequencies)),
-        scale_(scale) {
+        scale_(scale),
+        parts_(std::move(parts)) {
+    parts_.resize(frequencies_.size());
     if (long_frequencies_.size() != frequencies_.size()) long_frequencies_ = frequencies_;
   }
 
@@ -28,7 +32,7 @@ class Rope {
     pool.for_rows(tokens.size(), [&](int row, int) {
       const auto& frequencies = tokens[row].chunk->long_rope ? long_frequencies_ : frequencies_;
       for (int i = 0; i < pairs(); ++i) {
-        float angle = float(tokens[row].position) * frequencies[i];
+        float angle = float(tokens[row].image.rope[parts_[i] % 3]) * frequencies[i];
         turns_[row][i] = std::cos(angle) * scale_;
         turns_[row][pairs() + i] = std::sin(angle) * scale_;
       }
@@ -49,6 +53,7 @@ class Rope {
  private:
   std::vector<float> frequencies_, long_frequencies_;
   float scale_;
+  std::vector<unsigned> parts_;
   Scratch space_;
   Rows turns_{};  // [rows, cosines then sines]
 };

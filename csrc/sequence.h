@@ -26,6 +26,7 @@ struct Sequence {
   int alternatives;  // how many of the likeliest tokens to report; negative for no scores
   int adapter;       // 0 for the base model
   bool long_rope;
+  int rope_shift;
   std::vector<int> tokens;
   std::vector<int> blocks;  // where its keys and values live
 };

@@ -7,18 +7,21 @@ from typing import Any, overload
 from causeway.base.errors import RequestError
 from causeway.base.validation import validate
 from causeway.checkpoint.pooling import Floats
-from causeway.service.inputs import is_list_of, parse_inputs, parse_texts
+from causeway.service.inputs import is_list_of, parse_inputs, parse_texts, with_local_images
 from causeway.service.parameters import parse_parameters
 from causeway.service.request import Request
 from causeway.service.results import Completion
 from causeway.service.service import Service
-from causeway.tasks.classification import Classification, check_labels, classify
+from causeway.tasks.classification import Classification, check_labels
 from causeway.tasks.embedding import Embedding, embed
+from causeway.tasks.heads import classify
+from causeway.tasks.reranking import Ranked, Reranking, rerank
 from causeway.tasks.scoring import Score, Scoring, score
 from causeway.text.messages import Message
 from causeway.text.prompts import Chat, Prompt
 
 Text = str | list[int]  # a text, or its token ids
+Labels = Sequence[str] | None
 
 
 class LLM:
@@ -57,7 +60,7 @@ class LLM:
     def stream(self, prompt: Text | Sequence[Message], **parameters: Any) -> Iterator[str]:
         """The pieces of one reply to a text or a conversation. Closing the iterator cancels it."""
         prompts, _ = parse_inputs(prompt, "prompt")
-        request = Request(prompts, parse_parameters(parameters))
+        request = Request(with_local_images(prompts), parse_parameters(parameters))
         if len(prompts) * request.samples > 1 or request.parameters.return_full_text:
             raise RequestError(
                 "stream gives the new text of one reply: use generate or chat for several, "
@@ -87,22 +90,31 @@ class LLM:
 
     @overload
     def classify(
-        self, prompt: str | Sequence[Message], labels: Sequence[str], **parameters: Any
+        self, prompt: str | Sequence[Message], labels: Labels = None, **parameters: Any
     ) -> Classification: ...
     @overload
     def classify(
-        self, prompt: list[str] | list[list[Message]], labels: Sequence[str], **parameters: Any
+        self, prompt: list[str] | list[list[Message]], labels: Labels = None, **parameters: Any
     ) -> list[Classification]: ...
     def classify(
-        self, prompt: Any, labels: Sequence[str], **parameters: Any
+        self, prompt: Any, labels: Labels = None, **parameters: Any
     ) -> Classification | list[Classification]:
-        """How likely each label is to follow a text or a conversation. A list gives a list."""
+        """How likely each label is to follow a text or a conversation. A list gives a list.
+
+        A checkpoint with a trained head takes no `labels`, and answers with its own.
+        """
         prompts, several = parse_inputs(prompt, "prompt")
+        checked = None if labels is None else check_labels(labels)
         asked = parse_parameters(parameters)
         found = self._service.complete(
-            classify(self._service, prompts, check_labels(labels), asked)
+            classify(self._service, with_local_images(prompts), checked, asked)
         )
         return found if several else found[0]
+
+    def rerank(self, query: str, documents: Sequence[str], **parameters: Any) -> list[Ranked]:
+        """Score how well each document answers a query, and list the best first."""
+        asked = validate(Reranking, parameters, "parameter")
+        return self._service.complete(rerank(self._service, query, documents, asked))
 
     def embed(self, text: Text | list[str] | list[list[int]], **parameters: Any) -> Floats:
         """A text's last hidden state, pooled: [width]. A list of texts gives [texts, width]."""
@@ -118,7 +130,7 @@ class LLM:
     def _complete(
         self, prompts: tuple[Prompt, ...], several: bool, parameters: dict[str, Any]
     ) -> Completion | list[Completion]:
-        request = Request(prompts, parse_parameters(parameters))
+        request = Request(with_local_images(prompts), parse_parameters(parameters))
         completions = self._service.prepare(request).completions()
         return completions if several or request.samples > 1 else completions[0]
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import causeway
-from causeway import LoadError, RequestError
+from causeway import LoadError
 from causeway.checkpoint.formats.safetensors import _Stored
 from testbed import tokenizers
 from tests.compat.styles import FLOAT32, GREEDY
@@ -123,10 +123,6 @@ def test_a_model_outlives_an_adapter_that_does_not_fit(base, tmp_path, options):
 def test_mistakes_with_adapters_name_the_way_out(base, adapters):
     with pytest.raises(ValueError, match=r"has no adapter_config\.json"):
         causeway.PeftConfig.from_pretrained(base)
-    with pytest.raises(LoadError, match="import both from causeway"):
-        causeway.PeftModel.from_pretrained(oracle.load(base), adapters / "plain")
-    with pytest.raises(RequestError, match="import PeftModel from causeway"):
-        peft.PeftModel.from_pretrained(load(base), adapters / "plain")
     merged = load(adapters / "plain").merge_and_unload()
     with pytest.raises(LoadError, match="on top of a merged one"):
         causeway.PeftModel.from_pretrained(merged, adapters / "rslora")
@@ -290,6 +286,7 @@ def test_the_pipelines_defaults_are_the_installed_transformers(base, tmp_path, f
     assert lengths_and_variety(causeway) == lengths_and_variety(transformers)
 
 
-def test_a_remote_models_chat_is_refused_by_name(model):
-    with pytest.raises(AttributeError, match=r"has no chat: .*apply_chat_template"):
-        model.chat(None, "Hi")
+def test_either_library_puts_an_adapter_on_the_others_model(base, adapters):
+    expected = logits(peft.PeftModel.from_pretrained(oracle.load(base), adapters / "plain"))
+    for lib, model in ((causeway, oracle.load(base)), (peft, load(base, **FLOAT32))):
+        assert_close(logits(lib.PeftModel.from_pretrained(model, adapters / "plain")), expected)

@@ -68,14 +68,7 @@ def test_manual_seed_repeats_samples_that_differ_by_row(model, more):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: m.generate(IDS, num_beams=4), "beam search.*num_return_sequences"),
-        (
-            lambda m: m.generate(inputs_embeds=torch.zeros(1, 2, 90)),
-            "inputs_embeds: give input_ids",
-        ),
         (lambda m: m.generate(IDS, temprature=1), "did you mean"),
-        (lambda m: m(IDS, output_attentions=True), "output_attentions: use transformers"),
-        (lambda m: m(IDS, output_hidden_states=True).hidden_states[1], "only the last layer"),
         (lambda m: m.train(), "cannot train"),
     ],
 )

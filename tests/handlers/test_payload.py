@@ -157,7 +157,7 @@ def test_neutral_settings_are_accepted(standard):
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "surrogate"),
         ({"messages": "Hi"}, "messages must be a non-empty list"),
         ({"messages": [{"content": "Hi"}]}, r"messages\[0\].role must be"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "serves text only"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "must be an image part"),
     ],
 )
 def test_a_bad_request_is_explained(standard, payload, message):

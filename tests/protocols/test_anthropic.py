@@ -89,6 +89,6 @@ def test_errors(caller):
     with pytest.raises(anthropic.AuthenticationError, match="key is wrong"):
         api(caller, "other").create(model="any", max_tokens=1, messages=HI)
     image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
-    with pytest.raises(anthropic.BadRequestError, match="text only") as raised:
+    with pytest.raises(anthropic.BadRequestError, match="an image part") as raised:
         api(caller).create(model="any", max_tokens=1, messages=image)
     assert raised.value.body["error"]["type"] == "invalid_request_error"

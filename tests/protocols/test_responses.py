@@ -76,7 +76,7 @@ def test_a_format(real):
         ({"input": [{"type": "item_reference", "id": "1"}]}, "keeps no responses"),
         ({"tools": [TOOL | {"parameters": {"maximum": 2**70}}]}, "cannot be echoed"),
         ({"tools": [{"type": "web_search"}]}, "only function tools"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "text only"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "an image part"),
     ],
 )
 def test_what_it_cannot_do_is_named(server, asked, message):

@@ -139,9 +139,9 @@ def test_a_final_message_is_left_open(body, end):
     assert render(turns(body), chat, continue_final_message=True).endswith(f"(assistant) {end}")
 
 
-@pytest.mark.parametrize("kind", ["image_url", "image", "input_image"])
-def test_an_image_is_refused(kind):
-    with pytest.raises(RequestError, match=r"content\[0\] is of type image.*text only"):
+@pytest.mark.parametrize("kind", ["input_audio", "video", "file"])
+def test_other_media_are_refused(kind):
+    with pytest.raises(RequestError, match=r"content\[0\] is of type .*only text and images"):
         Chat.parse([said("user", [{"type": kind}])])
 
 

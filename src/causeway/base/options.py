@@ -25,6 +25,10 @@ def _named_paths(value: object) -> object:
     return value
 
 
+def split_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
 def _json_text(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
 
@@ -74,6 +78,16 @@ class Options(Value):
     )
     max_request_tokens: Integer = option(
         2**24, "Most tokens in all of a request's prompts and replies. Default: 16777216.", ge=1
+    )
+    max_images: Integer = option(16, "Most images in a request. Default: 16.", ge=0)
+    max_image_bytes: ByteSize = option(
+        ByteSize(20 * 2**20), "Largest file of an image. Default: 20MiB.", gt=0
+    )
+    max_image_pixels: Integer = option(
+        50_000_000, "Most pixels in an image. Default: 50000000.", ge=1
+    )
+    image_hosts: Annotated[list[str], BeforeValidator(split_commas)] = option(
+        [], "Fetch images' URLs from this host, or host:port. Repeatable.", "a list of hosts"
     )
     revision: str | None = option(None, "Branch, tag or commit of a Hub model.")
     token: str | None = option(None, "Hub token, for a private or gated model.", repr=False)

@@ -10,7 +10,7 @@ from typing import Any
 from causeway.base.errors import LoadError, UnsupportedError, brief
 from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.formats import pickled, read_tensors
-from causeway.checkpoint.names import LEFTOVERS, short_name
+from causeway.checkpoint.names import LEFTOVERS, SCORE, is_of_text, short_name
 from causeway.checkpoint.tensors import Tensor
 
 CONFIG = "adapter_config.json"
@@ -80,9 +80,29 @@ class Adapter:
         raise LoadError(f"{self.folder.name} has no {_WEIGHTS}: save the adapter again")
 
     def tensors(self) -> dict[str, Tensor]:
-        """By the names of the base model's modules."""
+        """Return all but a classifier's head, by the names of the base model's modules."""
+        return {name: one for name, one in self._saved().items() if not self.is_of_head(name)}
+
+    def head_tensors(self) -> dict[str, Tensor]:
+        saved = self._saved() if self.is_classifier else {}
+        return {short_name(name): one for name, one in saved.items() if self.is_of_head(name)}
+
+    def _saved(self) -> dict[str, Tensor]:
         self.fetch()
         return {base_name(k): v for k, v in read_tensors(self.folder, "adapter_model").items()}
+
+    @property
+    def is_classifier(self) -> bool:
+        saved_whole = self.config.get("modules_to_save") or ()
+        return self.config.get("task_type") == "SEQ_CLS" or "score" in saved_whole
+
+    def is_of_head(self, key: str) -> bool:
+        return self.is_classifier and short_name(base_name(key)).startswith(SCORE)
+
+    @functools.cached_property
+    def changes_towers(self) -> bool:
+        """Whether it was trained on a vision tower or a projector too."""
+        return not all(map(is_of_text, self.tensors()))
 
     def variants(self) -> list[tuple[str, Any]]:
         """Return the settings that make it more than a scaled product of two matrices."""

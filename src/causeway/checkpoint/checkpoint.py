@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from causeway.checkpoint.config import read_config
 from causeway.checkpoint.folder import Folder, Hub
 from causeway.checkpoint.formats.quantized import four_bit_kinds
 from causeway.checkpoint.formats.rounding import Rounding
+from causeway.checkpoint.names import SCORE, short_name
+from causeway.checkpoint.pooling import MODULES
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -88,6 +91,19 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         name = "generation_config.json"
         return dict(self.folder.read_json(name) or self.base.read_json(name))
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the base has a trained head in place of its language-model head."""
+        return "ForSequenceClassification" in str(self.config.get("architectures"))
+
+    @property
+    def needs_no_head(self) -> bool:
+        return self.is_classifier or self.base.has(MODULES)
+
+    def without_own_head(self, names: Iterable[str]) -> list[str]:
+        """Leave out the tensors of a classifier's head, which no runner applies."""
+        return [n for n in names if not (self.is_classifier and short_name(n).startswith(SCORE))]
 
     @property
     def has_own_code(self) -> bool:

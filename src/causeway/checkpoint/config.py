@@ -53,7 +53,10 @@ def in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("rope_theta", "partial_rotary_factor"):
         if key in scaling:
             old[key] = scaling.pop(key)
-    if scaling.get("rope_type", scaling.get("type", "default")) != "default":
+    if (
+        scaling.get("rope_type", scaling.get("type", "default")) != "default"
+        or "mrope_section" in scaling
+    ):
         old["rope_scaling"] = old.get("rope_scaling") or scaling
     elif old.get("model_type") == "gpt_oss":  # whose default is YaRN
         old.setdefault("rope_scaling", None)

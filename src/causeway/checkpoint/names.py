@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = re.compile(
     r"(inv_freq|(cos|sin)_cached|position_ids|\.(attn|attention)\.(masked_)?bias)$"
     r"|^(mtp|mtp_layers|v_head|value_head)\."
 )
+SCORE = "score."  # the head of a causal model's `...ForSequenceClassification`
 _TRAINED_HEADS = re.compile(r"(score|classifier|classification_head|qa_outputs)\.")
 
 
@@ -40,8 +41,9 @@ def refuse_unused(owner: str, names: Iterable[str]) -> None:
     unused = sorted(name for name in short if not _WITHOUT_EFFECT.search(name))
     if head := next(filter(_TRAINED_HEADS.match, unused), None):
         raise LoadError(
-            f"{owner} has a trained classification head ({head}), which Causeway does not run: "
-            "serve it with transformers"
+            f"{owner} has a trained head ({head}), but Causeway runs only that of a causal "
+            "model's ...ForSequenceClassification: put that class in the architectures of "
+            "config.json, or serve it with transformers"
         )
     if unused:
         raise LoadError(

@@ -42,6 +42,7 @@ class Codec:
     decoders: frozenset[str]  # the types of the decoder's steps, if they are known
     opening: list[int]  # what goes before a text, such as BOS
     closing: list[int]
+    pair: Callable[[str, str], list[int]]  # two texts, with all that goes around them
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,12 @@ def read_tokenizer(folder: Folder, model_type: str, trusted: bool = False) -> To
     ):
         opening = frame("bos_token", _ADDS_BOS.get(kind))
         closing = frame("eos_token", False)
-        codec = replace(codec, opening=opening, closing=closing)
+        encode = codec.encode
+
+        def pair(*texts: str) -> list[int]:
+            return [token for text in texts for token in (*opening, *encode(text), *closing)]
+
+        codec = replace(codec, opening=opening, closing=closing, pair=pair)
     return TokenizerFiles(codec, named, templates)
 
 
@@ -134,6 +140,7 @@ def _from_file(text: str, settings: dict[str, Any], named: dict[str, str]) -> Co
         {token: entry.special for token, entry in added.items()},
         _decoder_types(tokenizer.decoder),
         *_frame(ready.encode("a").ids, encode("a")),
+        pair=lambda first, second: list(ready.encode(first, second).ids),
     )
 
 
@@ -174,6 +181,7 @@ def _through_transformers(
         if hasattr(loaded, "byte_decoder")
         else _decoder_types(backend and backend.decoder),
         *_frame(loaded.encode("a"), loaded.encode("a", add_special_tokens=False)),
+        pair=lambda first, second: loaded.encode(first, second),
     )
     return codec, {k: str(v) for k, v in loaded.special_tokens_map.items() if k.endswith("_token")}
 
@@ -225,4 +233,7 @@ def _read_templates(folder: Folder, settings: dict[str, Any]) -> dict[str, str]:
     found = settings.get(name) or folder.read_json(f"{name}.json").get(name)
     if isinstance(found, list):
         return {entry["name"]: entry["template"] for entry in found}
-    return {"default": found} if isinstance(found, str) else found or {}
+    if not isinstance(found, str):
+        return found or {}
+    of_processor = folder.read_json(f"{name}.json").get(name) or found
+    return {"default": found} | ({"images": of_processor} if of_processor != found else {})

@@ -23,8 +23,10 @@ from causeway.handlers.payload import shared_parameters
 from causeway.handlers.preset import Preset
 from causeway.jobs.driver import Driver, Workers
 from causeway.jobs.hosted import Host
+from causeway.jobs.images import IMAGE_COLUMNS
 from causeway.jobs.openai import OpenAITask
 from causeway.jobs.payloads import Payloads
+from causeway.jobs.rows import find_column
 from causeway.jobs.tasks import HandlerTask, Task
 from causeway.service.parameters import parse_parameters
 from causeway.service.service import Service
@@ -51,6 +53,10 @@ def batch(
     chat: files.Chat = False,
     system: System = None,
     template: files.Template = None,
+    image_column: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Which holds each row's image, if not `image`."),
+    ] = None,
     choices: Annotated[
         str | None,
         typer.Option(metavar="A,B", help="Write the likeliest of these labels, and their chances."),
@@ -88,18 +94,28 @@ def batch(
             "OpenAI's batch format names its own routes and messages: "
             "leave out --handler and --chat, --system and --choices"
         )
-    payloads = Payloads(job.source, shared, chat, prompt, keeps_reference=handler == "likelihood")
+    images = image_column and job.source.column_named([image_column], "--image-column")
+    keeps = handler == "likelihood"
+    payloads = Payloads(
+        job.source, shared, chat, prompt, keeps_reference=keeps, image_column=images
+    )
 
     def build(model: str, options: Mapping[str, Any]) -> Task:
         service = Service.load(model, options)
         if job.source.is_openai:
             return OpenAITask(service, shared)
-        told = Preset(system)
-        chosen = LabelDialect(service, told, labels) if labels else dialect(service, told)
-        return HandlerTask(Deployment(service, chosen), payloads)
+        chosen = dialect(service, Preset(system))
+        if labels or (not handler and service.head(shared.get("adapter_id"))):
+            adapter = {"adapter_id": shared.get("adapter_id")}
+            chosen = LabelDialect(service, Preset(system, adapter), labels)
+        sees = "vision_config" in service.checkpoint.config and not images
+        usual = find_column(job.source.columns, IMAGE_COLUMNS) if sees else None
+        rows = replace(payloads, image_column=images or usual)
+        return HandlerTask(Deployment(service, chosen), rows)
 
     settings = {"handler": handler or "standard", "chat": chat, "set of parameters": shared}
     settings |= {"system prompt": system, "template": template, "set of choices": labels}
+    settings["image column"] = images
     if own_file:
         settings["handler"] = hashlib.sha256(Path(own_file).read_bytes()).hexdigest()
         workers = _own(own_file, model, on_every_gpu(options) | {"system": system}, payloads)

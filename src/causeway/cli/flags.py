@@ -18,7 +18,7 @@ System = Annotated[
     str | None, typer.Option(metavar="TEXT", help="A system prompt. A text becomes a user's turn.")
 ]
 
-_REPEATED = ("stop_sequences", "adapters", "cors_origin", "allowed_host")
+_REPEATED = ("stop_sequences", "adapters", "cors_origin", "allowed_host", "image_hosts")
 
 
 def _flag(kind: type[Value], name: str, spelling: str, panel: str) -> inspect.Parameter:
@@ -61,7 +61,7 @@ def flags(
     return decorate
 
 
-engine_flags = flags("options", Options, "Engine", adapters="adapter")
+engine_flags = flags("options", Options, "Engine", adapters="adapter", image_hosts="image-host")
 _FILTERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 sampling_flags = flags(
     "parameters",

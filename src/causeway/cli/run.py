@@ -17,6 +17,7 @@ from causeway.handlers.preset import Preset
 from causeway.service.parameters import parse_parameters
 from causeway.service.request import Request
 from causeway.service.service import Service
+from causeway.text.messages import Image, Parts
 from causeway.text.prompts import Chat
 
 
@@ -36,6 +37,9 @@ def run(
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
     system: System = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Show it this image. Repeatable.")
+    ] = None,
     *,
     parameters: Given,
     options: Given,
@@ -48,7 +52,10 @@ def run(
         raise CausewayError(
             "--raw is for a prompt without a handler or --system: leave one of them out"
         )
+    if image and (handler or payload):
+        raise CausewayError("--image is for a prompt without a handler: put it in the payload")
     if prompt is not None and handler is None:
+        prompt = Parts.of([*(Image(one, str(one)) for one in image), prompt]) if image else prompt
         service = Service.load(model, options)
         asked = Chat.of_text(prompt) if service.prompter.template.exists and not raw else prompt
         request = Request((Preset(system).instruct(asked),), checked)

@@ -3,6 +3,7 @@
 These names import torch only when they are called.
 """
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,6 @@ from causeway.runners.discovery import has_torch
 
 if TYPE_CHECKING:
     from causeway.compat.model import Model
-    from causeway.compat.pipelines import TextGeneration
 
 __all__ = [
     "AutoModelForCausalLM",
@@ -29,7 +29,15 @@ def _require_torch() -> None:
         raise LoadError(f"this interface returns torch tensors: {install_hint('torch')}")
 
 
-class AutoModelForCausalLM:
+class _AsInTransformers(type):
+    def __getattr__(cls, name: str) -> Any:
+        """Hand on a class's other methods, such as `register` and `from_config`."""
+        if name.startswith("_") or not has_torch():
+            raise AttributeError(name)
+        return getattr(getattr(importlib.import_module("transformers"), cls.__name__), name)
+
+
+class AutoModelForCausalLM(metaclass=_AsInTransformers):
     @staticmethod
     def from_pretrained(
         pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
@@ -44,23 +52,22 @@ class AutoModelForCausalLM:
 class PeftModel:
     @staticmethod
     def from_pretrained(
-        model: "Model",
+        model: Any,
         model_id: str | os.PathLike[str],
         adapter_name: str = "default",
         **arguments: Any,
-    ) -> "Model":
+    ) -> Any:
         """Puts the adapter on `model`, whose weights stay where they are, and returns that."""
         _require_torch()
         from causeway.compat.model import Model
 
         if not isinstance(model, Model):
-            raise LoadError(
-                "causeway.PeftModel needs a model from causeway.AutoModelForCausalLM: "
-                "import both from causeway, or neither"
-            )
+            theirs = importlib.import_module("peft").PeftModel
+            return theirs.from_pretrained(model, model_id, adapter_name, **arguments)
         model._wrapped = False
         model.load_adapter(model_id, adapter_name, **arguments)
         model._wrapped = True
+        model.follow_head()
         return model
 
 
@@ -78,10 +85,8 @@ class AutoPeftModelForCausalLM:
         return model
 
 
-def pipeline(
-    task: str = "text-generation", model: Any = None, **arguments: Any
-) -> "TextGeneration":
-    """`model` is a path, or what `AutoModelForCausalLM.from_pretrained` returned."""
+def pipeline(task: str | None = None, model: Any = None, **arguments: Any) -> Any:
+    """transformers' pipeline, on the engine if that serves the model and the task."""
     _require_torch()
     from causeway.compat.pipelines import make_pipeline
 

@@ -43,6 +43,7 @@ class Backing:
     def __init__(self, state: State, config: Any) -> None:
         self.state = state
         self.config = config  # as transformers reads it
+        self.generation_config: Any = None
         self._service: Service | None = None
         self._options = state.options  # that the weights were loaded with
         self._loaded_weights: list[LoadedWeights] = []

@@ -7,6 +7,7 @@ whatever the engine made past a stop is dropped.
 import contextlib
 import queue
 from collections import deque
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +17,19 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from causeway.base.errors import RequestError
 from causeway.compat import forward, settings
 from causeway.compat.backing import Backing
+from causeway.compat.fallback import Fallback, NeedsTransformers
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import TokenOutput
 from causeway.service.request import Request
 from causeway.service.results import Delta
 from causeway.service.service import Service
+
+# A pipeline draws its inputs' seeds in order, before their calls run at once.
+SEED: ContextVar[int | None] = ContextVar("seed", default=None)
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, ()))
 
 
 class _Chooser:
@@ -58,8 +67,9 @@ class _Chooser:
 
 
 def generate(
-    backing: Backing, ids: Any, own_config: Any, given_config: Any, arguments: dict[str, Any]
+    backing: Backing, fallback: Fallback, ids: Any, given_config: Any, arguments: dict[str, Any]
 ) -> Any:
+    arguments = dict(arguments)
     service, adapter = backing.current()
     streamer = arguments.pop("streamer", None)
     mask = arguments.pop("attention_mask", None)
@@ -67,16 +77,19 @@ def generate(
         list(arguments.pop(n, None) or ()) for n in ("stopping_criteria", "logits_processor")
     )
     arguments.pop("tokenizer", None)  # for stop strings, which the engine finds with its own
-    refused = {name: arguments.pop(name) for name in forward.REFUSED if name in arguments}
-    chosen = settings.merge(own_config, given_config, arguments)
+    others = {k: arguments.pop(k) for k, v in [*arguments.items()] if settings.is_input(k, v)}
+    chosen = settings.merge(backing.generation_config, given_config, arguments)
+    settings.check_engine_can(chosen)
+    if others and chosen.get("output_hidden_states"):
+        raise NeedsTransformers("output_hidden_states")
     chosen["adapter_id"] = chosen.get("adapter_id") or adapter
     pad = chosen.get("pad_token_id")
     ends = torch.tensor(chosen.get("eos_token_id") or []).flatten().tolist()
     if mask is None and isinstance(ids, torch.Tensor) and pad is not None and pad not in ends:
         mask = ids != pad
-    rows, mask = forward.unpadded(ids, mask, refused)
+    rows, mask = forward.unpadded(backing, ids, mask, others)
     pad = next(token for token in (pad, *ends, 0) if token is not None)
-    parameters = settings.to_parameters(chosen, ids.shape[1], seed=int(torch.randint(2**62, ())))
+    parameters = settings.to_parameters(chosen, ids.shape[1], SEED.get() or draw_seed())
     request = Request(rows, parameters)
     generation = service.prepare(request)
     prompts = ids.repeat_interleave(request.samples, 0)
@@ -127,19 +140,26 @@ def generate(
     }
     if chosen.get("output_hidden_states"):
         outputs["hidden_states"] = _states(
-            backing, made, mask.repeat_interleave(request.samples, 0)
+            backing, fallback, made, mask.repeat_interleave(request.samples, 0)
         )
     return GenerateDecoderOnlyOutput(sequences=made, **outputs)
 
 
-def _states(backing: Backing, made: torch.Tensor, mask: torch.Tensor) -> tuple[Any, ...]:
+def _states(
+    backing: Backing, fallback: Fallback, made: torch.Tensor, mask: torch.Tensor
+) -> tuple[Any, ...]:
     """For each step, as transformers gives them: the prompt's, and then one token's at a time."""
     width = mask.shape[1]
     read = torch.cat([mask, mask.new_ones(len(mask), made.shape[1] - width - 1)], 1)
-    output = forward.run(backing, made[:, :-1], read, None, {"output_hidden_states": True})
-    states = output.hidden_states[-1]
-    steps = states.split([width, *[1] * (states.shape[1] - width)], 1)
-    return tuple(forward.last_layer(backing, step) for step in steps)
+    asked = {"output_hidden_states": True}
+    states = forward.run(backing, fallback, made[:, :-1], read, None, asked).hidden_states
+
+    def of_step(columns: slice) -> forward.HiddenStates:
+        last = states[-1][:, columns]
+        return forward.HiddenStates(backing, last, lambda: tuple(x[:, columns] for x in states))
+
+    later = (slice(column, column + 1) for column in range(width, read.shape[1]))
+    return tuple(map(of_step, (slice(width), *later)))
 
 
 class _Columns:

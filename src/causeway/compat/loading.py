@@ -1,11 +1,15 @@
 """`from_pretrained`'s arguments, as a checkpoint and engine options."""
 
+import logging
 import os
 from dataclasses import replace
 from typing import Any
 
+import torch
+import transformers
 from pydantic import ByteSize, TypeAdapter
 from transformers import AutoConfig, GenerationConfig
+from transformers.models.auto import modeling_auto as auto
 
 from causeway.base.errors import LoadError, unknown
 from causeway.base.options import Options, read_options
@@ -15,6 +19,8 @@ from causeway.compat.backing import Backing, State
 from causeway.compat.model import Model, place
 from causeway.runners.choice import plan_runner
 from causeway.runners.transformers.loading import load_config
+
+logger = logging.getLogger("causeway")
 
 _BALANCED = ("auto", "balanced", "sequential", "balanced_low_0")
 _ARGUMENTS = (
@@ -56,6 +62,9 @@ def _config_edits(checkpoint: Checkpoint, options: Options, given: Any, **keys: 
     if isinstance(given, str | os.PathLike):
         given = AutoConfig.from_pretrained(given, trust_remote_code=options.trust_remote_code)
     before = stored.to_dict()
+    if count := keys.pop("num_labels", None):
+        stored.num_labels = count
+        keys = {"id2label": stored.id2label, "label2id": stored.label2id} | keys
     wanted = (given.to_dict() if given else {}) | keys
     return {k: v for k, v in wanted.items() if v != before.get(k) and k not in _BOOKKEEPING}
 
@@ -76,7 +85,39 @@ def _within(limits: dict[Any, Any], checkpoint: Checkpoint, options: Options) ->
     return options.model_copy(update={"kv_cache_memory": size or None})
 
 
-def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
+def is_served(path: str | os.PathLike[str], given: dict[str, Any], classifies: bool) -> bool:
+    """Whether a checkpoint is a causal model, perhaps with a vision tower or a simple head."""
+    options = read_options(
+        {k: given[k] for k in given.keys() & {"base_model", "trust_remote_code"}}
+    )
+    checkpoint = Checkpoint.of(find_folder(path, dict(given)), options)
+    config = checkpoint.config
+    kinds = {config.get("model_type"), (config.get("text_config") or {}).get("model_type")}
+    if config.get("is_encoder_decoder"):
+        return False
+    if classifies:
+        name = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(str(config.get("model_type")))
+        if not name:
+            return False
+        with torch.device("meta"):
+            return hasattr(getattr(transformers, name)(load_config(checkpoint, options)), "score")
+    kinds |= {f"{kind}".removesuffix("_text") for kind in kinds}
+    is_causal = (
+        bool(kinds & auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()) or checkpoint.has_own_code
+    )
+    return is_causal or "image_token_id" in config or "image_token_index" in config
+
+
+def load_or_hand_over(theirs: Any, path: str | os.PathLike[str], given: dict[str, Any]) -> Any:
+    """`theirs` is the class of transformers or PEFT that was asked for."""
+    classifies = theirs.__name__.endswith("ForSequenceClassification")
+    if is_served(path, given, classifies):
+        return load(path, given, classifies)
+    logger.warning("%s is no causal language model, so transformers runs it", path)
+    return theirs.from_pretrained(path, **given)
+
+
+def load(path: str | os.PathLike[str], given: dict[str, Any], classifies: bool = False) -> Model:
     arguments = dict(given)
     arguments |= arguments.pop("adapter_kwargs", None) or {}
     drop_inert(arguments)
@@ -123,6 +164,8 @@ def load(path: str | os.PathLike[str], given: dict[str, Any]) -> Model:
         )
     model = Model(Backing(State(base, options, adapters, active), config), generation_config)
     model._return_dict = return_dict
+    model._classifies = classifies
+    model.follow_head()
     if device_map is not None:
         model.hf_device_map = {"": model.device.index or model.device.type}
     return model

@@ -5,24 +5,22 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+import transformers
 
 from causeway.base.errors import RequestError
 from causeway.checkpoint.formats import read_tensors
 from causeway.compat import forward
 from causeway.compat.backing import Backing
+from causeway.compat.fallback import Fallback, NeedsTransformers
 from causeway.compat.generation import generate
 from causeway.compat.peft import AdapterMethods
 from causeway.runners.discovery import find_gpu
 from causeway.service.service import Service
 
 logger = logging.getLogger("causeway")
-
-_NO_LAYERS = (
-    "for layers or training use transformers, and for adapters import PeftModel from causeway"
-)
 
 
 def place(device: Any) -> str:
@@ -41,14 +39,31 @@ class Model(AdapterMethods, torch.nn.Module):
     training = False
     hf_device_map: dict[str, int | str]  # set if it was loaded with a device_map
     _return_dict = True
+    _classifies = False
 
     def __init__(self, backing: Backing, generation_config: Any) -> None:
         super().__init__()
         self.training = False
         self._backing = backing
+        self._fallback = Fallback(backing)
         self.config = backing.config
         self.generation_config = generation_config
         self.name_or_path = self._service.name
+
+    @property
+    def generation_config(self) -> Any:
+        return self._backing.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self._backing.generation_config = config
+
+    def follow_head(self) -> None:
+        """Give the config the labels of the head that now answers."""
+        service, adapter = self._backing.current()
+        if (head := service.head(adapter)) and len(head.labels) != self.config.num_labels:
+            self.config.id2label = dict(enumerate(head.labels))
+            self.config.label2id = {label: n for n, label in enumerate(head.labels)}
 
     @property
     def _service(self) -> Service:
@@ -113,6 +128,9 @@ class Model(AdapterMethods, torch.nn.Module):
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
         """One stand-in, which has the model's device, dtype and size but none of its values."""
+        if self._fallback.has_taken_over:
+            yield from self._take_over("").named_parameters()
+            return
         value = torch.full((), math.nan, dtype=self.dtype, device=self.device)
         yield "weights", torch.nn.Parameter(value.expand(self._size), requires_grad=False)
 
@@ -124,9 +142,12 @@ class Model(AdapterMethods, torch.nn.Module):
         return self.num_parameters()
 
     def get_input_embeddings(self) -> torch.nn.Embedding:
-        """Its shape alone."""
+        """Return one that has the right shape, and looks tokens up in the fallback's."""
         text = self.config.get_text_config()
-        return torch.nn.Embedding(text.vocab_size, text.hidden_size, device="meta")
+        table: Any = torch.nn.Embedding(text.vocab_size, text.hidden_size, device="meta")
+        own = self._fallback.call
+        table.forward = lambda ids: own("inputs_embeds", "get_input_embeddings")(ids).detach()
+        return table  # type: ignore[no-any-return]
 
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, **_: Any
@@ -144,7 +165,7 @@ class Model(AdapterMethods, torch.nn.Module):
         return self.get_input_embeddings()
 
     def can_generate(self) -> bool:
-        return True
+        return not self._classifies
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def generate(
@@ -152,7 +173,15 @@ class Model(AdapterMethods, torch.nn.Module):
     ) -> Any:
         given = arguments.pop("input_ids", None)
         ids = given if inputs is None else inputs
-        return generate(self._backing, ids, self.generation_config, generation_config, arguments)
+        try:
+            self._check_in_charge()
+            return generate(self._backing, self._fallback, ids, generation_config, arguments)
+        except NeedsTransformers as lack:
+            return self._fallback.call(str(lack), "generate", ids, generation_config, **arguments)
+
+    def _check_in_charge(self) -> None:
+        if self._fallback.has_taken_over:
+            raise NeedsTransformers
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
@@ -165,19 +194,29 @@ class Model(AdapterMethods, torch.nn.Module):
         **others: Any,
     ) -> Any:
         """Logits [batch, length, vocabulary] in float32, which are zero where a row is padded."""
-        output = forward.run(self._backing, input_ids, attention_mask, labels, others)
+        backing, fallback = self._backing, self._fallback
+        try:
+            self._check_in_charge()
+            if self._classifies and labels is None:
+                output = forward.classify(backing, input_ids, attention_mask, others)
+            elif self._classifies:
+                raise NeedsTransformers("labels")
+            else:
+                output = forward.run(backing, fallback, input_ids, attention_mask, labels, others)
+        except NeedsTransformers as lack:
+            if self._classifies:
+                raise RequestError(
+                    f"a classifier on the engine gives only logits, and cannot take {lack}: "
+                    "import its class from transformers"
+                ) from None
+            others |= {"attention_mask": attention_mask, "labels": labels, "use_cache": use_cache}
+            output = fallback.call(str(lack), "__call__", input_ids, **others, return_dict=True)
         as_dict = self._return_dict if return_dict is None else return_dict
         return output if as_dict else output.to_tuple()
 
     forward = __call__
 
-    def compute_transition_scores(
-        self, sequences: torch.Tensor, scores: Any, normalize_logits: bool = False
-    ) -> torch.Tensor:
-        """Each new token's score, from `generate`'s: [batch, new tokens]."""
-        steps = torch.stack(scores, 1)
-        steps = steps.log_softmax(2) if normalize_logits else steps
-        return steps.gather(2, sequences[:, -len(scores) :, None])[:, :, 0]
+    compute_transition_scores = transformers.GenerationMixin.compute_transition_scores
 
     def _do_nothing(self, *_: Any, **__: Any) -> None:
         """For calls that concern only training, or that the engine has no need of."""
@@ -185,16 +224,39 @@ class Model(AdapterMethods, torch.nn.Module):
     tie_weights = gradient_checkpointing_disable = gradient_checkpointing_enable = _do_nothing
     enable_input_require_grads = merge_adapter = _do_nothing
 
-    def _refuse_layers(self, *_: Any, **__: Any) -> NoReturn:
-        raise RequestError(f"Causeway's model has no layers to go through: {_NO_LAYERS}")
+    def _take_over(self, reason: str) -> Any:
+        """From now on transformers' model answers, and its layers are this one's."""
+        theirs = self._fallback.take_over(reason)
+        vars(self)["_modules"] = theirs._modules
+        return theirs
 
-    named_modules = state_dict = load_state_dict = _refuse_layers
+    def named_modules(self, *given: Any, **named: Any) -> Any:
+        return self._take_over("the layers").named_modules(*given, **named)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        instead = _NO_LAYERS
-        if "chat" in name:
-            instead = (
-                "the engine calls no method of a checkpoint's own code, "
-                "so give generate the ids from tokenizer.apply_chat_template"
-            )
-        raise AttributeError(f"Causeway's model has no {name}: {instead}")
+    def state_dict(self, *given: Any, **named: Any) -> Any:
+        return self._take_over("state_dict").state_dict(*given, **named)
+
+    def load_state_dict(self, *given: Any, **named: Any) -> Any:
+        return self._take_over("load_state_dict").load_state_dict(*given, **named)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.nn.Module | torch.nn.Parameter) or name == "peft_config":
+            setattr(self._take_over(name), name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else transformers' model has comes from the fallback."""
+        fallback = vars(self).get("_fallback")
+        if fallback and fallback.has_taken_over:
+            return getattr(self._take_over(name), name)
+        if not fallback or name.startswith("_") or not hasattr(fallback.empty, name):
+            raise AttributeError(f"the model has no {name}")
+        value = getattr(fallback.empty, name)
+        if isinstance(value, torch.nn.Module | torch.Tensor):
+            return getattr(self._take_over(name), name)
+        if not callable(value):
+            return value
+        if hasattr(transformers.PreTrainedModel, name):  # it may change the model
+            return lambda *given, **named: getattr(self._take_over(name), name)(*given, **named)
+        return functools.partial(fallback.call, name, name)

@@ -3,11 +3,19 @@
 import re
 from typing import Any
 
+import torch
 import transformers
 
 from causeway.base.errors import RequestError
 from causeway.base.sampling import FILTERS, Sampling
-from causeway.service.parameters import KNOWN, Parameters, parse_parameters
+from causeway.compat.fallback import LazyCache, NeedsTransformers
+from causeway.service.parameters import (
+    KNOWN,
+    UNSUPPORTED_DECODING,
+    Parameters,
+    is_neutral,
+    parse_parameters,
+)
 
 # A checkpoint's own defaults come in through its generation config, so the rest are transformers'.
 _USUAL = {name: Sampling.model_fields[name].default for name in (*FILTERS, "repetition_penalty")}
@@ -34,6 +42,18 @@ def merge(own: Any, given: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return merged | {name: value for name, value in arguments.items() if name not in stored}
 
 
+def is_input(name: str, value: object) -> bool:
+    """Whether an argument of `generate` is for the model, or for a method that the engine lacks."""
+    is_data = isinstance(value, torch.Tensor | transformers.Cache | LazyCache) or callable(value)
+    return name not in KNOWN and (is_data or name in ("image_sizes", "custom_generate"))
+
+
+def check_engine_can(settings: dict[str, Any]) -> None:
+    for name in (*UNSUPPORTED_DECODING, "output_attentions"):
+        if settings.get(name) is not None and not is_neutral(name, settings[name]):
+            raise NeedsTransformers(name)
+
+
 def to_parameters(settings: dict[str, Any], width: int, seed: int) -> Parameters:
     """`width` is the padded prompt's length, which transformers' length limits count from."""
     values = _USUAL | {
@@ -41,12 +61,6 @@ def to_parameters(settings: dict[str, Any], width: int, seed: int) -> Parameters
         for name, value in settings.items()
         if value is not None and name not in _OUTPUTS and not _INERT.fullmatch(name)
     }
-    if (values.get("num_beams") or 1) > 1:
-        raise RequestError(
-            "num_beams asks for beam search, which the engine lacks: "
-            "sample with num_return_sequences, or use transformers",
-            "num_beams",
-        )
     longest = values.pop("max_length", None)
     shortest = values.pop("min_length", 0)
     values.setdefault("max_new_tokens", longest - width if longest else _UNASKED_TOKENS)

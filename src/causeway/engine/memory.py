@@ -14,6 +14,7 @@ from causeway.engine.sequence import Sequence, StatePlan
 from causeway.engine.snapshots import Snapshots, prompt_points
 from causeway.engine.windows import Windows
 from causeway.runners.base import BLOCK, Runner, blocks_for
+from causeway.runners.spans import chunk_end
 
 
 class Memory:
@@ -47,7 +48,7 @@ class Memory:
         return [
             s
             for s in running
-            if (windows and windows.hold(s, s.computed + 1) <= s.computed)
+            if (windows and windows.hold(s, end := s.least_end(s.computed)) < end)
             or s.needed > len(s.blocks) * BLOCK
         ]
 
@@ -132,8 +133,10 @@ class Memory:
 
     def plan_chunk(self, sequence: Sequence, start: int, count: int) -> int:
         """Return how many of `count` tokens a chunk can have."""
+        spans = sequence.params.spans
+        count = chunk_end(spans, start, start + count) - start
         if self._windows:
-            count = self._windows.hold(sequence, start + count) - start
+            count = chunk_end(spans, start, self._windows.hold(sequence, start + count)) - start
         state = sequence.state
         return self._plan_snapshot(sequence, state, start, count) if state else count
 
@@ -165,7 +168,7 @@ class Memory:
             self._ref_counts[block] = 1
             sequence.blocks.append(block)
         # A prompt gets its pages a chunk at a time.
-        paged = sequence.computed + 1 + tokens - sequence.needed
+        paged = sequence.least_end(sequence.computed) + tokens - sequence.needed
         return not self._windows or self._windows.hold(sequence, paged) == paged
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
@@ -219,10 +222,14 @@ class Memory:
 
     @staticmethod
     def _digest(sequence: Sequence, index: int) -> bytes:
-        """Hash the sequence's namespace and every token up to the end of a block."""
+        """Hash the sequence's namespace, and every token and image up to the end of a block."""
         digests = sequence.digests
         for next_index in range(len(digests), index + 1):
             before = digests[-1] if digests else hashlib.sha256(sequence.params.namespace).digest()
             tokens = array("i", sequence.tokens[next_index * BLOCK : (next_index + 1) * BLOCK])
-            digests.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
+            hashed = hashlib.blake2b(before + tokens.tobytes(), digest_size=16)
+            for span in sequence.params.spans:
+                if span.start // BLOCK == next_index:
+                    hashed.update(b"%d %s" % (span.start, span.digest))
+            digests.append(hashed.digest())
         return digests[index]

@@ -18,6 +18,7 @@ from causeway.runners.base import (
     SequenceParams,
     TokenOutput,
 )
+from causeway.runners.spans import chunk_end
 
 T = TypeVar("T")
 
@@ -136,6 +137,10 @@ class Sequence:
     def can_speculate(self) -> bool:
         """Whether it is decoding, with no grammar that a guessed token would have to follow."""
         return self.draft_room > 0 and self.generated > 0 and self.is_open and not self.guide
+
+    def least_end(self, start: int) -> int:
+        """Return where the shortest chunk from `start` ends."""
+        return chunk_end(self.params.spans, start, start + 1)
 
     def chunk(self, count: int, drafts: Tokens[int] = ()) -> Chunk:
         """Return a chunk of the next `count` tokens, followed by the draft tokens."""

@@ -47,6 +47,7 @@ class Windows:
         """Return how many more pages must be free before a sequence has room for its window."""
         first = self.first_seen(len(cached) * BLOCK)
         wanted = min(blocks_for(sequence.needed) - first, blocks_spanned(self._capacity.window))
+        wanted = max(wanted, blocks_for(sequence.least_end(len(cached) * BLOCK)) - first)
         return wanted - sum(block in self._holders for block in cached[first:]) - self.free
 
     def hold(self, sequence: Sequence, tokens: int) -> int:

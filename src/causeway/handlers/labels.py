@@ -1,4 +1,4 @@
-"""Classification as a dialect, which is what `causeway batch --choices` calls."""
+"""Classification as a dialect, which `causeway batch` calls for --choices or a trained head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +8,18 @@ from causeway.handlers.payload import Payload
 from causeway.handlers.preset import Preset
 from causeway.service.exchange import Exchange
 from causeway.service.view import ModelView
-from causeway.tasks.classification import classify
+from causeway.tasks.heads import classify
 
 
 class LabelDialect(Dialect):
-    def __init__(self, model: ModelView, preset: Preset, labels: Sequence[str]) -> None:
+    def __init__(self, model: ModelView, preset: Preset, labels: Sequence[str] | None) -> None:
+        """With no `labels`, the model's trained head answers."""
         super().__init__(model, preset)
         self._labels = labels
-        self.columns = ("label", *(f"probability_{label}" for label in labels))
+        head = None if labels else model.head(preset.parameters.get("adapter_id"))
+        kind = "score" if head and head.activation == "none" else "probability"
+        names = head.labels if head else labels or ()
+        self.columns = ("label", *(f"{kind}_{label}" for label in names))
 
     def exchange(self, data: object) -> Exchange[Any]:
         payload = Payload.parse(data, self.extras, lenient=False)

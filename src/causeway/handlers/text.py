@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from causeway.handlers import classifier
 from causeway.handlers.base import Handler
 from causeway.handlers.dialect import Dialect, GeneratingDialect
 from causeway.service.exchange import Exchange
@@ -11,6 +12,15 @@ from causeway.service.parameters import CHAT_SAMPLING, NEW_TOKENS, Parameters
 
 class StandardDialect(GeneratingDialect):
     prefers_messages = always_list = True
+
+    def exchange(self, data: object) -> Exchange[Any]:
+        given = data if isinstance(data, Mapping) else {}
+        inner = given.get("parameters")
+        layers = (inner if isinstance(inner, Mapping) else {}, given, self.preset.parameters)
+        adapter = next(filter(None, (layer.get("adapter_id") for layer in layers)), None)
+        if isinstance(adapter, str | None) and self._model.head(adapter):
+            return classifier.reply_to(self._model, self.preset, data)
+        return super().exchange(data)
 
 
 class ChatDialect(GeneratingDialect):
@@ -40,7 +50,7 @@ class PlainDialect(GeneratingDialect):
 
 
 class EndpointHandler(Handler):
-    """Generates as the checkpoint's own generation_config.json says."""
+    """Generates as the checkpoint's own generation_config.json says. A trained head classifies."""
 
     _dialect_type: ClassVar[type[Dialect]] = StandardDialect
 

@@ -14,6 +14,7 @@ from causeway.jobs.examples import (
     structured,
     without_reference,
 )
+from causeway.jobs.images import with_images
 from causeway.jobs.rows import InputError, Row, as_text, find_column
 from causeway.jobs.source import Source
 from causeway.service.inputs import is_list_of
@@ -62,6 +63,7 @@ class Payloads:
     context_column: str | None = None
     reserved: str | None = None  # a column of known answers, which must stay out of the prompt
     keeps_reference: bool = False  # a conversation is scored whole, with its last reply
+    image_column: str | None = None
 
     def __post_init__(self) -> None:
         taken = {self.context_column, self.reserved}
@@ -89,6 +91,10 @@ class Payloads:
             payload["messages"] = structured(payload["messages"], "messages", is_padded)
         if self.chat and isinstance(payload.get("inputs"), str) and payload["inputs"]:
             payload["inputs"] = [{"role": "user", "content": payload["inputs"]}]
+        if self.image_column:
+            key = "messages" if payload.get("messages") else "inputs"
+            cell = row.value(self.image_column)
+            payload[key] = with_images(payload.get(key), cell, self.source.path.parent)
         if self.context_column:
             payload["context"] = row.value(self.context_column)
         own = payload.get("parameters") or {}

@@ -58,6 +58,7 @@ class Decoder:
     last_norm: str = "norm"
     norm_offset: float = 0.0
     embedding_scale: float = 1.0
+    image_scale: float = 1.0
     branch_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
@@ -83,7 +84,13 @@ class Decoder:
     def program(self, layers: Iterable[Sequence[Block | None]], *opening: Operation) -> Program:
         """`layers` has each layer's mixer and MLP. The `opening` follows the embedding."""
         operations: list[Operation] = [
-            Embed(self.stream, "embed_tokens", self.vocabulary, self.embedding_scale),
+            Embed(
+                self.stream,
+                "embed_tokens",
+                self.vocabulary,
+                self.embedding_scale,
+                image_scale=self.image_scale,
+            ),
             *opening,
         ]
         for number, blocks in enumerate(layers):

@@ -6,7 +6,6 @@ from causeway.base.errors import UnsupportedError, brief
 from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.checkpoint.formats.quantized import read_weights
 from causeway.checkpoint.names import refuse_unused
-from causeway.checkpoint.pooling import MODULES
 from causeway.checkpoint.tensors import Patched, Resized
 from causeway.models.families import describe, text_config
 from causeway.models.lora import Lora
@@ -40,11 +39,11 @@ class Model:
         tensors = read_weights(checkpoint.base, checkpoint.config, exact)
         weights = Weights(tensors, checkpoint.rounding(exact))
         weights.split_experts(program)
-        unused = weights.tensors.keys() - program.tensors()
+        unused = checkpoint.without_own_head(weights.tensors.keys() - program.tensors())
         refuse_unused(checkpoint.base.name, (n for n in unused if not n.startswith(program.idle)))
         tables = (f"{program.embedding.name}.weight", "lm_head.weight")
         lacks_head = tables[1] not in weights.tensors and not program.tied
-        only_embeds = lacks_head and checkpoint.base.has(MODULES)
+        only_embeds = checkpoint.is_classifier or (lacks_head and checkpoint.needs_no_head)
         # A wrapper's two configs may disagree on the tie.
         if program.tied or only_embeds or (lacks_head and "text_config" in checkpoint.config):
             weights.tie(*tables)

@@ -50,6 +50,8 @@ class Rope:
     # LongRoPE: every position of a sequence longer than `short_length` uses these instead.
     long_frequencies: tuple[float, ...] = ()
     short_length: int | None = None
+    # M-RoPE: whether each frequency turns with an image's time, height or width, as 0, 1 or 2.
+    parts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Embed:
     by_position: bool = False
     accumulate: bool = False
     in_file: bool = False  # it is so large that a runner should read only the rows that it needs
+    image_scale: float = 0.0  # of the embeddings that an image's tokens have instead, if they do
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from causeway.models.settings import Settings
 
 Floats = NDArray[np.float32]
 ORIGINAL = "original_max_position_embeddings"
-# llama.cpp's converters and some trainers leave these. The last two matter only in images.
+# llama.cpp's converters and some trainers leave these. A family reads the last two, if it has them.
 _IGNORED = ("attn_factor", "finetuned", "mrope_section", "mrope_interleaved")
 
 

@@ -4,6 +4,7 @@ from causeway.protocols import (
     anthropic,
     endpoints,
     openai,
+    ranking,
     sagemaker,
     score,
     solve,
@@ -19,6 +20,7 @@ def all_protocols() -> list[Protocol]:
         vertex.protocol(),  # first, since Vertex may name any path
         endpoints.PROTOCOL,
         score.PROTOCOL,
+        ranking.PROTOCOL,
         solve.PROTOCOL,
         tgi.PROTOCOL,
         tokens.PROTOCOL,

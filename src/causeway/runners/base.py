@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.sampling import Sampling, uniform
+from causeway.runners.spans import Span
 
 BLOCK = 32  # tokens in a block of the KV cache
 
@@ -48,6 +49,12 @@ class SequenceParams:
     cache_salt: str = ""  # only sequences with the same salt share cached blocks
     keep_hidden: bool = False  # the last hidden state, after the final norm
     is_long: bool = False  # it has outgrown `Capacity.short_length`
+    spans: tuple[Span, ...] = ()  # the prompt's images, in order
+
+    @property
+    def rope_shift(self) -> int:
+        """What is added to a token's index after the last image, to give its RoPE position."""
+        return sum(span.shift for span in self.spans)
 
     @property
     def needs_logits(self) -> bool:
@@ -119,6 +126,7 @@ class Capacity:
     width: int = 8192  # of a hidden state
     has_head: bool = True  # without one, a model gives hidden states and nothing else
     reuses_prefixes: bool = True
+    takes_images: bool = True
     has_state: bool = False  # recurrent layers, so a prefix is reused only from a snapshot
     snapshots: int = 0  # of that state, which the runner has room for
     # Sliding layers have a cache of their own, of fewer pages than there are blocks. 0 for none.

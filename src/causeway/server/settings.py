@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ByteSize, Field
 
 from causeway.base.errors import LoadError
-from causeway.base.options import read_settings, variable_for
+from causeway.base.options import read_settings, split_commas, variable_for
 from causeway.base.validation import Integer, Number, option
 from causeway.protocols.limits import Limits, limit
 
@@ -20,10 +20,6 @@ _REVISION_VARIABLES = ("HF_REVISION", "HF_MODEL_REVISION", "REVISION")
 _KEY = "[!-~]([ -~]*[!-~])?"
 _SAGEMAKER = "/opt/ml"
 _PORT_VARIABLES = ("AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT", "PORT")
-
-
-def _split(value: object) -> object:
-    return value.split(",") if isinstance(value, str) else value
 
 
 def _unless_link(value: object) -> object:
@@ -43,10 +39,10 @@ class Settings(Limits):
         min_length=1,
         repr=False,
     )
-    cors_origin: Annotated[list[str], BeforeValidator(_split)] = option(
+    cors_origin: Annotated[list[str], BeforeValidator(split_commas)] = option(
         [], "Let this origin's pages call. Repeatable.", "a list of origins"
     )
-    allowed_host: Annotated[list[str], BeforeValidator(_split)] = option(
+    allowed_host: Annotated[list[str], BeforeValidator(split_commas)] = option(
         [],
         "On loopback with no key, also answer to this name, as a proxy's. Repeatable.",
         "a list of host names",

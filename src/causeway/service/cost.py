@@ -87,7 +87,13 @@ class Cost:
         # Samples share their prompt, unless it is scored.
         self._tokens[self._size] += length + (samples - 1) * scored
         self._tokens["max_new_tokens"] += samples * new_tokens
+        self._check()
 
+    def add_image(self, memory: int) -> None:
+        self._memory["the number or size of the images"] += memory
+        self._check()
+
+    def _check(self) -> None:
         budget = self._budget
         if self.memory > budget.memory:
             found = f"at least {format_bytes(self.memory)} of memory"

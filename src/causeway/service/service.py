@@ -15,6 +15,7 @@ from causeway.base.errors import CausewayError, LoadError, RequestError, must_be
 from causeway.base.machine import free_memory
 from causeway.base.options import Options, read_options
 from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.checkpoint.heads import Head
 from causeway.checkpoint.pooling import MODULES, Pooling
 from causeway.checkpoint.tokenizer import Codec, read_tokenizer
 from causeway.engine.replicas import Replicas
@@ -26,9 +27,10 @@ from causeway.service.decoding import Decoding
 from causeway.service.defaults import ModelDefaults
 from causeway.service.exchange import Exchange, ExchangePool, T
 from causeway.service.generation import Generation
+from causeway.service.images import Images
 from causeway.service.request import Request
 from causeway.service.sequences import SequenceMaker
-from causeway.text.prompts import Prompter
+from causeway.text.prompts import Prompter, images_of
 from causeway.text.template import ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 
@@ -62,6 +64,8 @@ class Service:
         overrides = options.override_generation_config
         self.defaults = ModelDefaults(checkpoint, overrides, self.vocabulary.eos)
 
+        self._heads = {n: Head.read(checkpoint, n) for n in {0, *checkpoint.adapters}}
+
         runners = load_replicas(
             checkpoint, options, [] if loaded_weights is None else loaded_weights
         )
@@ -75,6 +79,9 @@ class Service:
         self.prompter = Prompter(
             self.vocabulary, template, self.capacity.vocabulary, self.capacity.context
         )
+        device = str(getattr(self.runner, "device", "cpu"))
+        self.images = Images(checkpoint, options, template, self.capacity, device)
+        self.prompter.images = self.images
         self._sequences = SequenceMaker(self.prompter, self.defaults.end_tokens)
         self.engines = Replicas(runners)
         memory = options.max_request_memory or max(free_memory() // 4, _LEAST_REQUEST_MEMORY)
@@ -95,13 +102,23 @@ class Service:
 
         With `prices`, it is held to the budget. A program's own calls of `LLM` are not.
         """
-        adapter = self._adapter_number(request.parameters.adapter_id)
+        adapter = self.adapter_number(request.parameters.adapter_id)
         decoding = Decoding(request, self.defaults, self.prompter, adapter)
         grammar = request.grammar or request.parameters.constraint()
-        if not self.capacity.has_head and (request.keep_logits or not request.keep_hidden):
-            raise RequestError(f"{self.public_name} has no language-model head: use it to embed")
+        is_classifier = self._heads[adapter] is not None
+        needs_logits = request.keep_logits or not request.keep_hidden
+        if needs_logits and (is_classifier or not self.capacity.has_head):
+            use = "classify or rerank" if is_classifier else "embed"
+            raise RequestError(f"{self.public_name} has no language-model head: use it to {use}")
 
         cost = prices and Cost(self._budget, prices, request, self.capacity, bool(grammar))
+        images = dict.fromkeys(image for prompt in request.prompts for image in images_of(prompt))
+        if len(images) > (most := self.options.max_images):
+            raise must_be("the number of images", f"at most {most} (max_images)", len(images))
+        for image in images:
+            picture = self.images.process(image, adapter, request.parameters.cache_salt or "")
+            if cost:
+                cost.add_image(picture.memory)
         fit = decoding.fit()
         prompts = []
         for index, prompt in enumerate(request.prompts):
@@ -110,7 +127,9 @@ class Service:
             if cost:
                 cost.add(params)  # it raises at the first prompt that is over the budget
 
-        generation = Generation(self.engines, self._admission, cost.memory if cost else 0)
+        generation = Generation(
+            self.engines, self._admission, self.images, cost.memory if cost else 0
+        )
         for reply, sequence in self._sequences.make(request, decoding, grammar, prompts):
             generation.replies.append(reply)
             generation.sequences.append(sequence)
@@ -150,7 +169,11 @@ class Service:
         folder = folder if folder.has(MODULES) else self.checkpoint.base
         return Pooling.read(folder, self.checkpoint.config)
 
-    def _adapter_number(self, name: str | None) -> int:
+    def head(self, adapter_id: str | None = None) -> Head | None:
+        """Return the trained head that answers under an adapter, or None for a generator."""
+        return self._heads[self.adapter_number(adapter_id)]
+
+    def adapter_number(self, name: str | None) -> int:
         numbers = self.checkpoint.adapter_numbers
         if name and name not in numbers:
             allowed = f"one of {', '.join(numbers)}" if numbers else "unset, as none is loaded"

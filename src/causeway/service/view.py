@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
+from causeway.checkpoint.heads import Head
 from causeway.checkpoint.pooling import Pooling
 from causeway.service.defaults import ModelDefaults
 from causeway.text.prompts import Prompter
@@ -21,3 +22,5 @@ class ModelView(Protocol):
 
     @property
     def pooling(self) -> Pooling: ...
+
+    def head(self, adapter_id: str | None = None) -> Head | None: ...

@@ -10,7 +10,7 @@ from causeway.service.inputs import is_list_of
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.view import ModelView
-from causeway.text.prompts import Chat, Prompt, Truncation, shared_length
+from causeway.text.prompts import Chat, Prompt, TokensWithImages, Truncation, shared_length
 
 Tokens = tuple[int, ...]
 PARAMETERS = ("adapter_id", "chat_template_kwargs", "cache_salt")  # that have a bearing on a label
@@ -20,6 +20,7 @@ PARAMETERS = ("adapter_id", "chat_template_kwargs", "cache_salt")  # that have a
 class Classification:
     label: str  # the likeliest
     probabilities: dict[str, float]  # of each label, given that the reply is one of them
+    logits: dict[str, float] | None = None  # a trained head's own outputs, such as a reward
 
 
 def check_labels(labels: object, name: str = "labels") -> list[str]:
@@ -63,13 +64,14 @@ def with_replies(
     )
     codec = prompter.vocabulary.codec
     text = encoded.text
-    is_chat = isinstance(prompt, Chat)
+    is_chat = isinstance(prompt, Chat) or bool(encoded.images and not encoded.continues)
     alone = codec.encode(text)
     has_own_opening = is_chat or alone[: len(codec.opening)] == codec.opening
     opening = [] if has_own_opening else codec.opening
     gap = "" if is_chat or text[-1:].isspace() else " "
     joined = (text + gap * (not label[0].isspace()) + label for label in labels)
-    texts = [(*opening, *prompter.vocabulary.encode(one, framed=False)) for one in joined]
+    framed = ((*opening, *prompter.vocabulary.encode(one, framed=False)) for one in joined)
+    texts: list[Tokens] = [TokensWithImages.of(tokens, encoded.images) for tokens in framed]
     if len(set(texts)) < len(texts):
         raise RequestError("two labels are the same tokens to this model: change one", "labels")
     return max(1, shared_length((*opening, *alone), *texts)), texts

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from causeway.text.messages import Message, Parts
+from causeway.text.messages import IMAGE, Message, Parts
 
 Form = Literal["a string", "parts", "either", "no"]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -66,6 +66,11 @@ def with_forms(messages: Sequence[Message], features: TemplateFeatures) -> list[
         form = features.content.get(message["role"], features.content.get("user"))
         if not text and "tool_calls" in message and form != "parts":
             return features.beside_calls
+        if IMAGE in text:
+            pieces = getattr(text, "texts", None) or filter(None, re.split(f"({IMAGE})", text))
+            return [
+                {"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces
+            ]
         if form == "parts" or (form == "either" and isinstance(text, Parts)):
             return [{"type": "text", "text": part} for part in getattr(text, "texts", [text])]
         return str(text)

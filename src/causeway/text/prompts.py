@@ -5,11 +5,11 @@ import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from causeway.base.errors import PromptTooLongError, RequestError, must_be
 from causeway.text.detokenizer import decode
-from causeway.text.messages import Message, read_message
+from causeway.text.messages import IMAGE, Image, Message, images_in, read_message
 from causeway.text.template import CONTINUE, ChatTemplate
 from causeway.text.vocabulary import Vocabulary
 
@@ -43,7 +43,33 @@ class Chat:
         return replace(self, messages=({"role": "system", "content": system}, *self.messages))
 
 
+class TokensWithImages(tuple[int, ...]):
+    """Token ids in which the placeholders of some images have been expanded already."""
+
+    images: Sequence[Image]
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], images: Sequence[Image]) -> "TokensWithImages":
+        made = cls(tokens)
+        made.images = images
+        return made
+
+
 Prompt = str | Chat | tuple[int, ...]
+
+
+def images_of(prompt: Prompt) -> list[Image]:
+    contents = [m["content"] for m in prompt.messages] if isinstance(prompt, Chat) else [prompt]
+    return [image for content in contents for image in images_in(content)]
+
+
+class ImageReader(Protocol):
+    @property
+    def placeholder(self) -> str:
+        """What a chat template writes for an image."""
+
+    def text_of(self, image: Image) -> str:
+        """Return what takes that placeholder's place."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +91,7 @@ class Encoded:
     trimmed: int = 0  # tokens that were cut to fit the context
     private: int = 0  # the first tokens, which hold an operator's system prompt
     public_text: str | None = None  # the text without that system prompt, if there is one
+    images: Sequence[Image] = ()
 
     @functools.cached_property
     def text(self) -> str:
@@ -80,6 +107,7 @@ class _Tokenized(NamedTuple):
     spell: Callable[[], str]
     tokens: list[int]  # only the first and the last ones, if the prompt is far too long
     length: int  # of the whole prompt; an estimate if it is above len(tokens)
+    images: Sequence[Image] = ()
 
 
 class Prompter:
@@ -90,20 +118,24 @@ class Prompter:
         self.template = template
         self.table_size = table_size  # rows of the embedding table
         self.context = context
+        self.images: ImageReader | None = None
 
     def encode(self, prompt: Prompt, fit: Truncation) -> Encoded:
-        spell, tokens, length = self._tokenize(prompt, fit.variables, self.context)
+        spell, tokens, length, images = self._tokenize(prompt, fit.variables, self.context)
+        if images and fit.truncate and length > min(fit.truncate, fit.longest):
+            raise RequestError("truncate could cut an image: leave it out", "truncate")
         if not tokens:
             raise RequestError("the prompt is empty: give at least one token of text", "prompt")
         if fit.truncate:
             tokens = self._keep_end(tokens, fit.truncate)
             length = min(length, fit.truncate)
         if length > fit.longest:
-            tokens = self._shorten(prompt, tokens, length, fit)
+            tokens, images = self._shorten(prompt, tokens, length, fit)
         self.check_tokens("prompt", tokens)
         has_text = not self.vocabulary.special.issuperset(tokens)
         opens_turn = isinstance(prompt, Chat) and not fit.variables.get(CONTINUE)
-        encoded = Encoded(tokens, spell, has_text and not opens_turn, length - len(tokens))
+        continues = has_text and not opens_turn
+        encoded = Encoded(tokens, spell, continues, length - len(tokens), images=images)
         if not isinstance(prompt, Chat) or prompt.as_sent is None:
             return encoded
         public = self._tokenize(Chat(prompt.messages[1:]), fit.variables, self.context)
@@ -113,24 +145,52 @@ class Prompter:
 
     def tokenize(self, prompt: Prompt, variables: Mapping[str, Any]) -> tuple[str, list[int]]:
         """Return a prompt's text and tokens, at any length."""
-        spell, tokens, _ = self._tokenize(prompt, variables, sys.maxsize)
-        return spell(), tokens
+        found = self._tokenize(prompt, variables, sys.maxsize)
+        return found.spell(), found.tokens
 
     def _tokenize(self, prompt: Prompt, variables: Mapping[str, Any], count: int) -> _Tokenized:
         """A prompt that is far longer than `count` tokens is tokenised only at its end."""
+        images = images_of(prompt)
+        if images and isinstance(prompt, str) and self._reader().placeholder not in prompt:
+            prompt = Chat.of_text(prompt)
         if isinstance(prompt, Chat):
             messages = _latest(prompt.messages, count)
-            text = self.template.render(messages, variables)
+            images = images_of(Chat(messages))
+            text = self._expanded(self.template.render(messages, variables), images)
             tokens, length = self.vocabulary.encode_end(text, count, framed=False)
-            return _Tokenized(lambda: text, tokens, length * len(prompt.messages) // len(messages))
+            length = length * len(prompt.messages) // len(messages)
+            return _Tokenized(lambda: text, tokens, length, images)
         if isinstance(prompt, tuple):
-            self.check_tokens("prompt", prompt)
-            return _Tokenized(lambda: decode(self.vocabulary, prompt), list(prompt), len(prompt))
-        tokens, length = self.vocabulary.encode_end(prompt, count)
+            ids = prompt
+            self.check_tokens("prompt", ids)
+            return _Tokenized(lambda: decode(self.vocabulary, ids), list(ids), len(ids), images)
+        text = self._expanded(prompt.replace(f"{IMAGE}\n", ""), images) if images else prompt
+        tokens, length = self.vocabulary.encode_end(text, count)
         bos = self.vocabulary.bos
         # A text that the caller templated has its own BOS, after the one that was just added.
         doubled = self.vocabulary.codec.opening == [bos] and tokens[:2] == [bos, bos]
-        return _Tokenized(lambda: prompt, tokens[doubled:], length - doubled)
+        return _Tokenized(lambda: text, tokens[doubled:], length - doubled, images)
+
+    def _reader(self) -> ImageReader:
+        if self.images is None:
+            raise RequestError("an image is read only by a loaded model: leave it out")
+        return self.images
+
+    def _expanded(self, text: str, images: Sequence[Image]) -> str:
+        """Replace each placeholder by the tokens that the processor gives its image."""
+        if not images:
+            return text
+        reader = self._reader()
+        first, *rest = text.split(reader.placeholder)
+        if len(rest) != len(images):
+            raise RequestError(
+                f"the prompt has {len(images)} images and {len(rest)} of {reader.placeholder}: "
+                "put images in a user's message, and take that token out of the text",
+                "messages",
+            )
+        return first + "".join(
+            reader.text_of(i) + after for i, after in zip(images, rest, strict=True)
+        )
 
     def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -140,13 +200,14 @@ class Prompter:
 
     def _shorten(
         self, prompt: Prompt, tokens: list[int], length: int, fit: Truncation
-    ) -> list[int]:
-        if fit.truncate or (fit.trim == "anything" and not isinstance(prompt, Chat)):
-            return self._keep_end(tokens, fit.trim_to or fit.longest)
+    ) -> tuple[list[int], Sequence[Image]]:
+        is_text = not isinstance(prompt, Chat) and not images_of(prompt)
+        if fit.truncate or (fit.trim == "anything" and is_text):
+            return self._keep_end(tokens, fit.trim_to or fit.longest), ()
         if fit.trim != "nothing" and isinstance(prompt, Chat):
             trimmed = self._trim_chat(prompt, fit)
-            if len(trimmed) <= fit.longest:
-                return trimmed
+            if len(trimmed.tokens) <= fit.longest:
+                return trimmed.tokens, trimmed.images
         raise PromptTooLongError(
             f"the prompt has {'about ' * (length > len(tokens))}{length} tokens, which leaves no "
             f"room in the context of {self.context}: shorten it, or set truncate to keep only its "
@@ -159,36 +220,36 @@ class Prompter:
             return [tokens[0], *tokens[1 - count :]]  # models degrade badly without a BOS
         return tokens[-count:]
 
-    def _trim_chat(self, chat: Chat, fit: Truncation) -> list[int]:
+    def _trim_chat(self, chat: Chat, fit: Truncation) -> _Tokenized:
         """Drop the oldest turns. If the newest still overflows, cut its longest text's middle."""
         messages = _latest(chat.messages, self.context)
         turns = [i for i, m in enumerate(messages) if m["role"] == "user"] or [0]
 
-        def tokens_of(kept: Sequence[Message]) -> list[int]:
-            return self._tokenize(Chat(tuple(kept)), fit.variables, self.context).tokens
+        def tokenized(kept: Sequence[Message]) -> _Tokenized:
+            return self._tokenize(Chat(tuple(kept)), fit.variables, self.context)
 
         def fits(turn: int) -> bool:
-            return len(tokens_of(_from_turn(messages, turn))) <= fit.trim_to
+            return len(tokenized(_from_turn(messages, turn)).tokens) <= fit.trim_to
 
         first = min(bisect.bisect(turns, False, key=fits), len(turns) - 1)
         kept = list(_from_turn(messages, turns[first]))
-        tokens = tokens_of(kept)
+        whole = tokenized(kept)
         spoken = [i for i, m in enumerate(kept) if m["role"] not in _INSTRUCTING]
-        if len(tokens) <= fit.longest or fit.trim != "anything" or not spoken:
-            return tokens
+        if len(whole.tokens) <= fit.longest or fit.trim != "anything" or whole.images or not spoken:
+            return whole
 
         # An instruction usually opens a message and a question closes it, so both ends stay.
         longest = max(spoken, key=lambda i: len(kept[i]["content"]))
         text = kept[longest]["content"]
 
-        def keeping(characters: int) -> list[int]:
+        def keeping(characters: int) -> _Tokenized:
             ends = text[:characters] + _GAP + text[-characters:]
             kept[longest] = {**kept[longest], "content": ends}
-            return tokens_of(kept)
+            return tokenized(kept)
 
         sizes = range(1, min(len(text) // 2, 8 * fit.trim_to))
-        size = bisect.bisect(sizes, False, key=lambda size: len(keeping(size)) > fit.trim_to)
-        return keeping(size) if size else tokens
+        size = bisect.bisect(sizes, False, key=lambda size: len(keeping(size).tokens) > fit.trim_to)
+        return keeping(size) if size else whole
 
 
 def shared_length(*sequences: Sequence[Any]) -> int:

@@ -10,7 +10,7 @@ from causeway.base.errors import RequestError, first_line
 from causeway.checkpoint.tokenizer import TokenizerFiles
 from causeway.text.adapting import TemplateFeatures, adapt, with_forms
 from causeway.text.jinja import compile_template, read_override
-from causeway.text.messages import Message
+from causeway.text.messages import IMAGE, Message
 from causeway.text.probes import Prober
 from causeway.text.reasoning import thinking_of
 from causeway.text.tools.parser import ReplyFormat
@@ -39,7 +39,9 @@ class ChatTemplate:
         return self._sources.get("default", "")
 
     def features(self, with_tools: bool) -> TemplateFeatures:
-        source = self._source_for(with_tools)
+        return self._features_of(self._source_for(with_tools))
+
+    def _features_of(self, source: str) -> TemplateFeatures:
         if source not in self._features:
             self._features[source] = self._prober(source).features()
         return self._features[source]
@@ -55,9 +57,11 @@ class ChatTemplate:
         """Render a conversation as text, up to where the assistant's reply begins."""
         with_tools = bool(variables.get("tools"))
         source = self._source_for(with_tools)
+        if any(IMAGE in message["content"] for message in messages):
+            source = self._sources.get("images", source)  # the processor's own, if it differs
         refusal = None
         tried: list[object] = []
-        for features in self.features(with_tools).concessions():
+        for features in self._features_of(source).concessions():
             adapted = adapt(messages, variables.get("tools"), features)
             if adapted in tried:
                 continue
@@ -158,7 +162,7 @@ def _traced(messages: Sequence[Message], tools: Any) -> tuple[list[Message], Any
     traced: list[Message] = []
     for message in messages:
         changed = dict(message)
-        if message["content"].strip():
+        if message["content"].replace(IMAGE, "").strip():
             changed["content"] = after(
                 message["content"], f"the text of a {message['role']!r} message"
             )

@@ -40,6 +40,13 @@ class Vocabulary:
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """Tokenise a text. `framed` adds what the tokenizer puts around it, such as BOS."""
+        self.check_whole(text)
+        with _one_long_text if len(text) > _LONG_TEXT else contextlib.nullcontext():
+            tokens = self.codec.encode(text)
+        return [*self.codec.opening, *tokens, *self.codec.closing] if framed else tokens
+
+    @staticmethod
+    def check_whole(text: str) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -47,9 +54,6 @@ class Vocabulary:
                 f"the text holds half of a surrogate pair, {text[error.start]!r}, at character "
                 f"{error.start}: send the whole character or remove it"
             ) from None
-        with _one_long_text if len(text) > _LONG_TEXT else contextlib.nullcontext():
-            tokens = self.codec.encode(text)
-        return [*self.codec.opening, *tokens, *self.codec.closing] if framed else tokens
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encode a text as it would stand in the middle of a reply, with no opening space."""

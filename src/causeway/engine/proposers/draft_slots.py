@@ -98,7 +98,7 @@ class DraftSlots:
             changes = {"logit_bias": biases, "suppress_tokens": [], "bad_words_ids": []}
             ends = frozenset(token for token in params.end_tokens if token < size)
             sampling = params.sampling.model_copy(update=changes)
-            params = replace(params, sampling=sampling, end_tokens=ends, adapter=0)
+            params = replace(params, sampling=sampling, end_tokens=ends, adapter=0, spans=())
         tokens = sequence.tokens[:cached]
         self.runner.open(sequence.slot, params, tokens, sequence.blocks)
         slot = self._slots[sequence] = _Slot(sequence.blocks, tokens, cached)

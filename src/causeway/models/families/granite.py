@@ -11,6 +11,7 @@ def granite(settings: Settings) -> Program:
     decoder = Decoder.read(
         settings,
         embedding_scale=settings.number("embedding_multiplier", 1),
+        image_scale=settings.number("embedding_multiplier", 1),
         branch_scale=settings.number("residual_multiplier", 1),
         logit_scale=1 / settings.number("logits_scaling", 1),
     )

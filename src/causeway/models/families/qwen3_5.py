@@ -14,6 +14,7 @@ from causeway.models.program import (
     Norm,
     Operation,
     Program,
+    Rope,
     Value,
     Vector,
 )
@@ -61,6 +62,13 @@ class GatedDeltaNet:
         yield branch.write(mixed, f"{at}.out_proj")
 
 
+def _for_images(rope: Rope, settings: Settings) -> Rope:
+    """Time, height and width take the frequencies in turn, until each has its section."""
+    sections = (settings.get("rope_scaling") or {}).get("mrope_section") or (11, 11, 10)
+    pairs = range(len(rope.frequencies))
+    return replace(rope, parts=tuple(n % 3 * (n // 3 < sections[n % 3]) for n in pairs))
+
+
 def _stack(settings: Settings, mlp: Block, by_key_head: bool = False) -> Program:
     settings.assume(vocab_size=248_320, max_position_embeddings=32_768, num_attention_heads=16)
     settings.assume(head_dim=256, partial_rotary_factor=0.25, full_attention_interval=4)
@@ -71,6 +79,7 @@ def _stack(settings: Settings, mlp: Block, by_key_head: bool = False) -> Program
     attention = Attention.read(
         settings, decoder, partial_rope=True, qk_norm="each head", gated=True
     )
+    attention = replace(attention, rope=attention.rope and _for_images(attention.rope, settings))
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     key_heads, heads, key_size, value_size, taps = (settings.size(f"linear_{key}") for key in keys)
     sizes = (key_heads, heads, key_size, value_size, taps)

@@ -9,7 +9,7 @@ from causeway.base.errors import RequestError, must_be
 from causeway.base.validation import Integer, Number, Value, option, validate
 from causeway.protocols.base import Json
 from causeway.protocols.shapes import objects_of
-from causeway.text.messages import read_content
+from causeway.text.messages import images_in, read_content
 
 # None of these can change a reply.
 _INERT = (
@@ -103,7 +103,8 @@ def _messages(message: Json, name: str) -> Iterator[Json]:
         match block.get("type"):
             case "tool_result":
                 result = read_content(block.get("content") or "", f"{name}.content[{n}].content")
-                result = f"Error: {result}" if block.get("is_error") else result
+                if block.get("is_error") and not images_in(result):
+                    result = f"Error: {result}"
                 yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
             case "tool_use":
                 function = {"name": block.get("name"), "arguments": block.get("input")}

@@ -101,7 +101,8 @@ class Assembler:
             stored = self._weights.of_table(op)
             table = None if op.in_file else self._packer.pack([stored], table=True)
             target = self._register(op.target)
-            return kernels.Embed(target, table, op.scale, op.by_position, op.accumulate)
+            settings = (op.by_position, op.accumulate, op.image_scale)
+            return kernels.Embed(target, table, op.scale, *settings)
         ends = (self._register(op.source), self._register(op.target))
         match op:
             case Linear():
@@ -120,8 +121,8 @@ class Assembler:
             case Elementwise():
                 gate = self._register(op.gate) if op.gate else None
                 (factor,) = self._numbers(op.factor, [1.0])
-                settings = (kernels.Activation[op.activation], op.scale * factor, op.accumulate)
-                return kernels.Elementwise(*ends, self._norm(op.norm), gate, *settings)
+                finish = (kernels.Activation[op.activation], op.scale * factor, op.accumulate)
+                return kernels.Elementwise(*ends, self._norm(op.norm), gate, *finish)
             case Experts():
                 return kernels.Experts(
                     *(*ends, self._register(op.scores)),
@@ -174,6 +175,6 @@ class Assembler:
     def _rope(self, rope: Rope | None) -> Any:
         if rope and rope not in self._ropes:
             self._ropes[rope] = self._kernels.Rope(
-                rope.frequencies, rope.long_frequencies, rope.scale
+                rope.frequencies, rope.long_frequencies, rope.scale, rope.parts
             )
         return self._ropes[rope] if rope else None

@@ -20,6 +20,7 @@ from causeway.runners.base import (
     TokenOutput,
 )
 from causeway.runners.cpu.assembly import Memories
+from causeway.runners.spans import image_rows
 
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
 
@@ -74,7 +75,9 @@ class CpuRunner:
             table.rows_at([token for chunk in chunks for token in chunk.tokens])[:, None]
             for table in self._tables
         ]
-        self._model.forward([self._sequences[c.slot] for c in chunks], chunks, states, looked_up)
+        images = image_rows([(self._params[c.slot].spans, c.start, len(c.tokens)) for c in chunks])
+        sequences = [self._sequences[chunk.slot] for chunk in chunks]
+        self._model.forward(sequences, chunks, states, looked_up, images)
         rows = [(chunk.slot, *asked) for chunk in chunks for asked in chunk.asked()]
         outputs: list[TokenOutput] = []
         for first in range(0, len(rows), _LOGIT_ROWS):

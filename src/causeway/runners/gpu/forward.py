@@ -95,7 +95,7 @@ class Network:
         self._frequencies = {
             (op.rope, op.head_size): [
                 torch.tensor(one, device=self.device)
-                for one in (op.rope.frequencies, op.rope.long_frequencies)
+                for one in (op.rope.frequencies, op.rope.long_frequencies, op.rope.parts)
             ]
             for op in program.attention
             if op.rope
@@ -142,6 +142,8 @@ class Network:
                     ids = layout.positions if op.by_position else layout.tokens
                     x = (held.rows(ids) if isinstance(held, Quantized) else held[ids]).float()
                     x = x if op.scale == 1 else x.mul_(op.scale)
+                    if op.image_scale and layout.images:
+                        x[layout.images.rows] = layout.images.embeddings * op.image_scale
                 case Linear():
                     x = values.read(op.source, held.norm, torch.float32 if op.exact else None)
                     x = _project(run, x, op, held, adapters)
@@ -176,10 +178,12 @@ class Network:
         return (logits / head.cap).tanh_().mul_(head.cap) if head.cap else logits
 
     def _rotation(self, rope: Rope, head_size: int, layout: Layout, slots: Slots) -> Tensor:
-        frequencies, long = self._frequencies[rope, head_size]
+        frequencies, long, parts = self._frequencies[rope, head_size]
         if rope.long_frequencies:
             frequencies = long.where(slots.is_long[layout.slots, None], frequencies)
-        angles = layout.positions[:, None] * frequencies
+        positions = layout.rope_positions(slots)
+        has_parts = rope.parts and layout.images
+        angles = (positions[:, parts] if has_parts else positions[:, :1]) * frequencies
         cos = angles.cos()
         sin = angles.sin()
         rotation = (torch.cat([cos, cos, -sin, sin], 1) * rope.scale).view(len(angles), 2, -1)

@@ -61,7 +61,8 @@ class Graphs:
     def hold(self, layout: Layout) -> bool:
         rows = len(layout.tokens)
         is_by_row = layout.segments is None or len(layout.segments) == rows
-        return layout.outputs is None and is_by_row and rows <= self._buckets[-1]
+        is_plain = layout.outputs is None and layout.images is None
+        return is_plain and is_by_row and rows <= self._buckets[-1]
 
     def replay(self, layout: Layout) -> Tensor:
         """The hidden states, which are valid until the next replay."""

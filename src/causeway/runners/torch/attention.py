@@ -69,17 +69,19 @@ def _view(
     key = (like.device, like.dtype, window, scoring.chunked, per_key)
     if key not in group.views:
         positions = layout.positions[group.rows]
+        ahead = layout.ahead(window > 0)
+        last = positions if ahead is None else positions + ahead[group.rows]
         seen = torch.arange(group.reach, device=positions.device)
         # What no row sees is read from a key that one does. A stale key might hold NaN.
         oldest = (positions[:, :1] + 1 - (window or group.reach)).clamp(min=0)
-        at = seen.clamp(oldest, positions[:, -1:])
+        at = seen.clamp(oldest, last[:, -1:])
         blocks = layout.block_table[layout.slots[group.rows[:, :1]], at // BLOCK]
         places = blocks.long() * BLOCK + at % BLOCK
         age = positions[:, None, :, None] - seen
         span = (
             positions[:, None, :, None] % window + 1 if scoring.chunked else window or group.reach
         )
-        hidden = (age < 0) | (age >= span)
+        hidden = (seen > last[:, None, :, None]) | (age >= span)
         mask = torch.zeros_like(hidden, dtype=like.dtype).masked_fill(hidden, -math.inf)
         made = (group.rows, places.flatten(), mask.repeat(1, 1, per_key, 1))
         group.views[key] = tuple(tensor.to(like.device) for tensor in made)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from causeway.runners.base import BLOCK, PENDING, Chunk
+from causeway.runners.spans import AHEAD, EMBEDDING, POSITION, ImageRows, image_rows
 from causeway.runners.states import StateUse
 from causeway.runners.torch.slots import Slots
-from causeway.runners.torch.transfer import Upload
+from causeway.runners.torch.transfer import Upload, to_device
 
 _GROUP_TOKENS = 512  # of one chunk that attend in one call, which bounds the mask
 _GROUP_KEYS = 2**16  # that one call gathers, unless a single sequence has more
@@ -37,6 +38,15 @@ class Segment(NamedTuple):
     snapshot_cell: int
 
 
+class Images(NamedTuple):
+    """A step's `ImageRows`, on the device."""
+
+    host: ImageRows
+    table: torch.Tensor
+    rows: torch.Tensor  # those that are given an embedding
+    embeddings: torch.Tensor
+
+
 @dataclass
 class Layout:
     tokens: torch.Tensor  # [rows], like the next two
@@ -51,6 +61,19 @@ class Layout:
     # For recurrent layers: each chunk's `Segment`, as a tensor [chunks, 5] and on the host.
     segments: torch.Tensor | None = None
     segment_list: Sequence[tuple[Segment, StateUse]] = ()
+    images: Images | None = None
+
+    def rope_positions(self, slots: Slots) -> torch.Tensor:
+        """Return [rows, 1], or [rows, 3] in a step with images."""
+        if self.images:
+            return self.images.table[:, POSITION]
+        return (self.positions + slots.rope_shifts[self.slots])[:, None]
+
+    def ahead(self, is_sliding: bool) -> torch.Tensor | None:
+        """Return how many later tokens each row sees, or None if none sees any."""
+        column, images = AHEAD + is_sliding, self.images
+        is_used = images and images.host.table[:, column].any()
+        return images.table[:, column].contiguous() if images and is_used else None
 
     @functools.cached_property
     def places(self) -> torch.Tensor:
@@ -96,10 +119,18 @@ class StagedLayout:
         self._rows = upload.ints([tokens, owners, positions])
         self._blocks = upload.ints(np.transpose(blocks))
         self._outputs = upload.ints(outputs) if len(outputs) < len(tokens) else None
+        self._images = None
+        ahead = 0
+        if found := image_rows(
+            [(slots[c.slot].params.spans, c.start, len(c.tokens)) for c in chunks]
+        ):
+            given = np.flatnonzero(found.table[:, EMBEDDING] >= 0)
+            self._images = (found, upload.ints(found.table), upload.ints(given))
+            ahead = int(found.table[:, AHEAD:].max())
         self._tiles = None
         self._groups = []
         if tile_tokens is None:
-            self._groups = [(upload.ints(rows), reach) for rows, reach in _groups(chunks)]
+            self._groups = [(upload.ints(rows), reach + ahead) for rows, reach in _groups(chunks)]
         elif len(tokens) > len(chunks):
             self._tiles = upload.ints([piece[:2] for piece in _pieces(chunks, tile_tokens)])
 
@@ -112,6 +143,11 @@ class StagedLayout:
         slots.history[owners, positions] = tokens.int()
         block_owners, indices, blocks = self._blocks.tensor
         slots.block_table[block_owners, indices] = blocks.int()
+        images = None
+        if self._images:
+            host, table, given = self._images
+            embeddings = to_device(torch.from_numpy(host.embeddings), slots.device)
+            images = Images(host, table.tensor, given.tensor, embeddings)
         return Layout(
             tokens,
             owners,
@@ -122,6 +158,7 @@ class StagedLayout:
             [Group(rows.tensor, reach) for rows, reach in self._groups],
             self._segments.tensor if self._segments else None,
             self._segment_list,
+            images,
         )
 
 

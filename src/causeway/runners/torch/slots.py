@@ -23,6 +23,7 @@ class Slots(dict[int, Slot]):
         self.block_table = torch.zeros(count, blocks_for(context), dtype=torch.int32, device=device)
         self.adapters = torch.zeros(count, dtype=torch.int32, device=device)
         self.is_long = torch.zeros(count, dtype=torch.bool, device=device)
+        self.rope_shifts = torch.zeros(count, dtype=torch.int32, device=device)
         # [slots, positions]: each sequence's tokens. It widens with the longest.
         self.history = torch.zeros(count, BLOCK, dtype=torch.int32, device=device)
 
@@ -38,6 +39,7 @@ class Slots(dict[int, Slot]):
         self[slot] = Slot(params, biases)
         self.adapters[slot].fill_(params.adapter)
         self.is_long[slot].fill_(params.is_long)
+        self.rope_shifts[slot].fill_(params.rope_shift)
         if tokens:
             self.reserve(len(tokens))
             self.history[slot, : len(tokens)] = self._send(tokens, torch.int32)

@@ -86,7 +86,9 @@ class Adapters:
             report = self._peft.load_adapter(path, name)
         idle = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
         stray = [base_name(key) for key in report.unexpected_keys]
-        stray = [k for k in stray if is_of_text(k) and not any(re.search(one, k) for one in idle)]
+        has_towers = not all(is_of_text(f"{module}.") for module, _ in model.named_modules())
+        stray = [key for key in stray if has_towers or is_of_text(key)]
+        stray = [key for key in stray if not any(re.search(one, key) for one in idle)]
         if factors := [key for key in stray if "lora_" in key]:
             raise adapter.misfit(factors[0].replace(f".{name}.", "."))
         refuse_unused(adapter.folder.name, stray)

@@ -121,7 +121,8 @@ class _Layers(Layers):
     def begin(self, chunks: Sequence[Chunk], states: Sequence[StateUse], layout: Layout) -> None:
         super().begin(chunks, states, layout)
         sequences = [self._sequences[chunk.slot] for chunk in chunks]
-        self._kernels.workspace.operators.begin(sequences, chunks, states)
+        images = layout.images and layout.images.host
+        self._kernels.workspace.operators.begin(sequences, chunks, states, images)
 
     def _call(self, kernel: str, layer: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
         y = torch.empty(len(inputs[0]), width)

@@ -1,14 +1,19 @@
 """Calling a transformers model: for many sequences over our cache, or for one with its own."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from causeway.base.errors import UnsupportedError
 from causeway.runners.base import Chunk
+from causeway.runners.spans import EMBEDDING, POSITION
+from causeway.runners.torch.layout import Layout
 from causeway.runners.torch.sampler import LOGIT_ROWS
 from causeway.runners.torch.slots import Slots
 from causeway.runners.transformers.batching import Batching
@@ -21,6 +26,26 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 class Outputs(NamedTuple):
     hidden: Tensor  # [outputs, width]: what the head reads
     logits: Tensor  # of the first few, at most. `Forward.logits` gives those of the others.
+
+
+def text_model(model: Any) -> Any:
+    """Return the stack of layers inside a multimodal wrapper."""
+    table = model.get_input_embeddings()
+    return next(module for module in model.modules() if table in module.children())
+
+
+def _place_images(layout: Layout, slots: Slots, _: Any, given: Any, named: dict[str, Any]) -> None:
+    """Change the arguments of a text model to those that its wrapper gives it for images."""
+    x = named["inputs_embeds"]
+    positions = layout.rope_positions(slots).T.reshape(-1, *x.shape[:2]).to(x.device)
+    images = layout.images
+    has_parts = images and np.ptp(images.host.table[:, POSITION], axis=1).any()
+    named["position_ids"] = positions if has_parts else positions[0]
+    if images and len(images.rows):
+        embeddings, *added = images.embeddings.to(x).split(x.shape[2], 1)
+        mask = (images.table[:, EMBEDDING] >= 0).view(x.shape[:2]).to(x.device)
+        named["inputs_embeds"] = x.masked_scatter(mask[..., None], embeddings)
+        named.update(zip(images.host.additions, (mask, added), strict=False))
 
 
 class Forward:
@@ -51,11 +76,15 @@ class Forward:
         logits: Tensor = self._run(input_ids=ids, use_cache=False).logits[0]
         return logits.float().to(self._device)
 
-    def batched(self, cache: Batching, layers: Layers, most_logits: int) -> Outputs:
+    def batched(self, cache: Batching, layers: Layers, slots: Slots, most_logits: int) -> Outputs:
         rows = layers.layout.outputs
         arguments: dict[str, Any] = cache.arguments() | {"use_cache": True}
         with self._attending(cache.implementation), contextlib.ExitStack() as stack:
             stack.callback(RUNNING.reset, RUNNING.set(layers))
+            if any(slot.params.spans for slot in slots.values()):
+                place = functools.partial(_place_images, layers.layout, slots)
+                hook = text_model(self._model).register_forward_pre_hook(place, with_kwargs=True)
+                stack.enter_context(hook)
             arguments[self.cache_name or "cache"] = cache
             outputs, _ = self._call(slice(None) if rows is None else rows, most_logits, arguments)
         cache.check()
@@ -65,6 +94,10 @@ class Forward:
     def alone(self, slots: Slots, chunk: Chunk, most_logits: int) -> Outputs:
         """Run what the sequence's private cache lacks: all of it, if it has none that fits."""
         slot = slots[chunk.slot]
+        if slot.params.spans:
+            raise UnsupportedError(
+                "a text with images cannot outgrow this model's original context"
+            )
         cache, start = slot.private_cache
         slot.private_cache = (None, 0)  # until this succeeds: a failure leaves it half updated
         if cache is None or start != chunk.start:

@@ -21,7 +21,6 @@ from causeway.checkpoint.formats import read_tensors
 from causeway.checkpoint.formats.quantized import is_of_bitsandbytes, read_weights
 from causeway.checkpoint.formats.shards import ShardTensor, unchanged
 from causeway.checkpoint.names import LEFTOVERS, is_of_text, refuse_unused, short_name
-from causeway.checkpoint.pooling import MODULES
 from causeway.checkpoint.tensors import STORAGE, Tensor
 from causeway.runners.plan import Plan
 from causeway.runners.torch.devices import choose_dtype
@@ -109,6 +108,7 @@ class Loaded:
     kernels: Kernels
     is_ours: bool  # we read its weights and pack them. Otherwise transformers has placed them.
     has_head: bool
+    missing: list[str]  # tensors for other media than text, which hold noise
 
 
 def _files(folder: Folder) -> Mapping[str, ShardTensor]:
@@ -174,6 +174,8 @@ def load_model(plan: Plan, threads: int) -> Loaded:
     config = load_config(checkpoint, options)
     shards = {tensor.shard for tensor in _files(checkpoint.base).values()}
     weights = _our_weights(plan)
+    if checkpoint.is_classifier:  # so that no language-model head is made up
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
     kernels = _kernels(plan, threads, weights is not None)
     arguments = _arguments(checkpoint, config, options, kernels.dtype)
     if weights is None:
@@ -190,7 +192,7 @@ def load_model(plan: Plan, threads: int) -> Loaded:
             path, config=config, weights_only=True, output_loading_info=True, **arguments
         )
     missing = sorted(filter(is_of_text, report["missing_keys"]))  # they are filled with noise
-    only_embeds = missing == ["lm_head.weight"] and checkpoint.base.has(MODULES)
+    only_embeds = missing == ["lm_head.weight"] and checkpoint.needs_no_head
     if missing and not only_embeds:
         raise LoadError(
             f"{name} has no tensor {missing[0]} ({len(missing)} are missing): check that "
@@ -199,10 +201,12 @@ def load_model(plan: Plan, threads: int) -> Loaded:
     # Some versions of transformers also list the parts of a quantised weight, which they did read.
     known = {key.removesuffix(".weight") for key in model.state_dict()}
     is_quantized = getattr(model, "is_quantized", False)
-    unexpected = report["unexpected_keys"]
+    unexpected = checkpoint.without_own_head(report["unexpected_keys"])
     refuse_unused(
         name, (k for k in unexpected if not (is_quantized and k.partition(".weight")[0] in known))
     )
     if weights is None and not (table := model.get_input_embeddings().weight).is_meta:
         kernels.device = table.device
-    return Loaded(model.eval(), kernels, weights is not None, not only_embeds)
+    has_head = not (only_embeds or checkpoint.is_classifier)
+    others = sorted({*report["missing_keys"]} - {*missing})
+    return Loaded(model.eval(), kernels, weights is not None, has_head, others)

@@ -109,7 +109,7 @@ class Passes:
         if batching := self._batching_of(one.chunks[0]):
             self.layers.begin(one.chunks, one.states, layout)
             cache = batching(self.layers, one.chunks)
-            outputs = self._forward.batched(cache, self.layers, most_logits)
+            outputs = self._forward.batched(cache, self.layers, self.slots, most_logits)
         else:
             outputs = self._forward.alone(self.slots, one.chunks[0], most_logits)
         for index, tile in enumerate(one.answers):

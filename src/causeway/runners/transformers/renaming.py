@@ -1,5 +1,7 @@
 """An adapter that was trained on a text model alone, for that model inside a multimodal wrapper.
 
+A classifier's adapter loses its head here, as the service applies that.
+
 PEFT and transformers rename an adapter's tensors by their own rules, but none of those moves a
 whole text model to another place.
 """
@@ -33,7 +35,9 @@ def under_own_names(model: Any, adapter: Adapter) -> Iterator[tuple[str, Saved]]
         first, _, rest = short_name(key.removeprefix(_PEFT)).partition(".")
         return f"{_PEFT}{modules[first]}.{rest}" if first in modules else key
 
-    renamed = {own_name(key): tensor for key, tensor in saved.items()}
+    renamed = {
+        own_name(key): tensor for key, tensor in saved.items() if not adapter.is_of_head(key)
+    }
     if renamed.keys() == saved.keys():
         yield str(adapter.folder.path), saved
         return
@@ -41,7 +45,9 @@ def under_own_names(model: Any, adapter: Adapter) -> Iterator[tuple[str, Saved]]
     # Stacked experts are named by `target_parameters`, which needs no change.
     targets = sorted(name for name in adapted if not name.endswith((".experts", ".base_layer")))
     config: dict[str, Any] = adapter.config | {"target_modules": targets}
-    config |= dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"])
+    config |= dict.fromkeys(
+        ["task_type", "exclude_modules", "layers_to_transform", "layers_pattern"]
+    )
     for key in ("rank_pattern", "alpha_pattern"):
         config[key] = {short_name(name): value for name, value in (config.get(key) or {}).items()}
     with tempfile.TemporaryDirectory() as folder:

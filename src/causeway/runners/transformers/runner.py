@@ -132,6 +132,7 @@ def _capacity(plan: Plan, model: Any, findings: Findings) -> Capacity:
         pages_long=False,
         width=table.shape[-1],
         reuses_prefixes=is_batched,
+        takes_images=bool(batching and batching.implementation),
         has_state=is_batched and findings.state_bytes > 0,
     )
     # The device that has room for the smallest share of its blocks sets the limit.

@@ -33,6 +33,7 @@ def _attend(
     positions_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
+    ahead_ptr: tl.tensor,
     table_width: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
@@ -71,6 +72,8 @@ def _attend(
         oldest = tl.maximum(0, first_position + 1 - WINDOW)
     begin = oldest // KEYS * KEYS
     end = first_position + count
+    if ahead_ptr is not None:  # an image's tokens may see later ones
+        end += tl.load(ahead_ptr + first_row + count - 1).to(tl.int32)
     share = tl.cdiv(end - begin, KEYS * splits) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -93,6 +96,9 @@ def _attend(
             scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)  # CAP * tanh(scores / CAP)
         age = (first_position + tokens)[:, None] - seen[None, :]
         visible = age >= 0
+        if ahead_ptr is not None:
+            ahead = tl.load(ahead_ptr + first_row + tokens, tokens < count, 0).to(tl.int32)
+            visible = age >= -ahead[:, None]
         if CHUNKED:
             visible = visible & (age <= ((first_position + tokens) % WINDOW)[:, None])
         elif WINDOW:
@@ -167,6 +173,7 @@ def attention(
         (tiles, key_heads, splits),
         *(query, keys, values, parts, log_sums),
         *(layout.block_table, layout.slots, layout.positions, layout.tiles, scoring.sinks),
+        layout.ahead(scoring.window > 0),
         layout.block_table.shape[1],
         float(scoring.scale),
         WINDOW=scoring.window,
