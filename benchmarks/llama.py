@@ -34,9 +34,8 @@ class LlamaCpp:
         file = CACHE / f"{Path(name).name}-{kind}.gguf"
         if kind in ("bf16", "f16", "f32"):
             convert = self.source / "convert_hf_to_gguf.py"
-            return prepare(
-                file, sys.executable, convert, model, "--outtype", kind, "--outfile", file
-            )
+            flags = ["--outtype", kind, "--outfile", file] + ["--no-mtp"] * ("qwen3.5" in name)
+            return prepare(file, sys.executable, convert, model, *flags)
         whole = self.gguf(model, name, "f16")
         return prepare(file, self.program("llama-quantize"), whole, file, kind)
 

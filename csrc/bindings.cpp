@@ -3,7 +3,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -224,7 +223,19 @@ nb::list answer_rows(Pool& pool, Logits logits, int vocabulary, nb::sequence obj
   return found;
 }
 
+void add_adapter(LowRanks& adapters, int number, const LowRank& factors) {
+  const auto& [down, up] = factors;
+  require(down->inputs() == adapters.inputs && down->outputs() == up->inputs() &&
+              up->outputs() == adapters.outputs,
+          "an adapter does not fit its matrix");
+  adapters.by_adapter[number] = factors;
+}
+
 void bind_weights(nb::module_& m) {
+  nb::class_<LowRanks>(m, "LowRanks")
+      .def(nb::init<int, int>(), "inputs"_a, "outputs"_a)
+      .def("add", &add_adapter, "number"_a, "factors"_a)
+      .def("remove", [](LowRanks& self, int number) { self.by_adapter.erase(number); });
   nb::enum_<Format>(m, "Format")
       .value("F32", Format::kF32)
       .value("F16", Format::kF16)
@@ -238,6 +249,7 @@ void bind_weights(nb::module_& m) {
            "levels"_a = nb::none())
       .def("fill", &fill, "pool"_a, "first"_a, "rows"_a)
       .def("copy_rows", &copy_rows, "pool"_a, "rows"_a, "y"_a.noconvert())
+      .def_prop_ro("outputs", &Matrix::outputs)
       .def_prop_ro("exceptions", &Matrix::exceptions);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centred"_a);
@@ -260,9 +272,9 @@ void bind_operations(nb::module_& m) {
            "scale"_a, "by_position"_a, "accumulate"_a, "image_scale"_a);
   nb::class_<Linear>(m, "Linear")
       .def(nb::init<Register, Register, Table, std::vector<float>, MaybeNorm, Activation, bool,
-                    float, float, bool, std::map<int, LowRank>>(),
+                    float, float, bool, std::shared_ptr<LowRanks>>(),
            "source"_a, "target"_a, "weight"_a, "bias"_a, "norm"_a.none(), "activation"_a, "gated"_a,
-           "cap"_a, "scale"_a, "accumulate"_a, "adapters"_a);
+           "cap"_a, "scale"_a, "accumulate"_a, "adapters"_a.none());
   nb::class_<Attend>(m, "Attend")
       .def(nb::init<Register, Register, AttentionLayer>(), "source"_a, "target"_a, "layer"_a);
   nb::class_<Convolve>(m, "Convolve")

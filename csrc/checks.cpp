@@ -62,12 +62,9 @@ void Model::check_product(const Linear& op) const {
   require(op.bias.empty() || std::ssize(op.bias) == weight.panels() * kPanel,
           "a bias does not fit its matrix");
   require(fits(op.norm, weight.inputs()), "a norm does not fit its input");
-  for (const auto& [adapter, factors] : op.adapters) {
-    const auto& [down, up] = factors;
-    require(down->inputs() == weight.inputs() && down->outputs() == up->inputs() &&
-                up->outputs() == weight.outputs(),
-            "an adapter does not fit its matrix");
-  }
+  require(!op.adapters || (op.adapters->inputs == weight.inputs() &&
+                           round_up(op.adapters->outputs, kPanel) == weight.panels() * kPanel),
+          "adapters do not fit their matrix");
 }
 
 void Model::check(const Linear& op) const {
@@ -102,7 +99,7 @@ void Model::check(const Experts& op) const {
     check(widen);
     check(narrow);
     require(width(widen.source) == size && width(narrow.target) == size &&
-                widen.target == narrow.source && widen.adapters.empty() && narrow.adapters.empty(),
+                widen.target == narrow.source && !widen.adapters && !narrow.adapters,
             "an expert does not fit its registers");
   }
 }

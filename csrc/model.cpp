@@ -197,9 +197,10 @@ void Model::project(const Linear& op, std::span<const Token> tokens, Rows x, Row
 
 // What each row's adapter adds to a product: zero for a row without one, nothing if none has.
 Rows Model::adapt(const Linear& op, std::span<const Token> tokens, Rows x) {
-  auto adapted = [&](const Token& token) { return op.adapters.contains(token.chunk->adapter); };
-  if (op.adapters.empty() || std::none_of(tokens.begin(), tokens.end(), adapted))
-    return {nullptr, 0};
+  if (!op.adapters || op.adapters->by_adapter.empty()) return {nullptr, 0};
+  const auto& factors = op.adapters->by_adapter;
+  auto adapted = [&](const Token& token) { return factors.contains(token.chunk->adapter); };
+  if (std::none_of(tokens.begin(), tokens.end(), adapted)) return {nullptr, 0};
   Rows extra = reserve_rows(extra_, tokens.size(), op.weight->outputs());
   for (size_t first = 0, end = 0; first < tokens.size(); first = end) {
     const int adapter = tokens[first].chunk->adapter;
@@ -208,7 +209,7 @@ Rows Model::adapt(const Linear& op, std::span<const Token> tokens, Rows x) {
       std::fill(extra[first], extra[end], 0.0f);
       continue;
     }
-    const auto& [down, up] = op.adapters.at(adapter);
+    const auto& [down, up] = factors.at(adapter);
     Rows ranks = reserve_rows(ranks_, end - first, down->outputs());
     operators_.multiplier.run(x.from(first), end - first, op.norm ? &*op.norm : nullptr, *down, {},
                               ranks);

@@ -29,6 +29,13 @@ struct Embed {
 // An adapter's change to a matrix: up · down, with its scale folded in.
 using LowRank = std::pair<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>;
 
+// A matrix's adapters, by number. A model and its self-draft share them, and they change between
+// steps.
+struct LowRanks {
+  int inputs, outputs;
+  std::map<int, LowRank> by_adapter{};
+};
+
 // target (+)= scale * activation(norm(source) · weightᵀ + bias)
 struct Linear {
   Register source, target;
@@ -39,7 +46,7 @@ struct Linear {
   bool gated;
   float cap, scale;
   bool accumulate;
-  std::map<int, LowRank> adapters;
+  std::shared_ptr<LowRanks> adapters;  // null if it can have none
 };
 
 struct Attend {

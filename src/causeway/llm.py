@@ -123,6 +123,13 @@ class LLM:
         vectors, _ = self._service.complete(embed(self._service, texts, asked))
         return vectors if several else vectors[0]
 
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Add a LoRA adapter for `adapter_id`, or replace it. Running calls keep the old one."""
+        self._service.load_adapter(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        self._service.unload_adapter(name)
+
     def close(self) -> None:
         """Cancel what is running, and refuse further calls."""
         self._service.engines.close()

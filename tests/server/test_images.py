@@ -110,7 +110,15 @@ def test_a_path_in_python_on_the_command_line_and_in_a_job(folder, server, expec
     length = ["--max-new-tokens", "6"]
     shown = command("run", folder, QUESTION, "--image", path, *length)
     assert shown.stdout.strip() == terminal.harmless(expected).strip()
-    command("batch", folder, "--input", tmp_path / "in.parquet", "--output", tmp_path / "out.jsonl", *length)
+    command(
+        "batch",
+        folder,
+        "--input",
+        tmp_path / "in.parquet",
+        "--output",
+        tmp_path / "out.jsonl",
+        *length,
+    )
     rows = list(map(json.loads, (tmp_path / "out.jsonl").read_text().split("\n")[:-1]))
     assert [row.get("generated_text") for row in rows] == [expected, expected, None]
     assert "is damaged" in rows[2]["error"]
@@ -162,7 +170,11 @@ def test_rotation_cmyk_and_16_bits():
 
 def test_text_goes_on_while_an_image_is_encoded_and_a_client_that_leaves_stops_it(server, expected):
     httpx = pytest.importorskip("httpx")
-    tower, modules, going = server.handler.llm._service.images._tower._model, [], threading.Event()
+    tower, modules, going = (
+        server.handler.llm._service.images._plain.tower._model,
+        [],
+        threading.Event(),
+    )
     layer = next(module for name, module in tower.named_modules() if name.endswith("fc1"))
     with layer.register_forward_hook(lambda *_: modules.append(going.wait(30))):
         for seed in (7, 8):  # the second waits behind the first

@@ -42,7 +42,7 @@ def check(llm, model, processor):
     for reply, chat in zip(llm.chat(chats, **ASKED), chats, strict=True):
         vision.assert_matches(reply, model, processor, chat)
     later = [*TWO, {"role": "assistant", "content": [{"type": "text", "text": "One."}]}, *TEXT]
-    service.images._tower.encode = None  # a second question encodes nothing
+    service.images._plain.tower.encode = None  # a second question encodes nothing
     reply = llm.chat(later, **ASKED)
     vision.assert_matches(reply, model, processor, later)
     assert reply.cached_length >= 64

@@ -51,6 +51,7 @@ def batch(
         str | None, typer.Option(help=f"A handler.py, or one of: {', '.join(HANDLERS)}.")
     ] = None,
     chat: files.Chat = False,
+    raw: files.Raw = False,
     system: System = None,
     template: files.Template = None,
     image_column: Annotated[
@@ -71,6 +72,9 @@ def batch(
     shared = files.read_parameters(more) | parse_parameters(parameters).given()
     labels = None if choices is None else _labels(choices, handler, shared)
     prompt = files.read_template(template, input)
+    if raw and (chat or system):
+        raise CausewayError("--raw sends no chat: leave it out, or leave out --chat and --system")
+    prefers_chat = bool(labels or prompt) and not (raw or chat or handler)
     own_file = handler if handler and is_file(handler) else None
     if own_file:
         handler_loader(own_file)
@@ -110,12 +114,14 @@ def batch(
             chosen = LabelDialect(service, Preset(system, adapter), labels)
         sees = "vision_config" in service.checkpoint.config and not images
         usual = find_column(job.source.columns, IMAGE_COLUMNS) if sees else None
-        rows = replace(payloads, image_column=images or usual)
+        can_chat = service.prompter.template.exists and not service.head(shared.get("adapter_id"))
+        is_chat = chat or (prefers_chat and can_chat)
+        rows = replace(payloads, image_column=images or usual, chat=is_chat)
         return HandlerTask(Deployment(service, chosen), rows)
 
     settings = {"handler": handler or "standard", "chat": chat, "set of parameters": shared}
     settings |= {"system prompt": system, "template": template, "set of choices": labels}
-    settings["image column"] = images
+    settings |= {"image column": images, "choice of --raw": prefers_chat}
     if own_file:
         settings["handler"] = hashlib.sha256(Path(own_file).read_bytes()).hexdigest()
         workers = _own(own_file, model, on_every_gpu(options) | {"system": system}, payloads)

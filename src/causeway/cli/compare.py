@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from causeway.base import pages
 from causeway.base.errors import CausewayError, RequestError
 from causeway.base.options import read_options
 from causeway.cli import files, terminal
@@ -67,12 +68,7 @@ def compare(
         raise CausewayError("--model is for a handler.py, and neither side is one: leave it out")
     if (system or handler != "standard") and is_file(a) and is_file(b):
         raise CausewayError("--handler and --system are for a side that is a model: leave them out")
-    if not output.parent.is_dir():
-        raise CausewayError(
-            f"there is no folder {output.parent}: make it, or choose another --output"
-        )
-    if output.exists() and MARK.encode() not in output.read_bytes()[:200]:
-        raise CausewayError(f"{output} exists, and is not a comparison: choose another --output")
+    pages.check_writable(output, MARK, "a comparison")
     prompt = files.read_template(template, input)
     source = files.open_source(input, prompt.columns[0] if prompt else None)
     if prompt:

@@ -1,6 +1,6 @@
 """The flags and the ending that every command over a file shares."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,13 +28,13 @@ class InputFlags(Value):
     sheet: str | None = option(None, "A workbook's, if several hold a table.")
 
 
-def open_source(given: Given, column: str | None = None) -> Source:
-    """`column` is one that the file must have, if the flags name none."""
+def open_source(given: Given, column: str | None = None, also: Sequence[str] = ()) -> Source:
+    """`column` is one that the file must have, if the flags name none. Any of `also` will do."""
     chosen = InputFlags(**given)
     if chosen.input is None:
         raise CausewayError("give --input FILE")
     return Source(
-        chosen.input, chosen.column or column, chosen.format, chosen.encoding, chosen.sheet
+        chosen.input, chosen.column or column, chosen.format, chosen.encoding, chosen.sheet, also
     )
 
 
@@ -51,6 +51,9 @@ OutputPath = Annotated[
 Overwrite = Annotated[bool, _flag("--overwrite", "Start again, whatever the output holds.")]
 Ray = Annotated[str | None, _flag("--ray", "Spread the rows over this Ray cluster.", "ADDRESS")]
 Chat = Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn.")]
+Raw = Annotated[
+    bool, typer.Option("--raw", help="Send each text as it is, without the chat template.")
+]
 Template = Annotated[
     str | None,
     typer.Option(metavar="TEXT", help="Make each prompt from this, with {column} in it."),
@@ -87,11 +90,16 @@ class Files:
     """Checked as far as they can be before a model loads."""
 
     def __init__(
-        self, input: Given, output: Path | None, overwrite: bool, column: str | None = None
+        self,
+        input: Given,
+        output: Path | None,
+        overwrite: bool,
+        column: str | None = None,
+        also: Sequence[str] = (),
     ) -> None:
         if "input" not in input or output is None:
             raise CausewayError("give both --input FILE and --output FILE")
-        self.source = open_source(input, column)
+        self.source = open_source(input, column, also)
         self.output = output
         self._overwrite = overwrite
         check_output(self.source, output, overwrite)

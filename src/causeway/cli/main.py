@@ -18,6 +18,7 @@ COMMANDS = (
     "run",
     "chat",
     "inspect",
+    "eval",
     "compare",
     "init",
     "serve",

@@ -16,6 +16,8 @@ from causeway.cli.flags import Given, Model, engine_flags, flags
 from causeway.handlers.base import Deployment
 from causeway.handlers.score import ScoreDialect
 from causeway.jobs.payloads import Payloads
+from causeway.jobs.references import PROMPT_COLUMNS, TRAINING_COLUMNS, ReferenceTask
+from causeway.jobs.rows import find_column
 from causeway.jobs.tasks import HandlerTask, Task
 from causeway.llm import LLM
 from causeway.service.service import Service
@@ -82,22 +84,29 @@ def score(
                 "a TEXT is shown in colour: for the other flags, use --input instead"
             )
         return _show(text, LLM(model, **options).score(text, **shared))
-    job = files.Files(input, output, overwrite)
+    job = files.Files(input, output, overwrite, also=PROMPT_COLUMNS)
     context = (
         job.source.column_named([context_column], "--context-column") if context_column else None
     )
 
-    payloads = Payloads(job.source, shared, context_column=context, keeps_reference=True)
+    source = job.source
+    is_plain = (
+        context or source.is_column_given or "context" in shared or "inputs" in source.columns
+    )
+    reference = None if is_plain else find_column(source.columns, TRAINING_COLUMNS)
+    is_training = bool(reference or (source.has_conversations and not is_plain))
+    payloads = Payloads(source, shared, context_column=context, reserved=reference)
 
     def build(model: str, options: Mapping[str, Any]) -> Task:
         service = Service.load(model, options)
         deployment = Deployment(service, ScoreDialect(service))
         without = () if detailed else ["tokens"]
-        return HandlerTask(deployment, payloads, without)
+        return (ReferenceTask if is_training else HandlerTask)(deployment, payloads, without)
 
     settings = {
         "handler": "score",
         "context column": context,
+        "reference column": reference,
         "tokens": detailed,
         "set of parameters": shared,
     }

@@ -63,6 +63,11 @@ def application(args: Mapping[str, Any]) -> serve.Application:
     plan = read_settings(Plan, given(Plan))
     options = read_options(given(Options))
     settings = read_server_settings(given(Settings))
+    if settings.adapter_folder:
+        raise LoadError(
+            "a load would reach only one of Ray's replicas: "
+            "leave out adapter_folder, and name adapters at the start"
+        )
     if plan.min_replicas > plan.max_replicas:
         raise LoadError(f"min_replicas is above max_replicas ({plan.max_replicas}): raise that too")
     handler_loader(plan.handler)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from causeway.base import pages
 from causeway.base.machine import format_bytes
 from causeway.compare.results import Side
 from causeway.compare.verdicts import Kind, Verdict
@@ -63,9 +62,9 @@ class Comparison:
             a, b = (one.error or _shown(one.reply) for one in answers)
             replies = [(text[: (at := shared_length(a, b))], text[at:]) for text in (a, b)]
             rows.append((self.lines[index], _shown(self.payloads[index]), verdict, replies))
-        source = Path(__file__).with_name("report.html").read_text("utf-8")
-        template: jinja2.Template = jinja2.Template(source, autoescape=True)
-        return template.render(whole=self, rows=rows, mark=MARK)
+        return pages.render(
+            Path(__file__).with_name("report.html"), whole=self, rows=rows, mark=MARK
+        )
 
 
 def _figures(side: Side) -> dict[str, str | None]:

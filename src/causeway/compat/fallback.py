@@ -79,9 +79,9 @@ class Fallback:
         state = self._backing.state
         if self._held is None or self._held[0] != state:
             self._held = None
-            adapters = {0: state.adapters[state.answering]} if state.answering else {}
+            adapter = state.adapters[state.answering] if state.answering else None
             device = str(getattr(self._backing.current()[0].runner, "device", "cpu"))
-            apart = Apart.load(state.checkpoint, state.options, device, adapters)
+            apart = Apart.load(state.checkpoint, state.options, device, adapter)
             apart.read() if self.has_taken_over else apart.pack()
             self._held = (state, apart)
         self._held[1].loaded.model.generation_config = self._backing.generation_config

@@ -53,7 +53,7 @@ def unpadded(
     service, adapter = backing.current()
     inputs = others | {"input_ids": ids, "attention_mask": kept.long()}
     try:
-        features = service.images.run_tower(inputs, service.adapter_number(adapter))
+        features = service.images.run_tower(inputs, service.versions.find(adapter))
     except RequestError:
         raise NeedsTransformers("this model's pixel_values") from None
     images = ([Image(None, "pixel_values", Picture((), "", features=one))] for one in features)

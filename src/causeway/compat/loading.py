@@ -96,7 +96,9 @@ def is_served(path: str | os.PathLike[str], given: dict[str, Any], classifies: b
     if config.get("is_encoder_decoder"):
         return False
     if classifies:
-        name = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(str(config.get("model_type")))
+        name = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(
+            str(config.get("model_type"))
+        )
         if not name:
             return False
         with torch.device("meta"):

@@ -86,6 +86,16 @@ class AdapterMethods:
             raise must_be("adapter_name", f"one of those loaded ({loaded})", adapter_name)
         self._backing.apply(replace(state, active=names[0]))
 
+    def delete_adapter(self, adapter_name: str | list[str]) -> None:
+        """If it was the active one, the first of the others becomes that, as in PEFT."""
+        state = self._backing.state
+        names = {adapter_name} if isinstance(adapter_name, str) else set(adapter_name)
+        if not names <= state.adapters.keys() or (state.merged and state.active in names):
+            raise must_be("adapter_name", "a loaded adapter that is not merged", adapter_name)
+        kept = {name: one for name, one in state.adapters.items() if name not in names}
+        active = state.active if state.active in kept else next(iter(kept), None)
+        self._backing.apply(replace(state, adapters=kept, active=active))
+
     @property
     def active_adapter(self) -> str | None:
         return self._backing.state.active

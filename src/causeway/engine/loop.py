@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 
 from causeway.base.errors import CausewayError, first_line
 from causeway.base.threads import start_with_stack
@@ -40,6 +41,7 @@ class Loop:
         self._changed = threading.Condition()
         self._arrived: deque[Sequence] = deque()
         self._cancelled: list[Sequence] = []
+        self._chores: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._thread: threading.Thread | None = None
 
     @property
@@ -52,6 +54,14 @@ class Loop:
     def check_open(self) -> None:
         if self._closed:
             raise CausewayError("this model has been closed: load it again")
+
+    def call(self, chore: Callable[[], None]) -> Future[None]:
+        """Have the engine's thread run something between two steps."""
+        future: Future[None] = Future()
+        with self._changed:
+            self.submit(())
+            self._chores.append((chore, future))
+        return future
 
     def submit(self, sequences: Iterable[Sequence]) -> None:
         with self._changed:
@@ -124,7 +134,7 @@ class Loop:
         while True:
             with self._changed:
                 if not self.engine.busy and not self._changed.wait_for(
-                    lambda: self._arrived or self._closed, _IDLE_SECONDS
+                    lambda: self._arrived or self._chores or self._closed, _IDLE_SECONDS
                 ):
                     self._thread = None
                     return False
@@ -132,6 +142,12 @@ class Loop:
                 cancelled = self._cancelled
                 self._cancelled = []
                 closed = self._closed
+            while self._chores:
+                chore, future = self._chores.popleft()
+                try:
+                    future.set_result(chore())
+                except Exception as error:
+                    future.set_exception(error)
             for _ in range(arrived):
                 self.engine.add(self._arrived.popleft())
             for sequence in cancelled:

@@ -1,9 +1,13 @@
 """Several engines behind the calls of one: a replica of the model on each GPU."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from weakref import WeakKeyDictionary
 
+from causeway.base.errors import CausewayError
+from causeway.checkpoint.adapter import Adapter
 from causeway.engine.loop import Loop
 from causeway.engine.scheduler import Scheduler
 from causeway.engine.sequence import Sequence
@@ -42,6 +46,23 @@ class Replicas:
         for loop, share in shares.items():
             self._homes.update(dict.fromkeys(share, loop))
             loop.submit(share)
+
+    def add_adapter(self, number: int, adapter: Adapter) -> None:
+        """Put an adapter into every replica, or into none."""
+        added = []
+        try:
+            for loop in self.loops:
+                loop.call(loop.engine.runner.prepare_adapter(number, adapter)).result()
+                added.append(loop)
+        except BaseException:
+            for loop in added:
+                loop.call(functools.partial(loop.engine.runner.remove_adapter, number))
+            raise
+
+    def remove_adapter(self, number: int) -> None:
+        for loop in self.loops:
+            with contextlib.suppress(CausewayError):  # it has been closed
+                loop.call(functools.partial(loop.engine.runner.remove_adapter, number))
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         for loop, share in groupby(sequences, key=self._homes.get):

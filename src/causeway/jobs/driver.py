@@ -9,7 +9,7 @@ from causeway.base.errors import CausewayError
 from causeway.jobs.rows import Row
 from causeway.jobs.tasks import Record, Task
 from causeway.service.cost import AS_JSON
-from causeway.service.exchange import ExchangePool
+from causeway.service.exchange import ExchangePool, Pins
 from causeway.service.generation import Generation
 from causeway.service.request import Request
 
@@ -91,11 +91,11 @@ class Driver:
                     yield result
                     first += 1
 
-    def _prepare(self, request: Request) -> Generation:
+    def _prepare(self, request: Request, pins: Pins) -> Generation:
         if request.trim == "anything":  # nobody is there to notice half a question
             request = replace(request, trim="earlier turns")
         if request.samples > 1:
             # Queued rows would get shares of the slots. A row's samples would then run in turn,
             # and the prefix cache would lose them before the row's next request.
             self._most_sequences = self._service.capacity.sequences
-        return self._service.prepare(request, AS_JSON)
+        return self._service.prepare(request, AS_JSON, pins)

@@ -66,7 +66,7 @@ class Payloads:
     image_column: str | None = None
 
     def __post_init__(self) -> None:
-        taken = {self.context_column, self.reserved}
+        taken = {self.context_column, self.reserved, "chosen"}
         for rivals in () if self.template else self.source.rival_columns:
             names = [name for name in rivals if name not in taken]
             if find_column(names, [INSTRUCTION]):

@@ -39,6 +39,7 @@ _BY_SUFFIX = {
     ".txt": "lines",
 }
 _MOST_COLUMNS = 10_000
+_TURN = re.compile(r'"(role|from)"\s*:')
 _NO_TEXT = re.compile("[\0\udc80-\udcff]")
 _ENCODING_FIX = (
     "save it as UTF-8 or .xlsx, or name its encoding with --encoding "
@@ -61,6 +62,7 @@ class Source:
         kind: str | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        also: Sequence[str] = (),
     ) -> None:
         if kind and kind not in FORMATS:
             raise InputError(f"--format must be one of {', '.join(FORMATS)}, got {brief(kind)}")
@@ -70,7 +72,7 @@ class Source:
             raise InputError(f"{path} is not a plain file, which a job must be able to read again")
         self.path = path
         self._version = version_of(path)
-        self._wanted = [column] if column else _USUAL_COLUMNS
+        self._wanted = [column] if column else [*_USUAL_COLUMNS, *also]
         self.is_column_given = bool(column)
         self.given_encoding = encoding
         self._header = tables.Header(self._wanted, bool(column), str(path))
@@ -103,7 +105,7 @@ class Source:
             }
             if not (self.holds_payloads and usual.keys() & {"inputs", "messages"}):
                 filled[tuple(usual)] = None
-            self.has_conversations |= any("role" in as_text(value) for value in usual.values())
+            self.has_conversations |= any(_TURN.search(as_text(value)) for value in usual.values())
             self._binary_columns |= {k for k, v in row.fields.items() if isinstance(v, bytes)}
             self.columns |= dict.fromkeys(row.fields)
             if isinstance(inner := row.fields.get("parameters"), dict):

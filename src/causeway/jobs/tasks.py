@@ -67,8 +67,11 @@ class HandlerTask:
         self.columns: Sequence[str] = [*source.columns, *self.names.values()]
         self.error_column = self.names["error"]
 
+    def payload_of(self, row: Row, index: int) -> dict[str, Any]:
+        return self._payloads.of(row, index)
+
     def run(self, row: Row, index: int) -> Exchange[Record]:
-        reply = yield from self._dialect.exchange(self._payloads.of(row, index))
+        reply = yield from self._dialect.exchange(self.payload_of(row, index))
         replies = [
             dict(zip(self._dialect.columns, one, strict=True)) if isinstance(one, tuple) else one
             for one in (reply if isinstance(reply, list) else [reply])

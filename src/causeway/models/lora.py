@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.base.errors import UnsupportedError
+from causeway.base.errors import LoadError, UnsupportedError, brief
 from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.names import is_of_text, short_name
 from causeway.checkpoint.tensors import Tensor
@@ -29,6 +29,21 @@ class Lora:
         for name in tensors:
             if "lora_" in name or not alone:
                 raise UnsupportedError(f"the adapter {adapter.folder.name} holds {name}")
+
+    @classmethod
+    def beside_others(cls, adapter: Adapter, program: Program) -> "Lora":
+        """Read an adapter for a model that is loaded already."""
+        try:
+            for key, value in adapter.variants():
+                raise UnsupportedError(f"it sets {key} to {brief(value)}")
+            lora = cls(adapter, alone=False)
+            lora.check_fits(program)
+        except UnsupportedError as reason:
+            raise LoadError(
+                f"the native runner cannot add {adapter.folder.name}, as {reason}: "
+                "name it at the start, or set runner to torch"
+            ) from None
+        return lora
 
     def check_fits(self, program: Program) -> None:
         linears = [op for op in (*program.operations, program.head) if isinstance(op, Linear)]

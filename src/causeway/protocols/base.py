@@ -1,7 +1,9 @@
 """A protocol is a list of routes, and a route is a function from a body to an answer."""
 
+import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from causeway.handlers.dialect import Dialect
@@ -18,6 +20,12 @@ Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 
 
+class AdapterStore(typing.Protocol):
+    def load_adapter(self, name: str, path: Path) -> None: ...
+
+    def unload_adapter(self, name: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class Context:
     """What is the same for every call of a server."""
@@ -27,6 +35,7 @@ class Context:
     math: MathDialect
     limits: Limits
     started: int  # in seconds since 1970
+    adapters: tuple[AdapterStore, Path] | None = None  # with the folder that they may come from
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The protocols that a server speaks."""
 
 from causeway.protocols import (
+    adapters,
     anthropic,
     endpoints,
     openai,
@@ -21,6 +22,7 @@ def all_protocols() -> list[Protocol]:
         endpoints.PROTOCOL,
         score.PROTOCOL,
         ranking.PROTOCOL,
+        adapters.PROTOCOL,
         solve.PROTOCOL,
         tgi.PROTOCOL,
         tokens.PROTOCOL,

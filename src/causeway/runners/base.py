@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.sampling import Sampling, uniform
+from causeway.checkpoint.adapter import Adapter
 from causeway.runners.spans import Span
 
 BLOCK = 32  # tokens in a block of the KV cache
@@ -189,6 +190,12 @@ class Runner(Protocol):
 
     def attach(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
         """Keep these blocks' sliding layers in these pages, if it has `window_pages`."""
+
+    def prepare_adapter(self, number: int, adapter: Adapter) -> Callable[[], None]:
+        """Read an adapter, on any thread. Return what puts it in, to be called between steps."""
+
+    def remove_adapter(self, number: int) -> None:
+        """Free an adapter that no sequence uses. Call this between steps."""
 
     def launch(self, chunks: Sequence[Chunk]) -> Step:
         """Start to run the chunks and to store their keys and values.

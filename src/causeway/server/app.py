@@ -11,6 +11,7 @@ from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException
 
 import causeway
+from causeway.base.errors import LoadError
 from causeway.handlers.base import deployment_of
 from causeway.handlers.loading import Called
 from causeway.handlers.math import MathDialect
@@ -65,12 +66,16 @@ def _backend(
     handler: Called, settings: Settings, protocols: list[Protocol]
 ) -> tuple[Backend, list[APIRouter]]:
     if (deployment := deployment_of(handler)) is None:
+        if settings.adapter_folder:
+            raise LoadError("a handler.py loads its own adapters: leave out --adapter-folder")
         host = hosted.Host(handler, settings)
         return host, [router(hosted.protocol(), settings, host.respond)]
     service, dialect = deployment
     math = dialect if isinstance(dialect, MathDialect) else MathDialect(service)
     gateway = Gateway(service, settings)
-    respond = Responder(gateway, Context(service, dialect, math, settings, int(time.time())))
+    adapters = (service, settings.adapter_folder.resolve()) if settings.adapter_folder else None
+    context = Context(service, dialect, math, settings, int(time.time()), adapters)
+    respond = Responder(gateway, context)
     return gateway, [
         *(router(one, settings, respond) for one in protocols),
         pages.playground(settings),

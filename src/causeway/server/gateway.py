@@ -83,7 +83,10 @@ class Gateway:
         self._events = asyncio.get_running_loop()
         self._unfinished += count
         try:
-            run = Run(await run_in_threadpool(self.service.prepare, request, AS_JSON), http)
+            run = Run(
+                await run_in_threadpool(self.service.prepare, request, AS_JSON, http.state.pins),
+                http,
+            )
             run.generation.start(lambda delta: self._outbox.append((run, delta)), streaming)
         except BaseException:
             self._unfinished -= count
@@ -134,4 +137,4 @@ class Gateway:
             run.inbox.put_nowait(delta)
             if delta.completion:
                 self._unfinished -= 1
-                self.metrics.count_reply(delta.completion)
+                self.metrics.count_reply(delta.completion, run.generation.adapter_name)

@@ -54,6 +54,8 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Tokens in prompts.")
         self._cached = counter("cached_tokens", "Tokens in prompts that the prefix cache supplied.")
         self._generated = counter("generated_tokens", "Tokens generated.")
+        self._adapter_replies = counter("adapter_replies", "Sequences that ended.", "adapter")
+        self._adapter_tokens = counter("adapter_generated_tokens", "Tokens generated.", "adapter")
         self._first_token = seconds("first_token", "From submission to the first token.")
         self._per_token = seconds("token", "A reply's mean time for each token after its first.")
 
@@ -62,7 +64,10 @@ class Metrics:
         if status >= 400:
             self._errors.labels(status).inc()
 
-    def count_reply(self, reply: Completion) -> None:
+    def count_reply(self, reply: Completion, adapter: str | None) -> None:
+        if adapter:
+            self._adapter_replies.labels(adapter).inc()
+            self._adapter_tokens.labels(adapter).inc(len(reply.tokens))
         self._replies.labels(reply.finish_reason).inc()
         self._prompt.inc(reply.prompt_length)
         self._cached.inc(reply.cached_length)

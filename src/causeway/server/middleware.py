@@ -45,7 +45,7 @@ class RequestMiddleware:
             return await self._app(scope, receive, send)
         began = time.perf_counter()
         state = scope.setdefault("state", {})
-        state.update(id=secrets.token_hex(8), status=None, closers=[], sequences=[])
+        state.update(id=secrets.token_hex(8), status=None, closers=[], sequences=[], pins={})
         state["error_format"] = self._error_format_for(_route(scope))
 
         async def stamp(message: Message) -> None:
@@ -100,7 +100,7 @@ class RequestMiddleware:
         prompt = sum(sequence.params.prompt_length for sequence in sequences)
         logger.log(
             logging.DEBUG if self._is_open(scope) and status == 200 else logging.INFO,
-            "%s %s %s %d %.0f ms, %d + %d tokens",
+            "%s %s %s %d %.0f ms, %d + %d tokens%s",
             state["id"],
             scope["method"],
             quote(scope["path"][:200]),
@@ -108,4 +108,5 @@ class RequestMiddleware:
             seconds * 1000,
             prompt,
             sum(sequence.generated for sequence in sequences),
+            "".join(f", adapter {quote(name)}" for name in state.pop("pins") if name),
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import BeforeValidator, ByteSize, DirectoryPath, Field
 
 from causeway.base.errors import LoadError
 from causeway.base.options import read_settings, split_commas, variable_for
@@ -46,6 +46,9 @@ class Settings(Limits):
         [],
         "On loopback with no key, also answer to this name, as a proxy's. Repeatable.",
         "a list of host names",
+    )
+    adapter_folder: DirectoryPath | None = option(
+        None, "Let clients load and unload the adapters inside this.", "a folder that exists"
     )
     max_body_bytes: ByteSize = option(
         ByteSize(8 * 2**20), "Largest request body. Default: 8MiB.", gt=0

@@ -33,6 +33,7 @@ class Generation:
         self.memory = memory  # that it holds from its start until it is cancelled
         self.sequences: list[Sequence] = []
         self.replies: list[Reply] = []
+        self.adapter_name: str | None = None
         self._encoding: Future[None] | None = None
         self._is_cancelled = False
 

@@ -19,6 +19,7 @@ from causeway.checkpoint.checkpoint import Checkpoint
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import Capacity, blocks_for, blocks_spanned
 from causeway.runners.discovery import has_torch
+from causeway.service.adapters import Version
 from causeway.text.messages import Image, Parts
 from causeway.text.template import ChatTemplate
 
@@ -38,6 +39,7 @@ class Picture:
     text: str
     inputs: Mapping[str, Any] = field(default_factory=dict)  # until it is encoded
     features: "Features | None" = None
+    adapter: Version | None = None  # whose tower encodes it, until then too
 
     @property
     def memory(self) -> int:
@@ -58,6 +60,7 @@ class Images:
         self._template = template
         self._capacity = capacity
         self._device = device
+        self._plain = Version(-1, None, None)  # has the tower of the base
         self._processing = threading.RLock()  # one image at a time, which bounds the memory
         self._encoding = threading.Lock()
         self._remembering = threading.Lock()
@@ -73,19 +76,16 @@ class Images:
     def text_of(self, image: Image) -> str:
         return str((image.picture or self.process(image)).text)
 
-    def process(self, image: Image, adapter: int = 0, salt: str = "") -> Picture:
-        adapter = self._tower_adapter(adapter)
+    def process(self, image: Image, adapter: Version | None = None, salt: str = "") -> Picture:
         picture: Picture | None = image.picture
-        if picture is None or picture.key[1:] not in ((), (adapter, salt)):
+        if picture is None or picture.key:  # otherwise it came encoded
             _ = self.placeholder  # refuses a model that takes no images, before any is fetched
-            picture = image.picture = self._picture(image, adapter, salt)
+            own = adapter if adapter and adapter.changes_towers else self._plain
+            if picture is None or picture.key[1:] != (own.number, salt):
+                picture = image.picture = self._picture(image, own, salt)
         return picture
 
-    def _tower_adapter(self, number: int) -> int:
-        adapter = self._checkpoint.adapters.get(number)
-        return number if adapter and adapter.changes_towers else -1
-
-    def _picture(self, image: Image, adapter: int, salt: str) -> Picture:
+    def _picture(self, image: Image, adapter: Version, salt: str) -> Picture:
         from causeway.service import image_files
 
         file = image_files.read(image.source, image.name, self._options)
@@ -95,7 +95,7 @@ class Images:
         else:
             pixels = decode().convert("RGBA")
             content = repr((pixels.size, file.mode)).encode() + pixels.tobytes()
-        key = (hashlib.sha256(content).digest(), adapter, salt)
+        key = (hashlib.sha256(content).digest(), adapter.number, salt)
         if picture := self._pictures.get(key):
             return picture
         with self._processing:
@@ -108,19 +108,19 @@ class Images:
             except Exception as error:  # such as for an image that is one pixel high
                 cause = f"the model's processor refused {image.name} ({first_line(error)})"
                 raise RequestError(f"{cause}: send another image", image.name) from None
-            picture = self._pictures[key] = Picture(key, text, inputs)
+            picture = self._pictures[key] = Picture(key, text, inputs, adapter=adapter)
             return picture
 
     def encode(self, picture: Picture, check: Callable[[], None]) -> None:
-        if picture.features is None:
-            (picture.features,) = self.run_tower(picture.inputs, picture.key[1], check)
-            picture.inputs = {}
+        if picture.adapter:
+            (picture.features,) = self.run_tower(picture.inputs, picture.adapter, check)
+            picture.inputs, picture.adapter = {}, None
 
     def run_tower(
-        self, inputs: Mapping[str, Any], adapter: int, check: Callable[[], None] = lambda: None
+        self, inputs: Mapping[str, Any], adapter: Version, check: Callable[[], None] = lambda: None
     ) -> list["Features"]:
         with self._encoding, self._explained():
-            return self._tower.encode(inputs, self._tower_adapter(adapter), check)
+            return self.tower_of(adapter).encode(inputs, check)
 
     def place(self, sequence: Sequence, pictures: ListOf[Picture]) -> None:
         """Give a sequence the spans of its pictures, which have been encoded."""
@@ -174,11 +174,13 @@ class Images:
             sample = self._template.render([message], {}) if self._template.exists else ""
             return Processor(self._checkpoint, self._options.trust_remote_code, sample)
 
-    @functools.cached_property
-    def _tower(self) -> "Tower":
+    def tower_of(self, version: Version) -> "Tower":
         from causeway.runners.transformers.apart import Apart
         from causeway.runners.transformers.vision import Tower
 
-        adapters = {n: one for n, one in self._checkpoint.adapters.items() if one.changes_towers}
-        options = self._options.model_copy(update={"quantize": None})
-        return Tower(Apart.load(self._checkpoint, options, self._device, adapters))
+        own = version if version.changes_towers else self._plain
+        if own.tower is None:
+            options = self._options.model_copy(update={"quantize": None})
+            own.tower = Tower(Apart.load(self._checkpoint, options, self._device, own.adapter))
+        tower: Tower = own.tower
+        return tower

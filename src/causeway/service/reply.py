@@ -69,6 +69,7 @@ class Reply:
         self._table = table
         self.sink: Callable[[Delta], Any] = _discard
         self.streaming = False
+        self.adapter: object = None  # held until the end, which keeps its weights in the engine
         self._detokenizer = detokenizer
         self._checker = checker
         self._pieces: list[str] = []
@@ -132,6 +133,7 @@ class Reply:
             last = Delta(self._index, "", None, failed)
         self.sink(last)
         self.sink = _discard  # breaks a cycle, which would keep the logits until a collection
+        self.adapter = None
 
     def _last_delta(self, sequence: Sequence) -> Delta:
         now = time.perf_counter()

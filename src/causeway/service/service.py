@@ -14,18 +14,21 @@ from typing import Any
 from causeway.base.errors import CausewayError, LoadError, RequestError, must_be
 from causeway.base.machine import free_memory
 from causeway.base.options import Options, read_options
+from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.checkpoint.folder import Folder
 from causeway.checkpoint.heads import Head
 from causeway.checkpoint.pooling import MODULES, Pooling
 from causeway.checkpoint.tokenizer import Codec, read_tokenizer
 from causeway.engine.replicas import Replicas
 from causeway.runners.base import LoadedWeights
 from causeway.runners.choice import load_replicas
+from causeway.service.adapters import Versions
 from causeway.service.admission import Admission
 from causeway.service.cost import BYTES_PER_CHARACTER, Budget, Cost, Prices
 from causeway.service.decoding import Decoding
 from causeway.service.defaults import ModelDefaults
-from causeway.service.exchange import Exchange, ExchangePool, T
+from causeway.service.exchange import Exchange, ExchangePool, Pins, T
 from causeway.service.generation import Generation
 from causeway.service.images import Images
 from causeway.service.request import Request
@@ -54,7 +57,6 @@ class Service:
         self.public_name = folder.name if folder.on_hub else folder.path.resolve().name
         self.commit = folder.commit
         self.path = folder.path
-        self.adapters = list(checkpoint.adapter_numbers)
         family = str(checkpoint.config.get("model_type"))
         files = read_tokenizer(checkpoint.tokenizer_folder, family, options.trust_remote_code)
         template = ChatTemplate(files, options.chat_template)
@@ -64,7 +66,7 @@ class Service:
         overrides = options.override_generation_config
         self.defaults = ModelDefaults(checkpoint, overrides, self.vocabulary.eos)
 
-        self._heads = {n: Head.read(checkpoint, n) for n in {0, *checkpoint.adapters}}
+        self.versions = Versions(checkpoint)
 
         runners = load_replicas(
             checkpoint, options, [] if loaded_weights is None else loaded_weights
@@ -97,15 +99,19 @@ class Service:
         checked = read_options(options)
         return cls(Checkpoint.open(model, checked), checked)
 
-    def prepare(self, request: Request, prices: Prices | None = None) -> Generation:
+    def prepare(
+        self, request: Request, prices: Prices | None = None, pins: Pins | None = None
+    ) -> Generation:
         """Check and tokenise a request. Any fault in it is raised here, not in a batch.
 
         With `prices`, it is held to the budget. A program's own calls of `LLM` are not.
+        Requests with the same `pins` get the same version of an adapter.
         """
-        adapter = self.adapter_number(request.parameters.adapter_id)
-        decoding = Decoding(request, self.defaults, self.prompter, adapter)
+        pins, name = {} if pins is None else pins, request.parameters.adapter_id
+        adapter = pins[name] = pins.get(name) or self.versions.find(name)
+        decoding = Decoding(request, self.defaults, self.prompter, adapter.number)
         grammar = request.grammar or request.parameters.constraint()
-        is_classifier = self._heads[adapter] is not None
+        is_classifier = adapter.head is not None
         needs_logits = request.keep_logits or not request.keep_hidden
         if needs_logits and (is_classifier or not self.capacity.has_head):
             use = "classify or rerank" if is_classifier else "embed"
@@ -130,14 +136,16 @@ class Service:
         generation = Generation(
             self.engines, self._admission, self.images, cost.memory if cost else 0
         )
+        generation.adapter_name = name
         for reply, sequence in self._sequences.make(request, decoding, grammar, prompts):
+            reply.adapter = adapter
             generation.replies.append(reply)
             generation.sequences.append(sequence)
         return generation
 
     def complete(self, exchange: Exchange[T], prices: Prices | None = None) -> T:
         """Serve an exchange's requests one after another, and wait for its reply."""
-        pool = ExchangePool[T](lambda request: self.prepare(request, prices))
+        pool = ExchangePool[T](lambda request, pins: self.prepare(request, prices, pins))
         with contextlib.closing(pool):
             pool.advance(0, exchange)
             while pool.running:
@@ -171,14 +179,27 @@ class Service:
 
     def head(self, adapter_id: str | None = None) -> Head | None:
         """Return the trained head that answers under an adapter, or None for a generator."""
-        return self._heads[self.adapter_number(adapter_id)]
+        return self.versions.find(adapter_id).head
 
-    def adapter_number(self, name: str | None) -> int:
-        numbers = self.checkpoint.adapter_numbers
-        if name and name not in numbers:
-            allowed = f"one of {', '.join(numbers)}" if numbers else "unset, as none is loaded"
-            raise must_be("adapter_id", allowed, name)
-        return numbers[name] if name else 0
+    @property
+    def adapters(self) -> list[str]:
+        return self.versions.names
+
+    @property
+    def has_named_adapters(self) -> bool:
+        return self.versions.any_named
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Add an adapter, or replace the one of that name. If that fails, nothing has changed."""
+        adapter = Adapter.read(Folder.find(path, hub=self.checkpoint.folder.hub))
+        version = self.versions.read(name, adapter)
+        if "vision_config" in self.checkpoint.config and version.changes_towers:
+            self.images.tower_of(version)  # now, as its files may be written again
+        self.engines.add_adapter(version.number, adapter)
+        self.versions.set(name, version, self.engines)
+
+    def unload_adapter(self, name: str) -> None:
+        self.versions.set(name, None, self.engines)
 
 
 def _check_same_tokenizer(draft: Checkpoint, codec: Codec) -> None:

@@ -15,7 +15,13 @@ class ModelView(Protocol):
     public_name: str  # a Hub id, or a folder's name without its path
     commit: str | None  # of a Hub model
     path: Path
-    adapters: list[str]
+
+    @property
+    def adapters(self) -> list[str]: ...
+
+    @property
+    def has_named_adapters(self) -> bool:
+        """Whether any adapter has had a name, even if it has been unloaded since."""
 
     @property
     def fingerprint(self) -> str: ...

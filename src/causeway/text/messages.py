@@ -44,6 +44,13 @@ def images_in(content: object) -> Sequence[Image]:
     return getattr(content, "images", ())
 
 
+def followed_by(content: str, line: str) -> str:
+    images = iter(images_in(content))
+    if isinstance(content, Parts) and content.images:
+        return Parts.of([*(next(images) if t == IMAGE else t for t in content.texts), line])
+    return f"{content}\n{line}"
+
+
 def read_message(message: object, name: str) -> Message:
     """Normalise a message: its content is a string, and empty `tool_calls` are dropped."""
     if not isinstance(message, Mapping):

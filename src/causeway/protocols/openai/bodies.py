@@ -73,7 +73,7 @@ def adapter_named(asked: str | None, model: ModelView) -> str | None:
     if asked in model.adapters:
         return asked
     is_placeholder = asked in _PLACEHOLDERS or str(asked).startswith(("http://", "https://"))
-    if model.adapters and not is_placeholder and asked != model.public_name:
+    if model.has_named_adapters and not is_placeholder and asked != model.public_name:
         known = ", ".join([model.public_name, *model.adapters])
         raise Refusal(404, f"there is no model {brief(asked)}: use one of {known}", "model")
     return None

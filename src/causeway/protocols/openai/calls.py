@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import causeway
@@ -18,8 +18,9 @@ from causeway.service.generation import Generation
 from causeway.service.inputs import Prompts
 from causeway.service.parameters import Parameters, parse_parameters
 from causeway.service.request import Request
-from causeway.service.results import Completion, Delta
+from causeway.service.results import Completion, Delta, Token
 from causeway.service.view import ModelView
+from causeway.text.prompts import Encoded
 
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
@@ -73,6 +74,7 @@ class Choice(Shape):
 class Fields(Value):
     model: str | None = option(None, "The model, or an adapter.")
     stream: bool = False
+    return_token_ids: bool = option(False, "Add the ids of the prompt's and the reply's tokens.")
     stream_options: dict[str, bool | None] = option(
         {}, "include_usage adds a last chunk.", "an object of switches"
     )
@@ -123,12 +125,20 @@ class Call(ABC):
             {"index": index, "finish_reason": one.finish_reason, **self._whole(index, one)}
             for index, one in self._ended.items()
         ]
-        return {
-            **self._head,
-            "object": self._objects[1],
-            "choices": choices,
-            "usage": self._usage(),
-        }
+        reply = {**self._head, "object": self._objects[1], "choices": choices}
+        for choice, one in zip(choices, completions, strict=True):
+            self._add_ids(reply, choice, one.prompt, one.tokens)
+        return reply | {"usage": self._usage()}
+
+    def _add_ids(
+        self, reply: Json, choice: Json, prompt: Encoded | None, tokens: Sequence[Token]
+    ) -> None:
+        """As in vLLM, a chat has its prompt's ids in the reply, and a completion in each choice."""
+        if self.fields.return_token_ids:
+            choice["token_ids"] = [token.id for token in tokens]
+            if prompt:
+                owner = reply if self._prompt_key == "messages" else choice
+                owner["prompt_token_ids"] = prompt.tokens[prompt.private :]
 
     def _chunks(self, delta: Delta, generation: Generation) -> Iterator[Json]:
         head = {**self._head, "object": self._objects[2]}
@@ -137,9 +147,14 @@ class Call(ABC):
         self._begun.add(delta.index)
         if ending:
             self._ended[delta.index] = ending.raise_error()
-        if first or ending or delta.text or self.request.parameters.wants_details:
+        by_token = self.request.parameters.wants_details or self.fields.return_token_ids
+        if first or ending or delta.text or by_token:
             choice = {"index": delta.index, "finish_reason": ending and ending.finish_reason}
-            yield {**head, "choices": [choice | self._piece(delta, first, generation)]}
+            choice |= self._piece(delta, first, generation)
+            chunk = {**head, "choices": [choice]}
+            prompt = generation.replies[delta.index].prompt if first else None
+            self._add_ids(chunk, choice, prompt, [delta.token] if delta.token else [])
+            yield chunk
         everyone_ended = len(self._ended) == len(generation.sequences)
         if everyone_ended and self.fields.stream_options.get("include_usage"):
             yield {**head, "choices": [], "usage": self._usage()}

@@ -15,6 +15,7 @@ from causeway.service.inputs import Prompts
 from causeway.service.parameters import alternatives_count
 from causeway.service.results import Completion, Delta, Token
 from causeway.service.view import ModelView
+from causeway.text.messages import followed_by
 from causeway.text.prompts import Chat
 from causeway.text.template import CONTINUE
 from causeway.text.tools.choice import ToolChoice
@@ -92,7 +93,10 @@ class ChatCall(Call):
         assert isinstance(chat, Chat)
         if fields.tool_prompt and tools.callable:
             *earlier, last = chat.messages
-            prompted = {**last, "content": f"{last['content']}\n---\n{fields.tool_prompt}"}
+            prompted = {
+                **last,
+                "content": followed_by(last["content"], f"---\n{fields.tool_prompt}"),
+            }
             request = replace(request, prompts=(Chat((*earlier, prompted)),))
         variables = fields.variables() | (request.parameters.chat_template_kwargs or {})
         if tools.callable or (tools.offered and template.features(True).tools):

@@ -22,18 +22,20 @@ from causeway.models.program import (
     Vector,
 )
 from causeway.runners.base import Capacity
+from causeway.runners.cpu.adapters import LowRanks
 from causeway.runners.cpu.packing import Packer, fuse, pad_rows
 from causeway.runners.states import StatePositions
 
 
 @dataclass(frozen=True)
 class Memories:
-    """A model's KV caches and recurrent layers. A draft of its own weights shares them."""
+    """A model's KV caches, recurrent layers and adapters. Its self-draft shares them."""
 
     caches: list[Any]
     recurrences: list[Any]
     positions: StatePositions
     sliding: list[Any]  # those of the caches that have fewer pages than blocks
+    low_ranks: LowRanks
 
     @classmethod
     def of(cls, kernels: ModuleType, model: Model, capacity: Capacity, exact: bool) -> "Memories":
@@ -60,7 +62,8 @@ class Memories:
         recurrences = list(map(recurrence, model.program.recurrences))
         layers = zip(model.program.attention, caches, strict=True)
         sliding = [cache for op, cache in layers if op.window and op.shares is None]
-        return cls(caches, recurrences, StatePositions(capacity.sequences), sliding)
+        positions = StatePositions(capacity.sequences)
+        return cls(caches, recurrences, positions, sliding, LowRanks(kernels, model.program))
 
 
 class Assembler:
@@ -68,7 +71,7 @@ class Assembler:
         self._kernels = packer.kernels
         self._program = model.program
         self._weights = model.weights
-        self._loras = model.loras
+        self._low_ranks = memories.low_ranks
         self._packer = packer
         self._caches = iter(memories.caches)
         self._recurrences = iter(memories.recurrences)
@@ -154,16 +157,8 @@ class Assembler:
             op.cap,
             op.scale,
             op.accumulate,
-            self._low_ranks(op),
+            self._low_ranks.of(op, matrix.outputs),
         )
-
-    def _low_ranks(self, op: Linear) -> dict[int, tuple[Any, ...]]:
-        packed = {}
-        for number, lora in self._loras.items():
-            if factors := lora.factors(op):
-                down, ups = factors
-                packed[number] = tuple(map(self._packer.of_floats, (down, fuse(ups, op.gated))))
-        return packed
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:

@@ -71,6 +71,8 @@ def load(plan: Plan) -> CpuRunner:
     memories = Memories.of(kernels, model, capacity, exact)
     packer = Packer(kernels, pool, options, earlier=plan.reused)
     runner = _runner(model, packer, pool, memories, exact, capacity)
+    for number, lora in model.loras.items():
+        memories.low_ranks.prepare(number, lora)()
     runner.loaded_weights = plan.holding(packer.packed)
     runner.description = (
         f"native runner, {instruction_set}, {threads} thread{'s' * (threads > 1)}, "
@@ -87,6 +89,8 @@ def load(plan: Plan) -> CpuRunner:
             memories = Memories.of(kernels, model, capacity, exact)
         packer = Packer(kernels, pool, plan.draft.options)
         draft = _runner(model, packer, pool, memories, exact, capacity)
+        for number, lora in {} if shares_cache else model.loras.items():
+            memories.low_ranks.prepare(number, lora)()
         runner.draft = Draft(lambda: draft, plan.draft_cost, shares_cache)
         runner.description += f", drafting with {plan.draft_name}"
     elif _should_draft_for_itself(plan, model.program, capacity):

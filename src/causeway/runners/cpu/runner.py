@@ -1,13 +1,15 @@
 """Stepping a model that is loaded into the kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.tensors import Tensor
+from causeway.models.lora import Lora
 from causeway.runners.base import (
     NOT_FINITE,
     Capacity,
@@ -66,6 +68,13 @@ class CpuRunner:
     def attach(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
         for cache in self._memories.sliding:
             cache.attach(blocks, pages)
+
+    def prepare_adapter(self, number: int, adapter: Adapter) -> Callable[[], None]:
+        low_ranks = self._memories.low_ranks
+        return low_ranks.prepare(number, Lora.beside_others(adapter, low_ranks.program))
+
+    def remove_adapter(self, number: int) -> None:
+        self._memories.low_ranks.remove(number)
 
     def launch(self, chunks: Sequence[Chunk]) -> FinishedStep:
         states = (

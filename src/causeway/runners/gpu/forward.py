@@ -116,6 +116,11 @@ class Network:
         for recurrence in self.recurrences:
             recurrence.resize(cells)
 
+    def linears(self) -> list[tuple[Linear, LinearWeights]]:
+        """Return the products that may have adapters."""
+        every: list[tuple[Any, Any]] = [*self._operations, (self.program.head, self._head)]
+        return [(op, held) for op, held in every if isinstance(op, Linear)]
+
     def share_cache(self, other: "Network") -> None:
         self.pages = other.pages
         for layer, theirs in zip(self.layers, other.layers, strict=True):
@@ -232,8 +237,7 @@ def _linear(run: Operations, x: Tensor, weights: LinearWeights, adapters: Tensor
         result = functional.linear(x, weights.matrix, weights.bias)
     if low_rank := weights.low_rank:
         ranks = functional.linear(x, low_rank.down)
-        if low_rank.owners is not None:
-            ranks.masked_fill_(adapters[:, None] != low_rank.owners, 0)
+        ranks.masked_fill_(adapters[:, None] != low_rank.owners, 0)
         result.addmm_(ranks, low_rank.up.T)
     return result
 

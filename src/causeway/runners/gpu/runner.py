@@ -1,15 +1,18 @@
 """Stepping a network on its device. A step is queued, and the host does not wait for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from causeway.checkpoint.adapter import Adapter
+from causeway.models.lora import Lora
 from causeway.runners.base import Capacity, Chunk, Draft, LoadedWeights, SequenceParams
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.graphs import Graphs
 from causeway.runners.gpu.operations import Operations
+from causeway.runners.gpu.tensors import LowRank, low_rank_factors
 from causeway.runners.states import StatePositions
 from causeway.runners.torch.devices import working_on
 from causeway.runners.torch.layout import Layout, StagedLayout
@@ -47,9 +50,11 @@ class GpuRunner:
         self._tile_tokens = network.tile_tokens(run)
         with working_on(self.device):
             self._slots = Slots(capacity.sequences + 1, capacity.context, self.device)
-            table = self._slots.block_table
-            table[-1].fill_(capacity.blocks)
-            self._graphs = Graphs(self._forward, table, capacity.sequences) if use_graphs else None
+            self._slots.block_table[-1].fill_(capacity.blocks)
+            self._graphs = self._capture() if use_graphs else None
+
+    def _capture(self) -> Graphs:
+        return Graphs(self._forward, self._slots.block_table, self.capacity.sequences)
 
     def open(
         self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
@@ -71,6 +76,33 @@ class GpuRunner:
         with working_on(self.device):
             sent = to_device(torch.tensor([blocks, pages], dtype=torch.int32), self.device)
             self.network.pages[sent[0]] = sent[1]
+
+    def prepare_adapter(self, number: int, adapter: Adapter) -> Callable[[], None]:
+        lora, linears = Lora.beside_others(adapter, self.network.program), self.network.linears()
+        on_host = [low_rank_factors(lora, op, torch.device("cpu"), self.dtype) for op, _ in linears]
+        return lambda: self._set_adapter(number, on_host)
+
+    def remove_adapter(self, number: int) -> None:
+        self._set_adapter(number, [None] * len(self.network.linears()))
+
+    def _set_adapter(self, number: int, factors: list[tuple[Tensor, Tensor] | None]) -> None:
+        """Adapters lie side by side, so a change moves them, and graphs are captured again."""
+        draft = self.draft.runner() if self.draft and self.draft.shares_cache else None
+        runners = [self, draft] if isinstance(draft, GpuRunner) else [self]
+        with working_on(self.device):
+            changed = []
+            for (_, held), pair in zip(self.network.linears(), factors, strict=True):
+                parts = dict(held.low_rank.parts if held.low_rank else {})
+                parts.pop(number, None)
+                if pair:
+                    parts[number] = (pair[0].to(self.device), pair[1].to(self.device))
+                changed.append(LowRank.of(parts))
+            for runner in runners:
+                for (_, held), low_rank in zip(runner.network.linears(), changed, strict=True):
+                    held.low_rank = low_rank
+                if runner._graphs:
+                    runner._graphs = None  # which frees their memory first
+                    runner._graphs = runner._capture()
 
     def launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
         with working_on(self.device):

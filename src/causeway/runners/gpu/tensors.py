@@ -11,6 +11,7 @@ from torch import Tensor
 
 from causeway.checkpoint import four_bit
 from causeway.checkpoint import tensors as stored
+from causeway.models.lora import Lora
 from causeway.models.model import Model
 from causeway.models.program import (
     Attend,
@@ -49,10 +50,31 @@ class LowRank:
 
     down: Tensor  # [ranks, inputs]
     up: Tensor  # [outputs, ranks]
-    owners: Tensor | None  # [ranks]: each one's adapter; None if every sequence uses them all
+    owners: Tensor  # [ranks]: each one's adapter
+    parts: dict[int, tuple[Tensor, Tensor]]  # each adapter's own rows and columns of those
+
+    @classmethod
+    def of(cls, parts: dict[int, tuple[Tensor, Tensor]]) -> "LowRank | None":
+        if not parts:
+            return None
+        downs, ups = zip(*parts.values(), strict=True)
+        down, up, ranks = torch.cat(downs), torch.cat(ups, 1), list(map(len, downs))
+        owners = torch.tensor(np.repeat(list(parts), ranks), device=down.device)
+        views = zip(down.split(ranks), up.split(ranks, 1), strict=True)
+        return cls(down, up, owners, dict(zip(parts, views, strict=True)))
 
 
-@dataclass(frozen=True)
+def low_rank_factors(
+    lora: Lora, op: Linear, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor] | None:
+    if (found := lora.factors(op)) is None:
+        return None
+    dtype = torch.float32 if op.exact else dtype
+    down, up = (torch.from_numpy(x).to(device, dtype) for x in (found[0], np.concatenate(found[1])))
+    return down, up
+
+
+@dataclass
 class LinearWeights:
     matrix: Matrix
     bias: Tensor | None
@@ -170,7 +192,7 @@ class Loader:
             matrix,
             self._send(np.concatenate(biases), dtype) if biases else None,
             self.norm(op.norm) if op.norm else None,
-            self._low_rank(op, dtype),
+            LowRank.of(self._low_ranks(op)),
         )
 
     def _attention(self, op: Attend) -> AttentionLayer:
@@ -209,19 +231,10 @@ class Loader:
     def _send(self, values: NDArray[Any], dtype: torch.dtype) -> Tensor:
         return torch.from_numpy(values).to(self.device, dtype)
 
-    def _low_rank(self, op: Linear, dtype: torch.dtype) -> LowRank | None:
-        loras = self._model.loras
-        found = {number: pair for number, lora in loras.items() if (pair := lora.factors(op))}
-        if not found:
-            return None
-        down = np.concatenate([down for down, _ in found.values()])
-        up = np.concatenate([np.concatenate(ups) for _, ups in found.values()], axis=1)
-        owners = np.repeat(list(found), [len(down) for down, _ in found.values()])
-        return LowRank(
-            self._send(down, dtype),
-            self._send(up, dtype),
-            None if list(loras) == [0] else self._send(owners, torch.int32),
-        )
+    def _low_ranks(self, op: Linear) -> dict[int, tuple[Tensor, Tensor]]:
+        loras = self._model.loras.items()
+        found = ((n, low_rank_factors(lora, op, self.device, self.dtype)) for n, lora in loras)
+        return {number: factors for number, factors in found if factors}
 
     def _matrix(self, parts: Sequence[stored.Tensor], is_table: bool) -> Matrix:
         if (key := tuple(parts)) not in self.matrices:

@@ -25,26 +25,61 @@ class Adapters:
     _peft: Any = None
 
     def __init__(self, model: Any, adapters: Mapping[int, Adapter]) -> None:
-        self._names = {number: f"adapter_{number}" for number in adapters}
-        alone = list(adapters) == [0]
+        self._model = model
+        self._names: dict[int, str] = {}
+        self._hooks: list[Any] = []
+        self._spans: list[tuple[str, slice]] = []
+        self._active: int | None = None
+        self.mix = False
         for number, adapter in adapters.items():
-            adapter.fetch()
+            self.add(number, adapter, alone=list(adapters) == [0])
+
+    def add(self, number: int, adapter: Adapter, alone: bool = False) -> None:
+        """If that fails, the model is left as it was."""
+        adapter.fetch()
+        self._names[number] = f"adapter_{number}"
+        try:
             with explained(adapter.folder.name):
-                self._load(model, adapter, self._names[number], alone)
+                self._load(self._model, adapter, self._names[number], alone)
+        except LoadError:
+            self.discard(number)
+            raise
+        self._arrange()
+
+    def discard(self, number: int) -> None:
+        name = self._names.pop(number)
+        if not self._names:
+            self.remove()
+        elif name in self._peft.peft_config:
+            self._peft.delete_adapter(name)
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """Decide whether the adapters can share a pass."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._active, self.mix = None, False
+        if self._peft is None:
+            return
         self._peft.eval()
         kinds = (peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.other.AuxiliaryTrainingWrapper)
-        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
-        self.mix = not alone and all(_is_plain(name, layer) for name, layer in layers.items())
-        self._spans: list[tuple[str, slice]] = []
-        self._active: int | None = 0 if alone else None
-        if self.mix:
+        layers = {name: one for name, one in self._model.named_modules() if isinstance(one, kinds)}
+        is_plain = all(_is_plain(name, layer) for name, layer in layers.items())
+        if is_plain and list(self._names) != [0]:
+            self.mix = True
             self._peft.base_model.disable_adapter_layers()
-            for layer in layers.values():
-                layer.register_forward_hook(self._add_low_ranks)
+            self._hooks = [
+                one.register_forward_hook(self._add_low_ranks) for one in layers.values()
+            ]
+        elif 0 in self._names:
+            self.select([(0, 0)])
 
     def remove(self) -> None:
-        """Take them out of the model again."""
-        self._peft.base_model.unload()
+        """Take them all out of the model again."""
+        if self._peft is not None:
+            self._peft.base_model.unload()
+            vars(self._model).pop("peft_config", None)
+        self._peft = None
 
     def select(self, chunks: Sequence[tuple[int, int]]) -> None:
         """Takes each chunk's adapter and length. Unless adapters `mix`, all have the same one."""
@@ -57,7 +92,7 @@ class Adapters:
                 first = end
             # To the last row: an unpaged sequence may have its earlier tokens run again.
             self._spans[-1] = self._spans[-1][0], slice(self._spans[-1][1].start, None)
-        elif (number := chunks[0][0]) != self._active:
+        elif self._peft is not None and (number := chunks[0][0]) != self._active:
             with torch.inference_mode(False):
                 if number in self._names:
                     self._peft.base_model.enable_adapter_layers()

@@ -1,8 +1,6 @@
 """A copy of a model for transformers' own code to run, apart from the engine."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from causeway.base import machine
 from causeway.base.options import Options
@@ -18,23 +16,23 @@ class Apart:
     """On a CPU its matrices stay in their files until each is first used."""
 
     loaded: Loaded
-    adapters: Any  # an `Adapters`, if it has any
     checkpoint: Checkpoint
     options: Options
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, options: Options, device: str, adapters: Mapping[int, Adapter]
+        cls, checkpoint: Checkpoint, options: Options, device: str, adapter: Adapter | None
     ) -> "Apart":
-        plan = torch_runner.plan(replace(checkpoint, adapters=dict(adapters)), options, device)
+        adapters = {0: adapter} if adapter else {}
+        plan = torch_runner.plan(replace(checkpoint, adapters=adapters), options, device)
         loaded = load_model(plan, options.threads or machine.usable_cores())
         if rows := checkpoint.edits.vocabulary:
             loaded.model.resize_token_embeddings(rows)
-        if not adapters:
-            return cls(loaded, None, checkpoint, options)
-        from causeway.runners.transformers.adapters import Adapters
+        if adapters:
+            from causeway.runners.transformers.adapters import Adapters
 
-        return cls(loaded, Adapters(loaded.model, adapters), checkpoint, options)
+            Adapters(loaded.model, adapters)
+        return cls(loaded, checkpoint, options)
 
     def pack(self) -> None:
         if self.loaded.is_ours:

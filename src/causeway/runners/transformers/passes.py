@@ -48,7 +48,7 @@ class Passes:
     ) -> None:
         self._forward = forward
         self._capacity = capacity
-        self._adapters = adapters
+        self.adapters = adapters
         self.way = way
         self.slots = Slots(capacity.sequences, capacity.context, kernels.device)
         self.layers = kernels.layers(capacity)
@@ -82,7 +82,7 @@ class Passes:
 
     def _split(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
         """Yield the chunks that can share each call. A chunk may read an earlier one's blocks."""
-        mix = not self._adapters or self._adapters.mix
+        mix = not self.adapters or self.adapters.mix
         shared: dict[int, list[Chunk]] = {}
         for chunk in sorted(chunks, key=self._adapter_of):
             if self._batching_of(chunk):
@@ -102,8 +102,8 @@ class Passes:
         )
 
     def _run(self, one: _Pass) -> Iterator[list[torch.Tensor]]:
-        if self._adapters:
-            self._adapters.select([(self._adapter_of(c), len(c.tokens)) for c in one.chunks])
+        if self.adapters:
+            self.adapters.select([(self._adapter_of(c), len(c.tokens)) for c in one.chunks])
         layout = one.staged.arrive()
         most_logits = self._most_logits * any(tile.needs_logits for tile in one.answers)
         if batching := self._batching_of(one.chunks[0]):

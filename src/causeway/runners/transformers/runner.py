@@ -1,13 +1,14 @@
 """Loading a transformers model onto its devices, and fitting the engine to what it can do."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from causeway.base import machine
+from causeway.checkpoint.adapter import Adapter
 from causeway.checkpoint.config import static_rope_length
 from causeway.runners.base import Capacity, Chunk, Draft, SequenceParams
 from causeway.runners.gpu.operations import REFERENCE
@@ -64,7 +65,8 @@ class TransformersRunner:
             from causeway.runners.transformers.adapters import Adapters
 
             adapters = Adapters(model, checkpoint.adapters)
-        self.loaded_weights = plan.holding(_Handover(loaded, adapters)) if is_intact else None
+        self._handover = _Handover(loaded, adapters)
+        self.loaded_weights = plan.holding(self._handover) if is_intact else None
 
         with explained(checkpoint.folder.name):
             if loaded.is_ours:
@@ -102,6 +104,20 @@ class TransformersRunner:
 
     def attach(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
         """Its sliding layers keep the whole text, so its capacity has no `window_pages`."""
+
+    def prepare_adapter(self, number: int, adapter: Adapter) -> Callable[[], None]:
+        from causeway.runners.transformers.adapters import Adapters
+
+        def put_in() -> None:
+            adapters = self._passes.adapters or Adapters(self.model, {})
+            self._passes.adapters = self._handover.adapters = adapters
+            adapters.add(number, adapter)
+
+        return put_in
+
+    def remove_adapter(self, number: int) -> None:
+        if self._passes.adapters:
+            self._passes.adapters.discard(number)
 
     def launch(self, chunks: Sequence[Chunk]) -> DeviceStep:
         with working_on(self.device):

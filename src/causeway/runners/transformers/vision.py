@@ -79,14 +79,10 @@ class Tower:
 
         table.forward = look_up
 
-    def encode(
-        self, inputs: Mapping[str, Any], adapter: int, check: Callable[[], None] = lambda: None
-    ) -> list[Features]:
+    def encode(self, inputs: Mapping[str, Any], check: Callable[[], None]) -> list[Features]:
         """Take a processor's output. `check` is called before each module, and may raise."""
         kernels = self._apart.loaded.kernels
         self._check = check
-        if self._apart.adapters:
-            self._apart.adapters.select([(adapter, 0)])
         moved = {
             name: x.to(kernels.device, kernels.dtype if x.is_floating_point() else None)
             if isinstance(x, Tensor)
