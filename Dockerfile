@@ -14,7 +14,8 @@ RUN python -m venv /opt/causeway \
 
 # PyTorch's wheels bring Triton and their own CUDA libraries. The driver is the host's.
 FROM build AS build-cuda
-RUN /opt/causeway/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[torch]"
+ARG TORCH=torch
+RUN /opt/causeway/bin/pip install --no-cache-dir "$(echo /wheels/*.whl)[torch]" "$TORCH"
 
 FROM python:${PYTHON}-slim-bookworm AS runtime
 RUN useradd --create-home --uid 1000 causeway

@@ -26,6 +26,7 @@ using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Input = nb::ndarray<nb::ro, float, nb::ndim<3>, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ImageTable = nb::ndarray<nb::ro, int, nb::shape<-1, 6>, nb::c_contig, nb::device::cpu>;
+using FileRows = nb::ndarray<nb::ro, int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
 using MaybeNorm = std::optional<Norm>;
 using Numbers = std::vector<float>;
 
@@ -90,12 +91,12 @@ Chunk to_chunk(Sequence& sequence, nb::handle object) {
   return chunk;
 }
 
-// From (sequence, length, uniform, query).
+// From (sequence, length, key, query).
 Query to_query(nb::handle row) {
   Query query{};
   query.sequence = &nb::cast<const Sequence&>(row[0]);
   query.length = nb::cast<int>(row[1]);
-  query.uniform = nb::cast<double>(row[2]);
+  query.key = nb::cast<std::array<uint32_t, 2>>(row[2]);
   nb::object object = row[3];
   read(object, "token", query.token);
   read(object, "biases", query.biases);
@@ -109,15 +110,25 @@ nb::bytes to_bytes(const std::vector<float>& values) {
   return nb::bytes(values.data(), values.size() * sizeof(float));
 }
 
+void check_rows(const Matrix& matrix, int first, int64_t count) {
+  const int64_t end = first + count;
+  const bool whole_panels = first % kPanel == 0 && (count % kPanel == 0 || end == matrix.outputs());
+  require(first >= 0 && end <= matrix.outputs() && whole_panels,
+          "these rows do not fit the matrix");
+}
+
 void fill(Matrix& matrix, Pool& pool, int first, Source rows) {
-  const int64_t count = rows.shape(0), end = first + count;
-  bool whole_panels = first % kPanel == 0 && (count % kPanel == 0 || end == matrix.outputs());
-  if (first < 0 || end > matrix.outputs() || !whole_panels ||
-      rows.shape(1) * rows.itemsize() != matrix.source_row_bytes()) {
-    throw std::invalid_argument("these rows do not fit the matrix");
-  }
+  check_rows(matrix, first, rows.shape(0));
+  require(rows.shape(1) * rows.itemsize() == matrix.source_row_bytes(),
+          "these rows do not fit the matrix");
   nb::gil_scoped_release released;
-  matrix.fill(pool, first, count, rows.data());
+  matrix.fill(pool, first, rows.shape(0), rows.data());
+}
+
+void fill_from_files(Matrix& matrix, Pool& pool, int first, FileRows rows) {
+  check_rows(matrix, first, rows.shape(0));
+  nb::gil_scoped_release released;
+  matrix.fill(pool, first, {reinterpret_cast<const FileRow*>(rows.data()), rows.shape(0)});
 }
 
 // `states` has a `StateUse` for each chunk, or none at all.
@@ -194,11 +205,11 @@ void copy_rows(const Matrix& matrix, Pool& pool, const std::vector<int>& rows, O
 }
 
 // With each row's padding. NumPy 1 would not keep the stride of a view that has a single row.
-Logits logits(Model& model, int first, int count) {
+Logits logits(Model& model, int first, int count, const std::vector<int>& panels) {
   Rows rows;
   {
     nb::gil_scoped_release released;
-    rows = model.logits(first, count);
+    rows = model.logits(first, count, panels);
   }
   return Logits(rows.data, {size_t(count), rows.stride});
 }
@@ -244,9 +255,15 @@ void bind_weights(nb::module_& m) {
       .value("INT8", Format::kInt8)
       .value("INT4", Format::kInt4)
       .value("SAVED4", Format::kSaved4);
+  nb::class_<Rounding>(m, "Rounding")
+      .def(nb::init<>())
+      .def_rw("levels", &Rounding::levels)
+      .def_rw("tries", &Rounding::tries)
+      .def_rw("precise_from", &Rounding::precise_from);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<int, int, Format, std::optional<Levels>>(), "outputs"_a, "inputs"_a, "format"_a,
-           "levels"_a = nb::none())
+      .def(nb::init<int, int, Format, Format, Rounding>(), "outputs"_a, "inputs"_a, "format"_a,
+           "source"_a, "rounding"_a)
+      .def("fill_from_files", &fill_from_files, "pool"_a, "first"_a, "rows"_a)
       .def("fill", &fill, "pool"_a, "first"_a, "rows"_a)
       .def("copy_rows", &copy_rows, "pool"_a, "rows"_a, "y"_a.noconvert())
       .def_prop_ro("outputs", &Matrix::outputs)
@@ -390,7 +407,8 @@ void bind(nb::module_& m) {
       .def("forward", &forward, "sequences"_a, "chunks"_a, "states"_a, "looked_up"_a,
            "images"_a.none())
       .def("hidden", [](const Model& model, int output) { return to_bytes(model.hidden(output)); })
-      .def("logits", &logits, "first"_a, "count"_a, nb::rv_policy::reference_internal);
+      .def("logits", &logits, "first"_a, "count"_a, "panels"_a = std::vector<int>(),
+           nb::rv_policy::reference_internal);
 }
 
 }  // namespace causeway

@@ -1,6 +1,8 @@
 // Rows of activations times a weight matrix, with the steps on either side fused in.
 #pragma once
 
+#include <span>
+
 #include "functions.h"
 #include "matrix.h"
 #include "norm.h"
@@ -15,7 +17,8 @@ struct Finish {
   bool gated = false;  // a panel is 16 gates, then their 16 values, and yields 16 outputs
   float cap = 0;       // soft cap; 0 for none
   float scale = 1;
-  bool accumulate = false;  // add to the destination: a residual connection
+  bool accumulate = false;        // add to the destination: a residual connection
+  std::span<const int> panels{};  // if not empty, the only ones that are computed
 };
 
 class Multiplier {

@@ -42,13 +42,17 @@ void Model::forward(std::vector<Chunk> chunks, std::span<const Strided> looked_u
   }
 }
 
-Rows Model::logits(int first, int count) {
+Rows Model::logits(int first, int count, std::span<const int> panels) {
   if (!head_ || first < 0 || count < 1 || first + count > std::ssize(tokens_)) {
     throw std::out_of_range("the last step has no such outputs");
   }
   Rows logits = reserve_rows(logits_, count, head_->weight->outputs());
+  for (int panel : panels) {
+    if (panel < 0 || panel >= head_->weight->panels()) throw std::out_of_range("no such panel");
+  }
+  if (!panels.empty()) std::fill(logits[0], logits[count], -1e9f);
   project(*head_, std::span(tokens_).subspan(first, count), registers_[head_->source].from(first),
-          logits);
+          logits, panels);
   return logits;
 }
 
@@ -184,14 +188,16 @@ void Model::run(const KeepOutputs& op) {
   for (Rope* rope : ropes_) rope->prepare(pool_, tokens_);
 }
 
-void Model::project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y) {
+void Model::project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y,
+                    std::span<const int> panels) {
   Finish finish{op.bias.empty() ? nullptr : op.bias.data(),
                 adapt(op, tokens, x),
                 op.activation,
                 op.gated,
                 op.cap,
                 op.scale,
-                op.accumulate};
+                op.accumulate,
+                panels};
   operators_.multiplier.run(x, tokens.size(), op.norm ? &*op.norm : nullptr, *op.weight, finish, y);
 }
 

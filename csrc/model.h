@@ -112,8 +112,9 @@ class Model {
   void forward(std::vector<Chunk> chunks, std::span<const Strided> looked_up,
                std::span<const ImageRow> images, Strided embeddings);
 
-  // Logits for some outputs of the last forward step; valid until the next call.
-  Rows logits(int first, int count);
+  // Logits for some outputs of the last forward step; valid until the next call. If `panels`
+  // are given, the tokens of all others are left as good as impossible.
+  Rows logits(int first, int count, std::span<const int> panels);
 
   // The last hidden state of one of those outputs: its row, after the last norm.
   std::vector<float> hidden(int output) const;
@@ -142,7 +143,8 @@ class Model {
   void run(const Experts& op);
   void run(const KeepOutputs& op);
   void route(const Experts& op);
-  void project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y);
+  void project(const Linear& op, std::span<const Token> tokens, Rows x, Rows y,
+               std::span<const int> panels = {});
   Rows adapt(const Linear& op, std::span<const Token> tokens, Rows x);
 
   Operators operators_;

@@ -45,7 +45,8 @@ template <class Reader, class Visit>
 INLINE void split_pairs(Reader& reader, Visit visit) {
   reader.pairs([&](int pair, auto weights) INLINED {
     visit(2 * pair, [&](int vector) INLINED { return (Floats)(weights(vector) << 16); });
-    visit(2 * pair + 1, [&](int vector) INLINED { return (Floats)(weights(vector) & 0xffff0000); });
+    visit(2 * pair + 1,
+          [&](int vector) INLINED { return (Floats)masked<0xffff0000>(weights(vector)); });
   });
 }
 
@@ -107,7 +108,7 @@ struct Indexed {
     const uint8_t* unit = at + vector / 4 * 3 * kVectorBytes;
     const int half = vector / 2 % 2;
     Bytes low = load<Bytes>(unit + half * kVectorBytes);
-    Words indices = load<Words>(unit + 2 * kVectorBytes) >> 4 * half & 0x0f0f0f0f;
+    Words indices = masked<0x0f0f0f0f>(load<Words>(unit + 2 * kVectorBytes) >> 4 * half);
     Bytes high = look_up(table, (Bytes)indices);
     return (Words)(vector % 2 ? zip<true>(low, high) : zip<false>(low, high));
   }

@@ -17,10 +17,10 @@ constexpr int kSlice = (16 << 10) / (kPanel * sizeof(Input));
 // A tile that decodes its own weights needs registers for that too. Up to two of them are quicker
 // than decoding once into memory.
 constexpr int kStreamedHeight = std::max(1, kTileRows * 2 / 3);
-// Where vectors are short, that leaves room for few rows. Half a panel wide, a tile has twice as
-// many.
+// Where vectors are short, that leaves room for few rows. Half a panel wide, a tile has over twice
+// as many.
 constexpr bool kHasNarrowTiles = kPanelVectors >= 4;
-constexpr int kNarrowHeight = 2 * kStreamedHeight;
+constexpr int kNarrowHeight = 2 * kTileRows - 1;
 constexpr int kStreamedRows = 2 * (kHasNarrowTiles ? kNarrowHeight : kStreamedHeight);
 constexpr int kPrefetchLead = 2048;  // bytes
 // Bytes that each of several tiles prefetches in a step. Narrow vectors leave few loads to spare.
@@ -179,18 +179,19 @@ void multiply_panel(Staged<Input> x, int first_row, int rows, Reader panel, int 
   stream_panel<kStreamedHeight>(position(panel), steps * Reader::kStepBytes, rows, sums, run);
 }
 
-// A tile is half as tall here, since it holds integer sums beside its floats.
-template <int Bits>
-void multiply_panel(Staged<InputGroup> x, int first_row, int rows, Quantized<Bits> panel, int,
-                    Rows sums) {
+// A whole tile is half as tall here, since it holds integer sums beside its floats.
+template <int Bits, bool Small>
+void multiply_panel(Staged<InputGroup> x, int first_row, int rows, Quantized<Bits, Small> panel,
+                    int, Rows sums) {
+  constexpr int kTallest = kPanelVectors == 4 ? 8 : ceil_div(kTileRows, 2);
   auto run = [&](auto& tile, int row, auto& prefetch) INLINED {
-    Quantized<Bits> weights = panel;
+    auto weights = panel;
     const InputGroup* inputs = x.data + (first_row + row) * x.groups;
     for (size_t group = 0; group < x.groups; ++group) {
       weights.multiply(inputs + group, x.groups, tile, prefetch);
     }
   };
-  stream_panel<ceil_div(kTileRows, 2)>(panel.at, x.groups * panel.kGroupBytes, rows, sums, run);
+  stream_panel<kTallest>(panel.at, x.groups * panel.kGroupBytes, rows, sums, run);
 }
 
 void finish_panel(Rows sums, int first_row, int rows, int panel, const Finish& finish, Rows y) {
@@ -230,13 +231,14 @@ void Multiplier::run_as(Rows x, int rows, const Norm* norm, const Matrix& matrix
   });
 
   // Rows are split as well when a narrow matrix has too few panels for the threads.
-  const int panels = matrix.panels();
+  const int panels = finish.panels.empty() ? matrix.panels() : finish.panels.size();
   const int wanted = ceil_div(8 * pool_.threads(), panels);
   const int bands = std::max(wanted, ceil_div(rows, kMostBandRows));
   const int band = std::max(8 * kTileRows, round_up(ceil_div(rows, bands), kTileRows));
   float* all_sums = sums_.reserve<float>(size_t(pool_.threads()) * band * kPanel);
   pool_.run(panels * ceil_div(rows, band), [&](int task, int thread) {
-    const int panel = task % panels, first = task / panels * band;
+    const int panel = finish.panels.empty() ? task % panels : finish.panels[task % panels];
+    const int first = task / panels * band;
     const int count = std::min(band, rows - first);
     const Rows sums{all_sums + size_t(thread) * band * kPanel, kPanel};
     matrix.read(panel, [&](auto reader) {

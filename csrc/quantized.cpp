@@ -11,30 +11,37 @@ struct Rounded {
   Words code;
 };
 
+// Twice the least value that rounds to each level. Like the levels' table below it starts at 0,
+// which is what the upper bytes of a lane look up.
+constexpr auto kThresholds = [] {
+  std::array<uint8_t, 16> found{};
+  for (int code = 1; code < 16; ++code) found[code] = kLevels[code - 1] + kLevels[code] + 64;
+  return found;
+}();
+
 template <int Bits>
 INLINE Rounded nearest(Floats x) {
-  Floats whole = round(max(min(x, splat(127.0f)), splat(-127.0f)));
-  Ints value = __builtin_convertvector(whole, Ints);
-  if constexpr (Bits == 8) return {whole, (Words)(value + kByteBias) & 0xff};
-
-  auto level = [](Words code) INLINED {
-    return (Ints)((Words)look_up(load_table(kLevels.data()), (Bytes)code) << 24) >> 24;
-  };
-  Words code{};  // by bisection: the last level that is nearer than the one before it
-  UNROLL for (uint32_t bit = 8; bit > 0; bit /= 2) {
-    code = 2 * value > level(code + bit) + level(code + bit - 1) ? code + bit : code;
+  if constexpr (Bits == 8) {
+    Floats whole = round(max(min(x, splat(127.0f)), splat(-127.0f)));
+    return {whole, (Words)(__builtin_convertvector(whole, Ints) + kByteBias) & 0xff};
   }
-  return {__builtin_convertvector(level(code), Floats), code};
+  const Floats doubled = max(min(fma(x, splat(2.0f), splat(65.0f)), splat(255.0f)), Floats{});
+  const Ints above = __builtin_convertvector(doubled, Ints);
+  Ints code{};  // by bisection
+  UNROLL for (int bit = 8; bit > 0; bit /= 2) {
+    code |= (above > (Ints)look_up(load_table(kThresholds.data()), (Bytes)(code | bit))) & bit;
+  }
+  const Ints level = (Ints)look_up(load_table(kLevels.data()) + 32, (Bytes)code) - 32;
+  return {__builtin_convertvector(level, Floats), (Words)code};
 }
 
 }  // namespace
 
-// The largest weight is put near -127, at several distances. For each, the scale that fits its
-// codes best is a least-squares one, and the try that leaves the least error wins.
+// The largest weight is put near the lowest level, at several distances. For each, the scale that
+// fits its codes best is a least-squares one, and the try that leaves the least error wins.
 template <int Bits>
-void Quantized<Bits>::pack(const float* weights, uint8_t* to) {
-  constexpr int kTries = 7;
-  constexpr float kFirst = Bits == 8 ? -127.0f : -143.0f, kSpacing = Bits == 8 ? 0.4f : 5.5f;
+void quantize_group(const float* weights, int tries, uint8_t* to) {
+  constexpr float kMiddle = Bits == 8 ? -125.8f : -32.0f, kRange = Bits == 8 ? 2.8f : 9.7f;
   for (int vector = 0; vector < kPanelVectors; ++vector) {
     auto weight = [&](int input)
                       INLINED { return load(weights + input * kPanel + vector * kLanes); };
@@ -44,8 +51,9 @@ void Quantized<Bits>::pack(const float* weights, uint8_t* to) {
       faults += weight(i) * 0.0f;
     }
     Floats least = splat(kInfinity), best_stretch{}, best_scale{};
-    for (int attempt = 0; attempt < kTries; ++attempt) {
-      Floats stretch = peak == 0 ? Floats{} : (kFirst + attempt * kSpacing) / peak;
+    for (int attempt = 0; attempt < tries; ++attempt) {
+      const float place = kMiddle + kRange * ((attempt + 0.5f) / tries - 0.5f);
+      Floats stretch = peak == 0 ? Floats{} : place / peak;
       Floats levels[kGroup], fit{}, norm{}, error{};
       for (int i = 0; i < kGroup; ++i) {
         levels[i] = nearest<Bits>(weight(i) * stretch).level;
@@ -76,12 +84,14 @@ void Quantized<Bits>::pack(const float* weights, uint8_t* to) {
         Words code = nearest<Bits>(weight(first * kStep + i) * best_stretch).code;
         packed |= code << (i % kStep * 8 + i / kStep * 4);
       }
-      store(to + kScaleBytes + (first / kShare * kPanelVectors + vector) * kVectorBytes, packed);
+      store(to + Quantized<Bits>::kScaleBytes +
+                (first / kShare * kPanelVectors + vector) * kVectorBytes,
+            packed);
     }
   }
 }
 
-template struct Quantized<8>;
-template struct Quantized<4>;
+template void quantize_group<8>(const float*, int, uint8_t*);
+template void quantize_group<4>(const float*, int, uint8_t*);
 
 }  // namespace causeway

@@ -24,9 +24,13 @@ constexpr int kGroupSteps = kGroup / kStep;
 // What the 16 codes of a 4-bit matrix stand for.
 using Levels = std::array<int8_t, 16>;
 
-// Our own: Lloyd's algorithm on bell-shaped groups whose largest weight is -127.
-constexpr Levels kLevels = {-127, -98, -77, -60, -46, -33, -21, -11,
-                            0,    11,  22,  33,  47,  63,  82,  108};
+// Our own: Lloyd's algorithm on bell-shaped groups whose largest weight is -32.
+constexpr Levels kLevels = {-32, -25, -19, -15, -11, -8, -5, -3, 0, 3, 5, 8, 12, 16, 21, 27};
+
+// A table whose levels all lie from -32 to 31 is multiplied by `dot_small_bytes`.
+constexpr bool is_small(const Levels& levels) {
+  return std::ranges::all_of(levels, [](int level) { return level >= -32 && level < 32; });
+}
 
 // One row's weights in one group, as a checkpoint saved them in 4 bits.
 struct SavedGroup {
@@ -38,7 +42,7 @@ struct SavedGroup {
 struct InputGroup {
   int8_t values[kGroup];
   float scale;
-  int32_t offset;  // cancels the bias that weights are stored with
+  int32_t offsets[2];  // cancel the bias that weights are stored with: any, and small ones
 
   explicit InputGroup(const float* x) {
     Floats peaks{}, totals{}, faults{};
@@ -53,23 +57,26 @@ struct InputGroup {
       totals += whole;
     }
     scale = peak / 127 + sum(faults);
-    offset = std::isnan(scale) ? 0 : -kByteBias * int(sum(totals));
+    const int total = std::isnan(scale) ? 0 : int(sum(totals));
+    offsets[0] = -kByteBias * total;
+    offsets[1] = -kSmallBias * total;
   }
 };
 
-template <int Bits>
+template <int Bits, bool Small = false>
 struct Quantized {
+  static constexpr int kBias = Small ? kSmallBias : kByteBias;
   static constexpr int kScaleBytes = kPanel * sizeof(F16);
   static constexpr int kGroupBytes = kScaleBytes + kGroup * kPanel * Bits / 8;
 
   const uint8_t* at;
-  Bytes table{};  // of 4 bits: the levels plus kByteBias
+  Bytes table{};  // of 4 bits: the levels plus kBias
 
   INLINE Floats scales(int vector) const {
     return widen(reinterpret_cast<const F16*>(at) + vector * kLanes);
   }
 
-  // Signed weights plus kByteBias, four to a lane.
+  // Signed weights plus kBias, four to a lane.
   INLINE Bytes weights(int step, int vector) const {
     constexpr int kShare = 8 / Bits;  // steps to a byte
     Bytes stored =
@@ -83,40 +90,53 @@ struct Quantized {
     const Quantized group{at + input / kGroup * kGroupBytes, table};
     const int vector = column / kLanes, lane = column % kLanes;
     uint8_t biased = group.weights(input % kGroup / kStep, vector)[lane * kStep + input % kStep];
-    return int8_t(biased - kByteBias) * group.scales(vector)[lane];
+    return int8_t(biased - kBias) * group.scales(vector)[lane];
   }
 
-  // rows: [Height, stride] groups.
+  // rows: [Height, stride] groups. Where whole rows of sums would not fit the registers, it takes
+  // a vector of columns at a time.
   template <int Height>
   INLINE void multiply(const InputGroup* rows, size_t stride, Tile<Height>& tile,
                        PrefetchNextPanel& prefetch) {
+    constexpr int kVectors = 2 * Height > kTileRows + 1 ? 1 : kPanelVectors;
     prefetch.advance<kGroupBytes>();
-    Ints exact[Height][kPanelVectors];
-    UNROLL for (int row = 0; row < Height; ++row) {
-      UNROLL for (Ints& sum : exact[row])
-        sum = rows[row * stride].offset - Ints{};
-    }
-    UNROLL for (int step = 0; step < kGroupSteps; ++step) {
-      UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-        Bytes w = weights(step, vector);
-        UNROLL for (int row = 0; row < Height; ++row) {
-          Words x = splat(load<uint32_t>(rows[row * stride].values + step * kStep));
-          exact[row][vector] = dot_bytes(w, (Bytes)x, exact[row][vector]);
-        }
-      }
-    }
-    UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+    UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
+      Ints exact[Height][kVectors];
       UNROLL for (int row = 0; row < Height; ++row) {
-        Floats sum = __builtin_convertvector(exact[row][vector], Floats);
-        Floats& total = tile.sums[row][vector];
-        total = fma(sum, scales(vector) * rows[row * stride].scale, total);
+        UNROLL for (Ints& sum : exact[row])
+          sum = rows[row * stride].offsets[Small] - Ints{};
+      }
+      constexpr int kSteps = Small ? 2 : 1;
+      UNROLL for (int step = 0; step < kGroupSteps; step += kSteps) {
+        UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          const Bytes w = weights(step, first + vector);
+          const Bytes next = weights(step + kSteps - 1, first + vector);
+          UNROLL for (int row = 0; row < Height; ++row) {
+            auto x = [&](int at) INLINED {
+              return (Bytes)splat(load<uint32_t>(rows[row * stride].values + at * kStep));
+            };
+            Ints& sum = exact[row][vector];
+            sum = Small ? dot_small_bytes(w, x(step), next, x(step + 1), sum)
+                        : dot_bytes(w, x(step), sum);
+          }
+        }
+        if constexpr (kVectors < kPanelVectors) asm volatile("" ::: "memory");  // hoist no inputs
+      }
+      UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        const Floats scale = scales(first + vector);
+        UNROLL for (int row = 0; row < Height; ++row) {
+          Floats sum = __builtin_convertvector(exact[row][vector], Floats);
+          Floats& total = tile.sums[row][first + vector];
+          total = fma(sum, scale * rows[row * stride].scale, total);
+        }
       }
     }
     at += kGroupBytes;
   }
-
-  // Packs one group. weights: [kGroup, kPanel]
-  static void pack(const float* weights, uint8_t* to);
 };
+
+// Rounds one group. weights: [kGroup, kPanel]. More `tries` take longer, and lose less.
+template <int Bits>
+void quantize_group(const float* weights, int tries, uint8_t* to);
 
 }  // namespace causeway

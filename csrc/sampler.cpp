@@ -65,6 +65,19 @@ std::vector<Weighted> best(const float* x, int size, size_t count) {
   return kept;
 }
 
+// A number in (0, 1) for each token. `runners/torch/noise.py` computes the same.
+Floats noise(Words tokens, std::array<uint32_t, 2> key) {
+  Words x = tokens;
+  for (uint32_t part : key) {
+    x ^= part;
+    x = (x ^ x >> 16) * 0x21f0aaad;
+    x = (x ^ x >> 15) * 0x735a2d97;
+    x ^= x >> 15;
+  }
+  const Floats whole = __builtin_convertvector((Ints)(x >> 1), Floats);
+  return min((whole + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
+}
+
 // The tokens that the filters have kept so far. The likeliest has surprise 0 and weight 1; a
 // dropped one, weight 0.
 class Candidates {
@@ -107,25 +120,22 @@ class Candidates {
     keep_lowest(surprise_, typical_p);
   }
 
-  int choose(double uniform) const {
-    auto run_mass = [&](int first) {
-      return total(kRun, [&](int i) { return load(&weights_[first + i]); });
-    };
-    double rest = uniform * mass_;
-    int run = 0;  // if rounding carries `rest` past the end, the last candidate takes it
-    for (int first = 0; first < size(); first += kRun) {
-      float mass = run_mass(first);
-      if (mass == 0) continue;
-      run = first;
-      if ((rest -= mass) < 0) break;
+  // Gumbel-max: each token draws an exponential time, and the least time for its weight wins. A
+  // draft that has the same key and like weights then mostly picks the same token.
+  int choose(std::array<uint32_t, 2> key) {
+    if (!tokens_.empty()) tokens_.resize(size());
+    int chosen = 0;
+    float best = 0;
+    for (int first = 0; first < size(); first += kLanes) {
+      const Words tokens = tokens_.empty() ? iota<Words>() + first : load<Words>(&tokens_[first]);
+      const Floats uniform = noise(tokens, key), weights = load(&weights_[first]);
+      if (largest(weights - best * uniform) <= 0) continue;  // a time is never below its uniform
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float score = weights[lane] / -std::log1p(-uniform[lane]);
+        if (score > best) best = score, chosen = tokens[lane];
+      }
     }
-    rest += run_mass(run);
-    int chosen = run;
-    for (int i = run; i < run + kRun && rest >= 0; ++i) {
-      if (weights_[i] > 0) chosen = i;
-      rest -= weights_[i];
-    }
-    return tokens_.empty() ? chosen : tokens_[chosen];
+    return chosen;
   }
 
  private:
@@ -238,7 +248,7 @@ int sample(const float* logits, int size, const Query& query) {
   if (sampling.top_p < 1) candidates.keep_nucleus(sampling.top_p);
   if (sampling.min_p > 0) candidates.keep_above(sampling.min_p);
   if (sampling.typical_p < 1) candidates.keep_typical(sampling.typical_p);
-  return candidates.choose(query.uniform);
+  return candidates.choose(query.key);
 }
 
 TokenOutput answer_one(float* logits, int vocabulary, const Query& query) {

@@ -1,6 +1,7 @@
 // From a row of logits to a token and its log-probability, without ever sorting the vocabulary.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -15,7 +16,7 @@ namespace causeway {
 struct Query {
   const Sequence* sequence;
   int length;
-  double uniform;                 // in [0, 1): all the randomness there is
+  std::array<uint32_t, 2> key;    // all the randomness there is
   std::optional<int> token;       // to be scored; without one, a token is sampled
   std::vector<Weighted> biases;   // added before any penalty; minus infinity bans a token
   std::vector<uint32_t> allowed;  // if not empty, a bit for each token that may be

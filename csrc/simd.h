@@ -127,6 +127,18 @@ INLINE Floats fma_in_place(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+// a & Mask. With just 16 registers the mask is better left in memory, where GCC will not leave it.
+template <uint32_t Mask>
+INLINE Words masked(Words a) {
+#if defined(CAUSEWAY_AVX2)
+  static constexpr Words kMask = Mask - Words{};
+  asm("vpand %2, %1, %0" : "=x"(a) : "x"(a), "m"(kMask));
+  return a;
+#else
+  return a & Mask;
+#endif
+}
+
 // Each lane of `a` and `b` is a pair of bf16; adds both products to the lane of `c`.
 #if defined(CAUSEWAY_AVX512) && defined(__AVX512BF16__)
 #define CAUSEWAY_BF16_DOT
@@ -147,6 +159,14 @@ constexpr int kByteBias = 128;
 constexpr int kByteBias = 0;
 #endif
 
+#if defined(CAUSEWAY_AVX2)
+// Whole numbers may be added in any order, and GCC picks one that spills registers.
+INLINE Ints add_in_place(Ints a, Ints sum) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(a));
+  return sum;
+}
+#endif
+
 INLINE Ints dot_bytes(Bytes weights, Bytes inputs, Ints c) {
 #if defined(CAUSEWAY_AVX512) && defined(__AVX512VNNI__)
   return (Ints)_mm512_dpbusd_epi32((__m512i)c, (__m512i)weights, (__m512i)inputs);
@@ -158,7 +178,7 @@ INLINE Ints dot_bytes(Bytes weights, Bytes inputs, Ints c) {
 #elif defined(CAUSEWAY_AVX2)
   __m256i w = (__m256i)weights;
   __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)inputs, w));
-  return c + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  return add_in_place((Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)), c);
 #elif defined(CAUSEWAY_NEON) && defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(c, (int8x16_t)weights, (int8x16_t)inputs);
 #elif defined(CAUSEWAY_NEON)
@@ -167,6 +187,28 @@ INLINE Ints dot_bytes(Bytes weights, Bytes inputs, Ints c) {
 #else
   for (int i = 0; i < kVectorBytes; ++i) c[i / 4] += int8_t(weights[i]) * int8_t(inputs[i]);
   return c;
+#endif
+}
+
+// The same for two vectors at once, of weights from -32 to 31 that are stored plus kSmallBias.
+// Without VNNI that is far quicker: they need no signs moved, and four products fit 16 bits.
+#if defined(CAUSEWAY_AVX512) || defined(CAUSEWAY_AVX2)
+constexpr int kSmallBias = 32;
+#else
+constexpr int kSmallBias = 0;
+#endif
+
+INLINE Ints dot_small_bytes(Bytes w0, Bytes x0, Bytes w1, Bytes x1, Ints c) {
+#if defined(CAUSEWAY_AVX512) && !defined(__AVX512VNNI__)
+  __m512i fours = _mm512_add_epi16(_mm512_maddubs_epi16((__m512i)w0, (__m512i)x0),
+                                   _mm512_maddubs_epi16((__m512i)w1, (__m512i)x1));
+  return c + (Ints)_mm512_madd_epi16(fours, _mm512_set1_epi16(1));
+#elif defined(CAUSEWAY_AVX2)
+  __m256i fours = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)w0, (__m256i)x0),
+                                   _mm256_maddubs_epi16((__m256i)w1, (__m256i)x1));
+  return add_in_place((Ints)_mm256_madd_epi16(fours, _mm256_set1_epi16(1)), c);
+#else
+  return dot_bytes(w1, x1, dot_bytes(w0, x0, c));
 #endif
 }
 
@@ -253,6 +295,19 @@ INLINE Shorts zip(Bytes low, Bytes high) {
   Shorts joined{};
   for (int i = 0; i < 8; ++i) joined[i] = low[8 * Second + i] | high[8 * Second + i] << 8;
   return joined;
+#endif
+}
+
+// The reverse, for values below 256: of every 16 bytes, 8 come from `first` and 8 from `second`.
+INLINE Bytes unzip(Shorts first, Shorts second) {
+#if defined(CAUSEWAY_AVX512)
+  return (Bytes)_mm512_packus_epi16((__m512i)first, (__m512i)second);
+#elif defined(CAUSEWAY_AVX2)
+  return (Bytes)_mm256_packus_epi16((__m256i)first, (__m256i)second);
+#else
+  Bytes bytes{};
+  for (int i = 0; i < 8; ++i) bytes[i] = first[i], bytes[8 + i] = second[i];
+  return bytes;
 #endif
 }
 

@@ -17,7 +17,7 @@ from causeway.checkpoint.tensors import Tensor
 from causeway.models.families import describe
 from causeway.models.model import Model
 from causeway.models.weights import Weights
-from causeway.runners.base import BLOCK, Chunk, Query, blocks_for
+from causeway.runners.base import BLOCK, Chunk, Query, SequenceParams, blocks_for
 from causeway.runners.gpu.forward import Network
 from causeway.runners.gpu.kernels import launcher
 from causeway.runners.gpu.operations import Operations, triton_operations
@@ -76,13 +76,17 @@ class Tally(TorchDispatchMode):
         self.peak = max(self.peak, self._held)
 
 
-def tally_step(network: Network, run: Operations, pieces: list[tuple[int, int]]) -> Tally:
-    """`pieces` has each sequence's cached and new tokens. It counts the head, but not sampling."""
+def tally_step(
+    network: Network, run: Operations, pieces: list[tuple[int, int]], draws: bool = False
+) -> Tally:
+    """`pieces` has each sequence's cached and new tokens. It counts the head too."""
     chunks = []
     for slot, (start, count) in enumerate(pieces):
         blocks = (0,) * (blocks_for(start + count) - start // BLOCK)
         chunks.append(Chunk(slot, start, (0,) * count, blocks, (Query(),)))
-    slots = Slots(len(pieces), max(map(sum, pieces)), META)
+    slots = Slots(len(pieces), 2**15, META)
+    for chunk in chunks:
+        slots.open(chunk.slot, SequenceParams(1, 1), (), ())
     states = [StateUse(c.slot, c.start, c.start + len(c.tokens), 0, -1) for c in chunks]
     states = states if network.recurrences else []
     staged = StagedLayout(slots, chunks, upload := Upload(), network.tile_tokens(run), states)
@@ -91,7 +95,10 @@ def tally_step(network: Network, run: Operations, pieces: list[tuple[int, int]])
     with contextlib.ExitStack() as stack:
         tally = stack.enter_context(Tally())
         stack.enter_context(mock.patch.object(launcher, "launch", tally.note))
-        network.logits(run, network.hidden_states(run, layout, slots), slots.adapters)
+        logits = network.logits(run, network.hidden_states(run, layout, slots), slots.adapters)
+        if draws:
+            floats = logits.float()
+            run.draw_from_nucleus(floats, floats, floats, floats.long())
     return tally
 
 

@@ -131,8 +131,9 @@ class LLM:
         self._service.unload_adapter(name)
 
     def close(self) -> None:
-        """Cancel what is running, and refuse further calls."""
-        self._service.engines.close()
+        """Cancel what is running, free the model's memory, and refuse further calls."""
+        self._service.loaded_weights.clear()
+        self._service.engines.release()
 
     def _complete(
         self, prompts: tuple[Prompt, ...], several: bool, parameters: dict[str, Any]

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from causeway.base.sampling import Sampling, uniform
+from causeway.base.sampling import Sampling, random_key
 from causeway.engine.processors import NoRepeatNgram, SequenceBias
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Query, SequenceParams, TokenOutput
 from causeway.runners.cpu.kernels import instruction_sets, load_kernels
+from tests.support.gpu import DEVICE
 from tests.support.oracle import torch, transformers
 
 from causeway.runners.torch.processors import Row  # isort: skip
@@ -23,7 +24,7 @@ stats = pytest.importorskip("scipy.stats")
 SIZE = 203
 LOGITS = np.random.default_rng(0).normal(0, 1.2, SIZE).astype(np.float32)
 HISTORY = [5, 9, 14, 5, 9, 77, 3, 5, 9]
-EVENLY = (np.arange(20_000) + 0.5) / 20_000
+KEYS = [random_key(0, 0, n) for n in range(20_000)]
 
 
 def params(end_tokens=(), alternatives=None, **sampling):
@@ -44,48 +45,49 @@ def query_for(params):
 
 
 @dataclasses.dataclass
-class GivenUniform:
+class GivenKey:
     params: SequenceParams
-    value: float
+    value: tuple
 
-    def uniform(self, length):
+    def key(self, length):
         return self.value
 
     def __getattr__(self, name):
         return getattr(self.params, name)
 
 
-def torch_sample(params, uniforms, logits=LOGITS, query=None):
+def torch_sample(params, keys, logits=LOGITS, query=None, kernel=None):
     slots, upload, query = Slots(2, 64, torch.device("cpu")), Upload(), query or query_for(params)
+    slots.draw_from_nucleus = kernel
     slots.open(1, params, [*HISTORY, 100], [0])  # with a draft token that must not count
-    rows = [Row(1, GivenUniform(params, u), len(HISTORY), query) for u in uniforms]
+    rows = [Row(1, GivenKey(params, key), len(HISTORY), query) for key in keys]
     answers = Answers(slots, rows, upload)
     upload.send(torch.device("cpu"))
     results = answers.compute(torch.tensor(logits).repeat(len(rows), 1), torch.empty(len(rows), 0))
     return DeviceStep(slots.device, [answers], [results]).collect()
 
 
+def native_sample(params, keys, logits=LOGITS, query=None):
+    kernels = load_kernels()[1]
+    padded = np.zeros((len(keys), len(logits) + 32), np.float32)
+    padded[:, : len(logits)] = logits
+    sequence, query = kernels.Sequence(params, [*HISTORY, 100], ()), query or query_for(params)
+    rows = [(sequence, len(HISTORY), key, query) for key in keys]
+    found = kernels.answer(kernels.Pool(2), padded, len(logits), rows)
+    return [TokenOutput(*fields) for fields in found]
+
+
 @pytest.fixture(params=[*instruction_sets(), "torch"])
 def output(request, monkeypatch):
-    """Picks a token after HISTORY for each random number."""
+    """Picks a token after HISTORY for each random key."""
     if request.param == "torch":
         return torch_sample
     monkeypatch.setenv("CAUSEWAY_ISA", request.param)
-    kernels = load_kernels()[1]
-
-    def native(params, uniforms, logits=LOGITS, query=None):
-        padded = np.zeros((len(uniforms), len(logits) + 32), np.float32)
-        padded[:, : len(logits)] = logits
-        sequence, query = kernels.Sequence(params, [*HISTORY, 100], ()), query or query_for(params)
-        rows = [(sequence, len(HISTORY), float(u), query) for u in uniforms]
-        found = kernels.answer(kernels.Pool(2), padded, len(logits), rows)
-        return [TokenOutput(*fields) for fields in found]
-
-    return native
+    return native_sample
 
 
-def shares(output, params, uniforms):
-    tokens = [found.token for found in output(params, uniforms)]
+def shares(output, params, keys):
+    tokens = [found.token for found in output(params, keys)]
     return np.bincount(tokens, minlength=SIZE) / len(tokens)
 
 
@@ -142,20 +144,48 @@ def expected(processors):
     return scores[0].double().softmax(-1).numpy()
 
 
+def assert_fits(found, wanted):
+    """No token that was filtered out, each likely one, and frequencies that chance explains."""
+    found, wanted = found * len(KEYS), wanted * len(KEYS)
+    assert not found[wanted == 0].any()
+    assert found[wanted > 15].all()
+    if (wanted > 0).sum() > 1:
+        assert stats.chisquare(found[wanted > 0], wanted[wanted > 0]).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_key_draws_the_same_token_on_every_runner(name):
+    one, keys = params(**OPTIONS[name][0]), KEYS[:200]
+    assert [o.token for o in native_sample(one, keys)] == [o.token for o in torch_sample(one, keys)]
+
+
+@pytest.mark.parametrize("name", ["temperature", "top_p", "top_p tiny", "min_p", "suppress"])
+def test_the_gpus_kernel_draws_it_too(name):
+    pytest.importorskip("triton")
+    from causeway.runners.gpu.kernels.sampling import draw_from_nucleus
+
+    def kernel(*tensors):
+        return draw_from_nucleus(*(tensor.to(DEVICE) for tensor in tensors)).cpu()
+
+    one, keys = params(**OPTIONS[name][0]), KEYS[:25]
+    found = torch_sample(one, keys, kernel=kernel)
+    assert [o.token for o in found] == [o.token for o in native_sample(one, keys)]
+    banned = params(suppress_tokens=list(range(SIZE)), **OPTIONS["top_p"][0])
+    assert torch_sample(banned, keys[:1], kernel=kernel)[0].token == NONE_ALLOWED
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.slow
 def test_option_gives_transformers_distribution(output, name):
     options, processors = OPTIONS[name]
-    found, wanted = shares(output, params(**options), EVENLY), expected(processors)
-    np.testing.assert_array_equal(found > 0, wanted > 0)
-    np.testing.assert_allclose(found, wanted, atol=1.1 / len(EVENLY))
+    assert_fits(shares(output, params(**options), KEYS), expected(processors))
 
 
 @pytest.mark.parametrize("varied", range(3), ids=["seed", "sample", "position"])
 def test_drawn_frequencies_fit_the_probabilities(output, varied):
-    uniforms = [uniform(*np.roll([n, 1, 1], varied).tolist()) for n in range(8000)]
-    found = shares(output, params(top_k=30), uniforms) * len(uniforms)
-    wanted = expected([t.TopKLogitsWarper(30)]) * len(uniforms)
+    keys = [random_key(*np.roll([n, 1, 1], varied).tolist()) for n in range(8000)]
+    found = shares(output, params(top_k=30), keys) * len(keys)
+    wanted = expected([t.TopKLogitsWarper(30)]) * len(keys)
     assert stats.chisquare(found[wanted > 0], wanted[wanted > 0]).pvalue > 0.001
 
 
@@ -164,14 +194,14 @@ def test_openai_penalties_count_the_reply_alone(output):
     logits = LOGITS.astype(float)
     logits[[5, 9, 77, 3]] -= [1.0, 1.0, 0.75, 0.75]
     wanted = np.exp(logits) / np.exp(logits).sum()
-    np.testing.assert_allclose(shares(output, penalties, EVENLY), wanted, atol=1.1 / len(EVENLY))
+    assert_fits(shares(output, penalties, KEYS), wanted)
 
 
 def test_scores_ignore_filters_and_penalties(output):
     biased = params(temperature=0, logit_bias={7: 50.0}, alternatives=4)
     logprobs = torch.tensor(LOGITS).log_softmax(-1).numpy()
     order = np.argsort(-LOGITS).tolist()
-    for found in (*output(biased, [0]), *output(biased, [0], query=Query(7))):
+    for found in (*output(biased, KEYS[:1]), *output(biased, KEYS[:1], query=Query(7))):
         assert (found.token, found.rank) == (7, order.index(7) + 1)
         assert found.logprob == pytest.approx(logprobs[7], abs=1e-5)
         assert dict(found.alternatives) == pytest.approx(
@@ -181,22 +211,22 @@ def test_scores_ignore_filters_and_penalties(output):
 
 def test_ties_survive_top_k_and_greedy_takes_the_first(output):
     logits = np.array([0, 3, 1, 3, 3, *[0] * 100], np.float32)
-    assert {found.token for found in output(params(top_k=2), (0, 0.5, 1 - 2**-53), logits)} == {
+    assert {found.token for found in output(params(top_k=2), KEYS[:50], logits)} == {
         1,
         3,
         4,
     }
-    assert output(params(temperature=0), [0.9], logits)[0].token == 1
+    assert output(params(temperature=0), KEYS[:1], logits)[0].token == 1
 
 
 def test_min_p_of_1_keeps_the_likeliest(output):
-    assert {found.token for found in output(params(min_p=1), (0, 0.5, 0.99))} == {LOGITS.argmax()}
+    assert {found.token for found in output(params(min_p=1), KEYS[:50])} == {LOGITS.argmax()}
 
 
 def test_an_impossible_draw_says_why(output):
-    assert output(params(suppress_tokens=list(range(SIZE))), [0.5])[0].token == NONE_ALLOWED
+    assert output(params(suppress_tokens=list(range(SIZE))), KEYS[:1])[0].token == NONE_ALLOWED
     broken = np.where(np.arange(SIZE) == 99, np.nan, LOGITS).astype(np.float32)
-    assert output(params(), [0.5], broken)[0].token == NOT_FINITE
+    assert output(params(), KEYS[:1], broken)[0].token == NOT_FINITE
 
 
 tokens = st.lists(st.integers(0, 3), min_size=1, max_size=14)

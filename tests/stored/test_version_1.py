@@ -17,7 +17,11 @@ def test_a_half_finished_job_resumes(tmp_path):
     settings = ("--seed", 3, "--temperature", 0.9, "--max-new-tokens", 6)
     result = command("batch", folder / "model", *files, *settings, CAUSEWAY_ISA="portable")
     assert "6 rows (3 from an earlier run)" in result.stderr
-    assert (folder / "replies.jsonl").read_bytes() == (FOLDER / "finished.jsonl").read_bytes()
+    resumed = (folder / "replies.jsonl").read_bytes().splitlines()
+    assert resumed[:3] == (FOLDER / "finished.jsonl").read_bytes().splitlines()[:3]
+    afresh = (*files[:3], folder / "afresh.jsonl")
+    command("batch", folder / "model", *afresh, *settings, CAUSEWAY_ISA="portable")
+    assert resumed[3:] == afresh[3].read_bytes().splitlines()[3:]
 
 
 def test_a_calibration_loads_and_applies():

@@ -57,7 +57,7 @@ class Sampling(Value):
 FILTERS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 
-def uniform(seed: int, sample: int, position: int) -> float:
-    """A random number in [0, 1) that is a function of its place, not of what was drawn before."""
+def random_key(seed: int, sample: int, position: int) -> tuple[int, int]:
+    """Return two random 32-bit numbers that depend on their place, not on what was drawn before."""
     digest = hashlib.blake2b(_PLACE.pack(seed, sample, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+    return struct.unpack("<2I", digest)

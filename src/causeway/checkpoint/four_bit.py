@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 GROUP = 32
 RECORD = np.dtype([("codes", np.uint8, GROUP // 2), ("scale", np.float32)])
 
-_OWN = (-127, -98, -77, -60, -46, -33, -21, -11, 0, 11, 22, 33, 47, 63, 82, 108)  # csrc/quantized.h
+_OWN = (-32, -25, -19, -15, -11, -8, -5, -3, 0, 3, 5, 8, 12, 16, 21, 27)  # csrc/quantized.h
 _FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 _MXFP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NF4 = (

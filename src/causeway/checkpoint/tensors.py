@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,10 @@ class Tensor(ABC):
             raise IndexError("a token is outside its embedding table")
         rows = np.concatenate([self.read(index, index + 1) for index in indices])
         return convert(rows, self.dtype, "F32")
+
+    def open_rows(self, files: ExitStack) -> NDArray[np.int64] | None:
+        """Return each row's file descriptor and offset, if they lie on disk as they are read."""
+        return None
 
     def held_open(self) -> "Tensor":
         """Return a tensor that can still be read after its file is renamed, replaced or removed."""

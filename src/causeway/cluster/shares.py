@@ -46,11 +46,11 @@ def how_many(share: Mapping[str, int]) -> int:
 
 
 def within_share(options: Mapping[str, Any]) -> dict[str, Any]:
-    """On a worker: the options, held to what Ray has granted it."""
+    """On a worker: the options, held to what Ray has granted it. A GPU is all its own."""
     granted = ray.get_runtime_context().get_assigned_resources()
     fitted = {"threads": max(1, min(int(granted.get("CPU", 0)), usable_cores()))}
     on_cpu = not granted.get("GPU") and options.get("device", "auto") == "auto"
-    return {**options, **fitted, **({"device": "cpu"} if on_cpu else {})}
+    return {"replicas": 1, **options, **fitted, **({"device": "cpu"} if on_cpu else {})}
 
 
 def from_anywhere(name: Any) -> Any:

@@ -20,6 +20,7 @@ from causeway.compat.backing import Backing
 from causeway.compat.fallback import Fallback, NeedsTransformers
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import TokenOutput
+from causeway.runners.torch.noise import draw
 from causeway.service.request import Request
 from causeway.service.results import Delta
 from causeway.service.service import Service
@@ -62,8 +63,8 @@ class _Chooser:
             raise RequestError("a logits processor left no token allowed")
         if params.sampling.temperature == 0:
             return TokenOutput(int(scores.argmax()))
-        held = scores.double().softmax(0).cumsum(0)
-        return TokenOutput(int((held <= params.uniform(len(tokens)) * held[-1]).sum()))
+        key = torch.tensor([params.key(len(tokens))])
+        return TokenOutput(int(draw(scores.softmax(0)[None], torch.arange(len(scores)), key)))
 
 
 def generate(

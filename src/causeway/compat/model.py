@@ -78,7 +78,7 @@ class Model(AdapterMethods, torch.nn.Module):
         state = self._backing.state
         asked = state.options.dtype
         named = state.checkpoint.config.get("torch_dtype") if asked == "auto" else asked
-        return getattr(self._service.runner, "dtype", getattr(torch, named or "float32"))  # type: ignore[no-any-return]
+        return getattr(self._service.runner, "dtype", None) or getattr(torch, named or "float32")  # type: ignore[no-any-return]
 
     def eval(self) -> "Model":
         return self

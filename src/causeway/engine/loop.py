@@ -16,7 +16,7 @@ from causeway.base.errors import CausewayError, first_line
 from causeway.base.threads import start_with_stack
 from causeway.engine.engine import Engine
 from causeway.engine.sequence import Ending, Sequence
-from causeway.runners.base import Runner
+from causeway.runners.base import Restartable, Runner
 
 logger = logging.getLogger("causeway")
 
@@ -31,6 +31,7 @@ class Loop:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._closed = False
+        self._restartable = runner if isinstance(runner, Restartable) else None
         self.observers: list[Callable[[], None]] = []  # called after listeners may have been
         self._reset()
         _loops.add(self)
@@ -93,7 +94,7 @@ class Loop:
             if self._closed or (self._thread and not self._thread.is_alive()):
                 return "the engine has stopped: restart the server"
         if self.engine.fault:
-            return self.engine.fault
+            return None if self._restartable else self.engine.fault
         if error := self.engine.canary.error:
             return f"the model fails even on one token ({error}): restart the server"
         began = self._step_began
@@ -112,6 +113,23 @@ class Loop:
                 self._restart(error)
             self._step_began = None
             self.announce()
+            self._revive()
+
+    def _revive(self) -> None:
+        """Load a replica again if its process has died. Requests that arrive meanwhile wait."""
+        if not self._restartable or self._closed or not self._restartable.has_ended:
+            return
+        self.engine.fault = "a replica died: try again"
+        self.engine.end_all(Ending.ERROR, self.engine.fault)
+        self.announce()
+        logger.warning("a replica died, and is loaded again")
+        try:
+            self._restartable.start()
+            self.engine = Engine(self._runner)
+        except Exception as error:
+            self._restartable = None
+            self.engine.fault = f"a replica died, and does not load again: {first_line(error)}"
+            logger.error("%s", self.engine.fault)
 
     def _restart(self, error: BaseException) -> None:
         """Replace the engine after a fault of its own, as its state cannot be trusted."""
@@ -142,6 +160,7 @@ class Loop:
                 cancelled = self._cancelled
                 self._cancelled = []
                 closed = self._closed
+            self._revive()
             while self._chores:
                 chore, future = self._chores.popleft()
                 try:

@@ -16,7 +16,8 @@ from causeway.runners.base import Runner
 
 class Replicas:
     def __init__(self, runners: Iterable[Runner]) -> None:
-        self.loops = [Loop(runner) for runner in runners]
+        self._runners = list(runners)
+        self.loops = [Loop(runner) for runner in self._runners]
         self._homes: WeakKeyDictionary[Sequence, Loop] = WeakKeyDictionary()
 
     @property
@@ -72,6 +73,13 @@ class Replicas:
     def close(self) -> None:
         for loop in self.loops:
             loop.close()
+
+    def release(self) -> None:
+        """Close, and free the runners' memory."""
+        self.close()
+        runners, self._runners = self._runners, []
+        for runner in runners:
+            runner.release()
 
     def trouble(self, patience: float) -> str | None:
         return next(filter(None, (loop.trouble(patience) for loop in self.loops)), None)

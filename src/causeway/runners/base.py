@@ -5,12 +5,12 @@ A sequence is given a slot once, with its parameters. After that a step carries 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from causeway.base.sampling import Sampling, uniform
+from causeway.base.sampling import Sampling, random_key
 from causeway.checkpoint.adapter import Adapter
 from causeway.runners.spans import Span
 
@@ -66,11 +66,11 @@ class SequenceParams:
         """All that changes the keys and values of the same tokens, or forbids sharing them."""
         return ascii((self.adapter, self.is_long, self.cache_salt)).encode()
 
-    def uniform(self, length: int) -> float:
-        """Return the random number that draws the token after the first `length` tokens."""
+    def key(self, length: int) -> tuple[int, int]:
+        """Return the randomness that draws the token after the first `length` tokens."""
         if self.sampling.temperature == 0 or length < self.prompt_length:
-            return 0.0
-        return uniform(self.seed, self.sample, length - self.prompt_length)
+            return 0, 0
+        return random_key(self.seed, self.sample, length - self.prompt_length)
 
 
 class Query(NamedTuple):
@@ -197,6 +197,9 @@ class Runner(Protocol):
     def remove_adapter(self, number: int) -> None:
         """Free an adapter that no sequence uses. Call this between steps."""
 
+    def release(self) -> None:
+        """Free the weights and the cache for good, whoever still refers to this runner."""
+
     def launch(self, chunks: Sequence[Chunk]) -> Step:
         """Start to run the chunks and to store their keys and values.
 
@@ -204,3 +207,13 @@ class Runner(Protocol):
         again has the same effect as launching it once, unless the model has a recurrent state.
         That only moves forward, and starts afresh with a chunk at position 0.
         """
+
+
+@runtime_checkable
+class Restartable(Protocol):
+    """A runner that can be loaded again after it has died. Its cache is then empty."""
+
+    @property
+    def has_ended(self) -> bool: ...
+
+    def start(self) -> None: ...

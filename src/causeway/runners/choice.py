@@ -1,6 +1,7 @@
 """Which runner serves a checkpoint, and why. `inspect` and loading both follow this."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -70,7 +71,10 @@ def _share_memory(loaded: LoadedWeights, plan: Plan) -> bool:
 def load_replicas(
     checkpoint: Checkpoint, options: Options, loaded_weights: list[LoadedWeights]
 ) -> list[Runner]:
-    """Load a runner on each GPU that the model fits on, up to `replicas`, or else just one."""
+    """Load a runner on each GPU that the model fits on, up to `replicas`, or else just one.
+
+    Where there are several, each has a process of its own.
+    """
     wanted = options.replicas
     placed = []
     if wanted != 1 and _device_of(options) == "cuda":
@@ -83,7 +87,13 @@ def load_replicas(
                 f"replicas is {wanted}, but the model fits on {len(placed)} GPUs here: lower it"
             )
         del placed[wanted:]
-    return [load_runner(checkpoint, one, loaded_weights) for one in placed or [options]]
+    if len(placed) < 2:
+        return [load_runner(checkpoint, placed[0] if placed else options, loaded_weights)]
+    from causeway.runners.process import ProcessRunner
+
+    loaded_weights.clear()  # no other process can use them
+    with ThreadPoolExecutor(len(placed)) as threads:
+        return list(threads.map(lambda one: ProcessRunner(checkpoint, one), placed))
 
 
 def _device_of(options: Options) -> str:

@@ -5,7 +5,7 @@ import logging
 import os
 import platform
 
-from causeway.base.errors import install_hint
+from causeway.base.errors import LoadError, install_hint
 
 logger = logging.getLogger("causeway")
 
@@ -36,6 +36,12 @@ def find_gpu() -> str | None:
         return "cuda"
     if torch.backends.mps.is_available():
         return "mps"
+    if torch.version.cuda and os.path.exists(_DEVICE_FILES[0]):
+        raise LoadError(
+            f"this machine has an NVIDIA GPU that torch, built for CUDA {torch.version.cuda}, "
+            "cannot use: update its driver (CUDA 13 needs 580), install a torch for an older CUDA, "
+            "or set device to cpu"
+        )
     logger.warning(
         "this machine has a GPU that this build of torch cannot use: install one that can"
     )

@@ -17,7 +17,8 @@ logger = logging.getLogger("causeway")
 _WORKING_MEMORY = 256 * 2**20  # activations, logits and the interpreter
 _GPU_WORKING_MEMORY = 2**30  # and the CUDA context
 _USEFUL_CONTEXT = 2048
-_USUAL_TOKENS = 2**17  # on a CPU, a cache larger than this, or than one context, must be asked for
+_USUAL_TOKENS = 2**17  # a cache larger than this, or than one context, must be asked for
+_CONTEXT_BEFORE_OTHERS = 2**15  # that comes before leaving half of a GPU to a program's next model
 _LEAST_PREFIX_CACHE = 256 * 2**20
 _STATE_SHARE = 1 / 3  # of the memory beside the weights, at most
 _LEAST_SNAPSHOTS = 16
@@ -126,7 +127,7 @@ class Plan:
         """Share the spare memory between recurrent states and the KV cache. One context fits.
 
         `spare` is the free memory as measured after loading, in place of the estimate. On a GPU,
-        the cache takes that `share` of it.
+        the cache takes at most that `share` of it.
         """
         options, needs = self.options, self.needs
         if options.max_context and options.max_context > needs.context:
@@ -200,7 +201,11 @@ class Plan:
             )
         if asked:
             return asked // block_bytes
-        if self.device != "cpu":
-            return int(spare * share) // block_bytes
+        is_on_gpu = self.device != "cpu"
+        most = int(spare * (share if is_on_gpu else 0.9)) // block_bytes
+        if is_on_gpu and "replicas" in self.options.model_fields_set:  # the card is this model's
+            return most
+        if is_on_gpu and not self.options.max_context:
+            context_blocks = min(context_blocks, blocks_for(_CONTEXT_BEFORE_OTHERS))
         usual = min(spare // 2 // block_bytes, _USUAL_TOKENS // BLOCK)
-        return max(usual, min(context_blocks, int(spare * 0.9) // block_bytes))
+        return max(usual, min(context_blocks, most))

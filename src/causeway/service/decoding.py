@@ -101,7 +101,7 @@ class Decoding:
         if p.forced_eos_token_id and not has_grammar:
             last = params.prompt_length + params.max_new_tokens - 1
             choices = sorted(p.forced_eos_token_id)
-            yield ForceAt(last, choices[int(params.uniform(last) * len(choices))])
+            yield ForceAt(last, choices[params.key(last)[0] % len(choices)])
 
     def _new_tokens(self, prompt_length: int) -> int:
         p = self.parameters

@@ -42,6 +42,13 @@ def test_a_step_out_of_bounds_raises(tiny_folder, chunk):
         runner.launch([chunk])
 
 
+def packed(kernels, weights, layout, source):
+    formats = kernels.Format[layout], kernels.Format[source]
+    matrix = kernels.Matrix(*weights.shape, *formats, kernels.Rounding())
+    matrix.fill(kernels.Pool(2), 0, weights)
+    return matrix
+
+
 def read_back(kernels, matrix, shape):
     rows = np.empty(shape, np.float32)
     matrix.copy_rows(kernels.Pool(2), np.arange(shape[0]), rows)
@@ -51,8 +58,7 @@ def read_back(kernels, matrix, shape):
 def test_every_f16_value_is_widened_exactly(isa):
     kernels = load_kernels()[1]
     weights = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, -1)
-    matrix = kernels.Matrix(*weights.shape, kernels.Format.F16)
-    matrix.fill(kernels.Pool(2), 0, weights)
+    matrix = packed(kernels, weights, "F16", "F16")
     rows = read_back(kernels, matrix, weights.shape)
     np.testing.assert_array_equal(rows, weights.astype(np.float32))
 
@@ -61,8 +67,7 @@ def test_every_bf16_pattern_survives_12_bits(isa):
     kernels = load_kernels()[1]
     patterns = np.random.default_rng(0).permutation(2**16).astype(np.uint16)
     for weights in (patterns.reshape(64, -1), np.sort(patterns).reshape(-1, 128)):
-        matrix = kernels.Matrix(*weights.shape, kernels.Format.COMPACT)
-        matrix.fill(kernels.Pool(2), 0, weights)
+        matrix = packed(kernels, weights, "COMPACT", "BF16")
         rows = read_back(kernels, matrix, weights.shape).view(np.uint32)
         np.testing.assert_array_equal(rows, weights.astype(np.uint32) << 16)
     assert matrix.exceptions == 0  # sorted, a panel has just 16 high bytes
@@ -73,8 +78,7 @@ def test_quantised_weights_are_near_their_originals(isa, layout, most_error):
     kernels = load_kernels()[1]
     weights = np.random.default_rng(0).normal(0, 0.02, (45, 150)).astype(np.float32)
     weights[7], weights[9, 3] = 0, np.nan
-    matrix = kernels.Matrix(*weights.shape, kernels.Format[layout])
-    matrix.fill(kernels.Pool(2), 0, weights)
+    matrix = packed(kernels, weights, layout, "F32")
     rows = read_back(kernels, matrix, weights.shape)
     assert not rows[7].any()
     assert np.isnan(rows[9, 3])

@@ -77,7 +77,7 @@ def main(capability):
         if network.program.has_experts and capability < 80:
             continue  # it loops over the experts that a step chose, with kernels of dense models
         for pieces in STEPS:
-            for kernel, arguments, constants in tally_step(network, run, pieces).triton:
+            for kernel, arguments, constants in tally_step(network, run, pieces, True).triton:
                 source = source_of(kernel, arguments, constants)
                 if source.hash() in seen:
                     continue

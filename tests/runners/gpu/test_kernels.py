@@ -138,6 +138,7 @@ def test_attention(pieces, heads, size, window, cap, has_sinks, programs, dtype)
     scoring = Scoring(size**-0.5, window, cap, random(queries) if has_sinks else None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_kernels, "_PROGRAMS", programs)  # whole, or split
+        patch.setattr(attention_kernels, "_SPLIT_KEYS", 128 if window == 0 and cap else 2048)
         found, expected = (
             run.attention(query, keys, values, layout, scoring)
             for run, layout in zip((TRITON, REFERENCE), layouts, strict=True)

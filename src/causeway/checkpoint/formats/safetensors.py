@@ -8,6 +8,7 @@ import math
 import os
 import re
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +40,13 @@ class _Stored(ShardTensor):
         size = math.prod(self.shape[1:]) * np.dtype(RAW[self.dtype]).itemsize
         offsets = (self.offset + index * size for index in range(self.shape[0]))
         return [replace(self, shape=self.shape[1:], offset=offset) for offset in offsets]
+
+    def open_rows(self, files: ExitStack) -> NDArray[np.int64] | None:
+        files.enter_context(unchanged([self.shard]))
+        descriptor = files.enter_context(self.shard.path.open("rb", buffering=0)).fileno()
+        row = math.prod(self.shape[1:]) * np.dtype(RAW[self.dtype]).itemsize
+        offsets = self.offset + row * np.arange(self.shape[0], dtype=np.int64)
+        return np.stack([np.full_like(offsets, descriptor), offsets], 1)
 
     def held_open(self) -> Tensor:
         with unchanged([self.shard]):

@@ -145,7 +145,10 @@ class Assembler:
         if op.exact:
             matrix = self._packer.of_floats(np.concatenate([part.floats() for part in parts]))
         else:
-            matrix = self._packer.pack(parts, gated=op.gated, table=is_head)
+            # Grouped attention's values are few, and cause a fifth of all that 4 bits lose.
+            name, last = [*op.parts.items()][-1]
+            is_precise = name.endswith("v_proj") and 4 * last < op.target.width and not op.order
+            matrix = self._packer.pack(parts, op.gated, is_head, last * is_precise)
         return self._kernels.Linear(
             self._register(op.source),
             -1 if is_head else self._register(op.target),  # logits are made a few rows at a time

@@ -1,10 +1,7 @@
-"""Building something slowly, in CPU time that nothing else wants."""
+"""Building something on a thread of its own, while the engine goes on serving."""
 
 import atexit
-import contextlib
 import logging
-import os
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -13,6 +10,7 @@ from typing import Generic, TypeVar
 logger = logging.getLogger("causeway")
 
 T = TypeVar("T")
+_HEAD_START = 2.0  # seconds, in which a new process gives its first reply every core
 
 
 class InBackground(Generic[T]):
@@ -32,9 +30,7 @@ class InBackground(Generic[T]):
         return self._result
 
     def _run(self) -> None:
-        if sys.platform == "linux":  # where a thread has a priority of its own
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        self._stopping.wait(_HEAD_START)
         try:
             self._result = self._build(self._stopping)
         except CancelledError:

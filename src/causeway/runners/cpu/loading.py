@@ -15,7 +15,7 @@ from causeway.runners.cpu.assembly import Assembler, Memories
 from causeway.runners.cpu.background import InBackground
 from causeway.runners.cpu.kernels import load_kernels
 from causeway.runners.cpu.packing import PANEL, Packer, bytes_per_weight
-from causeway.runners.cpu.runner import CpuRunner
+from causeway.runners.cpu.runner import CpuRunner, LikelyTokens
 from causeway.runners.plan import Needs, Plan, capacity_for
 
 _STORED = {"bfloat16": "BF16", "float16": "F16"}
@@ -87,8 +87,9 @@ def load(plan: Plan) -> CpuRunner:
             context = min(capacity.context, plan.draft.needs.context)
             capacity = replace(capacity, context=context, snapshots=0, window_pages=0)
             memories = Memories.of(kernels, model, capacity, exact)
-        packer = Packer(kernels, pool, plan.draft.options)
+        packer = Packer(kernels, pool, plan.draft.options, is_draft=shares_cache)
         draft = _runner(model, packer, pool, memories, exact, capacity)
+        draft.likely = LikelyTokens(draft.capacity.vocabulary)
         for number, lora in {} if shares_cache else model.loras.items():
             memories.low_ranks.prepare(number, lora)()
         runner.draft = Draft(lambda: draft, plan.draft_cost, shares_cache)
@@ -97,8 +98,12 @@ def load(plan: Plan) -> CpuRunner:
 
         def build(stopping: threading.Event) -> CpuRunner:
             # A pool of its own, as the engine's is in use. One thread leaves the engine's alone.
-            packer = Packer(kernels, kernels.Pool(1), Options(quantize="int4"), stopping)
-            return _runner(model, packer, pool, memories, exact, capacity)
+            packer = Packer(
+                kernels, kernels.Pool(1), Options(quantize="int4"), stopping, is_draft=True
+            )
+            draft = _runner(model, packer, pool, memories, exact, capacity)
+            draft.likely = LikelyTokens(draft.capacity.vocabulary)
+            return draft
 
         cost = model.program.weight_bytes(_INT4) / own_bytes
         runner.draft = Draft(InBackground(build).result, cost, shares_cache=True)

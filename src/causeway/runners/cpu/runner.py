@@ -22,9 +22,29 @@ from causeway.runners.base import (
     TokenOutput,
 )
 from causeway.runners.cpu.assembly import Memories
+from causeway.runners.cpu.packing import PANEL
 from causeway.runners.spans import image_rows
 
 _LOGIT_ROWS = 96  # computed at a time, so that a long text's logits never exist all at once
+_COMMON_TOKENS = 32_768
+_SPECIAL_TOKENS = 1024
+
+
+class LikelyTokens:
+    """The panels of a large vocabulary that are worth a draft's time.
+
+    Tokenizers number common tokens first and special ones last. The rest count once they occur.
+    """
+
+    def __init__(self, vocabulary: int) -> None:
+        every = range(-(-vocabulary // PANEL))
+        self._known = {*every[: _COMMON_TOKENS // PANEL], *every[-_SPECIAL_TOKENS // PANEL :]}
+        self.panels = sorted(self._known)
+
+    def add(self, tokens: Sequence[int]) -> None:
+        if new := {token // PANEL for token in tokens} - self._known:
+            self._known |= new
+            self.panels = sorted(self._known)
 
 
 class CpuRunner:
@@ -45,15 +65,22 @@ class CpuRunner:
         self._model = model
         self.capacity = capacity
         self.description = ""
+        self.likely: LikelyTokens | None = None  # to which a draft may limit its guesses
         self.draft: Draft | None = None
         self.loaded_weights: LoadedWeights | None = None
         self._params: dict[int, SequenceParams] = {}
         self._sequences: dict[int, object] = {}  # each slot's tokens, blocks and sampling, in C++
 
+    def release(self) -> None:
+        del self._model, self._memories
+        self.draft = self.loaded_weights = None
+
     def open(
         self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
     ) -> None:
         self._params[slot] = params
+        if self.likely:
+            self.likely.add(tokens)
         self._sequences[slot] = self._kernels.Sequence(params, tokens, blocks)
 
     def restore(self, slot: int, snapshot: int, length: int) -> None:
@@ -77,6 +104,8 @@ class CpuRunner:
         self._memories.low_ranks.remove(number)
 
     def launch(self, chunks: Sequence[Chunk]) -> FinishedStep:
+        for chunk in chunks if self.likely else ():
+            self.likely.add(chunk.tokens)  # type: ignore[union-attr]
         states = (
             list(map(self._memories.positions.advance, chunks)) if self.capacity.has_state else ()
         )
@@ -101,9 +130,9 @@ class CpuRunner:
                 yield TokenOutput(0 if np.isfinite(hidden).all() else NOT_FINITE, hidden=hidden)
             return
         size = self.capacity.vocabulary
-        logits = self._model.logits(first, len(rows))
+        logits = self._model.logits(first, len(rows), self.likely.panels if self.likely else [])
         queries = [
-            (self._sequences[slot], length, params[slot].uniform(length), query)
+            (self._sequences[slot], length, params[slot].key(length), query)
             for slot, length, query in rows
         ]
         for row, found in enumerate(self._kernels.answer(self._pool, logits, size, queries)):

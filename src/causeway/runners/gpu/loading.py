@@ -166,7 +166,7 @@ def _spare_after_worst_step(model: _Loaded, capacity: Capacity, block_bytes: int
         queries = (Query(),) * min(count, capacity.sequences)
         chunks.append(Chunk(slot, end - count, (0,) * count, blocks, queries))
     runner.launch(chunks).collect()
-    spare = free_memory(network.device, reclaim=False)
+    spare = free_memory(network.device, emptied=False)
     del runner
     gc.collect()  # the graphs and their runner refer to each other
     return min(spare, free_memory(network.device))

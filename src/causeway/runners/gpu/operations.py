@@ -29,6 +29,7 @@ class Operations:
     list_pairs: Callable[..., Tensor] = reference.list_pairs
     grouped_linear: Callable[..., Tensor] = reference.grouped_linear
     combine: Callable[..., Tensor] = reference.combine
+    draw_from_nucleus: Callable[..., Tensor] | None = None  # the sampler's own way, if None
     # From a key head's query heads and their size, the tokens in an attention tile. None: groups.
     tile_tokens: Callable[[int, int], int | None] = lambda per_key, size: None
 
@@ -50,6 +51,7 @@ def triton_operations(fast_dot: bool) -> Operations:
         quantized,
         recurrence,
         rope,
+        sampling,
     )
 
     operations = Operations(
@@ -66,6 +68,7 @@ def triton_operations(fast_dot: bool) -> Operations:
             reference.grouped_linear, quantized_linear=quantized.quantized_linear_without_dot
         ),
         combine=experts.combine,
+        draw_from_nucleus=sampling.draw_from_nucleus,
     )
     if not fast_dot:
         return operations

@@ -6,12 +6,14 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from causeway.base.sampling import Sampling
 from causeway.checkpoint.tensors import Tensor
 from causeway.models.model import Model
 from causeway.models.program import (
@@ -28,15 +30,19 @@ from causeway.models.weights import Weights
 from causeway.runners.base import BLOCK, Capacity, Chunk, Query, SequenceParams, blocks_for
 from causeway.runners.gpu.backends import PASSED, KernelBackend, Trial
 from causeway.runners.gpu.forward import Network
-from causeway.runners.gpu.operations import REFERENCE, has_fast_dot, triton_operations
+from causeway.runners.gpu.operations import REFERENCE, Operations, has_fast_dot, triton_operations
 from causeway.runners.gpu.runner import GpuRunner
-from causeway.runners.gpu.tensors import Loader
+from causeway.runners.gpu.tensors import Loader, Router
 from causeway.runners.plan import capacity_for
+from causeway.runners.torch.processors import Row
+from causeway.runners.torch.sampler import Answers
+from causeway.runners.torch.slots import Slots
+from causeway.runners.torch.transfer import Upload
 
 _VOCABULARY = 256
-_SEQUENCE_BLOCKS = 6
-# The tokens of each sequence in each step: a prefill, a mixed step, decodes, and a verify step.
-_STEPS = ((75, 1, 30), (40, 1, 1), (1, 1, 1), (1,), (3, 2))
+_LONG = 2048  # tokens of a prefill, whose attention is not split and whose products go to cuBLAS
+_MANY = 64  # sequences that decode beside it, so that only its keys are split
+_SHORT = 40  # tokens that the steps around that prefill add to its sequence, at most
 _NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
 
 
@@ -56,6 +62,12 @@ class _RandomWeights(Weights):
         return self.tensors[name]
 
 
+def steps_for(program: Program) -> list[tuple[int, ...]]:
+    """Return the tokens of each sequence in each step: decodes, drafts, prefills and mixtures."""
+    long = min(_LONG, program.context - _SHORT)
+    return [(3, 2), (1,), (30, 1, 12), (1, 1, 1), (long,), (1,) * _MANY, (3, 2), (1,)]
+
+
 def abridged(program: Program) -> Program:
     """Keep one branch of each kind and a small vocabulary, which run the model's own kernels."""
     kinds: dict[str, list[Operation]] = {}
@@ -63,6 +75,8 @@ def abridged(program: Program) -> Program:
     for op in program.operations:
         if isinstance(op, Embed):
             op = replace(op, rows=_VOCABULARY)
+        elif isinstance(op, Attend):
+            op = replace(op, window=min(op.window, _LONG // 2))
         elif isinstance(op, Experts):  # all that are kept are chosen, so rounding changes no choice
             count = len(experts := op.experts[:2])
             vectors: dict[str, Any] = {
@@ -97,30 +111,49 @@ def abridged(program: Program) -> Program:
     )
 
 
-def _logits(network: Network, backend: KernelBackend) -> Iterator[NDArray[np.float32]]:
+def _choices(run: Operations, device: torch.device) -> Iterator[NDArray[np.float32]]:
+    """Choose experts and tokens from given scores, as rounding in a layer could change a choice."""
+    scores = torch.from_numpy(_NOISE[:40_000].reshape(8, -1) * 3).to(device)
+    for sigmoid in (False, True):
+        router = Router(4, True, sigmoid, scores[0, 40:80] * sigmoid, scores[0, 80:120])
+        yield torch.cat(run.route(scores[:, :40], router), 1).float().cpu().numpy()
+    slots, upload = Slots(len(scores), BLOCK, device), Upload()
+    slots.draw_from_nucleus = run.draw_from_nucleus
+    sampling = Sampling(temperature=1.5, top_k=0, top_p=0.5)
+    for slot in range(len(scores)):
+        slots.open(slot, SequenceParams(1, 1, sampling, seed=slot), (), ())
+    rows = [Row(slot, held.params, 1, Query()) for slot, held in slots.items()]
+    answers = Answers(slots, rows, upload)
+    upload.send(device)
+    yield (answers.compute(scores, scores)[0][:, None] % 64).float().cpu().numpy()
+
+
+def _results(network: Network, backend: KernelBackend) -> Iterator[NDArray[np.float32]]:
     run = (
         REFERENCE
         if backend is KernelBackend.TORCH
         else triton_operations(has_fast_dot(network.device))
     )
-    count = max(map(len, _STEPS))
-    capacity = Capacity(
-        _VOCABULARY, _SEQUENCE_BLOCKS * BLOCK, count * _SEQUENCE_BLOCKS, sequences=8
-    )
+    yield from _choices(run, network.device)
+    steps = steps_for(network.program)
+    ends = [sum(column) for column in zip_longest(*steps, fillvalue=0)]
+    # Each sequence's blocks are scattered, so that a wrong table shows.
+    free = np.random.default_rng(0).permutation(sum(map(blocks_for, ends))).tolist()
+    capacity = Capacity(_VOCABULARY, max(ends), len(free), sequences=len(ends))
+    tables = [[free.pop() for _ in range(blocks_for(end))] for end in ends]
     capacity = capacity_for(network.program, capacity)
     network.resize_cache(capacity.blocks + 1, capacity.sequences + 1)
     runner = GpuRunner(network, run, capacity, use_graphs=backend is KernelBackend.GRAPHS)
-    for slot in range(count):
+    for slot in range(len(ends)):
         runner.open(slot, SequenceParams(capacity.context, 0, keep_logits=True), (), ())
-    lengths = [0] * count
-    for step in _STEPS:
+    lengths = [0] * len(ends)
+    for step in steps:
         chunks = []
         for slot, added in enumerate(step):
             start = lengths[slot]
             lengths[slot] += added
             tokens = tuple((at * at + slot) % _VOCABULARY for at in range(start, lengths[slot]))
-            # The sequences' blocks are interleaved, so that a wrong table shows.
-            blocks = range(slot, count * blocks_for(lengths[slot]), count)[start // BLOCK :]
+            blocks = tables[slot][start // BLOCK : blocks_for(lengths[slot])]
             chunks.append(Chunk(slot, start, tokens, tuple(blocks), (Query(0),) * min(added, 3)))
         yield np.array([output.logits for output in runner.launch(chunks).collect()])
 
@@ -130,20 +163,24 @@ def check(trial: Trial) -> Iterator[KernelBackend]:
     model = Model(abridged(trial.program), _RandomWeights({}), {})
     dtype = getattr(torch, trial.dtype)
     network = Network(model, Loader(model, torch.device(trial.device), dtype, trial.quantize))
-    expected = np.concatenate(list(_logits(network, KernelBackend.TORCH)))
-    if not np.isfinite(expected).all():
+    expected = list(_results(network, KernelBackend.TORCH))
+    if not all(np.isfinite(part).all() for part in expected):
         sys.exit("their results are not finite")
     yield KernelBackend.TORCH
-    tolerance = (1e-3 if dtype == torch.float32 else 0.05) * expected.std()
+    tolerance = (1e-3 if dtype == torch.float32 else 0.05) * expected[-1].std()
     for backend in (
         backend for backend in KernelBackend if KernelBackend.TORCH < backend <= trial.highest
     ):
-        errors = np.concatenate(list(_logits(network, backend))) - expected
-        if not np.sqrt(np.square(errors).mean(1)).max() <= tolerance:
-            sys.exit("their results differ from PyTorch's")
+        for found, wanted in zip(_results(network, backend), expected, strict=True):
+            if not np.sqrt(np.square(found - wanted).mean(1)).max() <= tolerance:
+                sys.exit("their results differ from PyTorch's")
         yield backend
 
 
-if __name__ == "__main__":
+def main() -> None:
     for passed in check(pickle.load(sys.stdin.buffer)):
         print(f"{PASSED}{passed.name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

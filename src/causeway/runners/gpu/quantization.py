@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from causeway.checkpoint.four_bit import GROUP, TABLES
 
 # Where a group's largest weight is put among the levels. The try with the least error wins.
-_PEAKS = (-138.0, -127.0, -116.0)
+_PEAKS = (-34.8, -32.0, -29.2)
 
 
 @dataclass(frozen=True)

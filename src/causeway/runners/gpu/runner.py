@@ -14,7 +14,7 @@ from causeway.runners.gpu.graphs import Graphs
 from causeway.runners.gpu.operations import Operations
 from causeway.runners.gpu.tensors import LowRank, low_rank_factors
 from causeway.runners.states import StatePositions
-from causeway.runners.torch.devices import working_on
+from causeway.runners.torch.devices import reclaim, working_on
 from causeway.runners.torch.layout import Layout, StagedLayout
 from causeway.runners.torch.processors import rows_of
 from causeway.runners.torch.sampler import LOGIT_ROWS, Answers, DeviceStep
@@ -50,11 +50,19 @@ class GpuRunner:
         self._tile_tokens = network.tile_tokens(run)
         with working_on(self.device):
             self._slots = Slots(capacity.sequences + 1, capacity.context, self.device)
+            self._slots.draw_from_nucleus = run.draw_from_nucleus
             self._slots.block_table[-1].fill_(capacity.blocks)
             self._graphs = self._capture() if use_graphs else None
 
     def _capture(self) -> Graphs:
         return Graphs(self._forward, self._slots.block_table, self.capacity.sequences)
+
+    def release(self) -> None:
+        if self.draft and (drafts := self.draft.runner()):
+            drafts.release()
+        del self.network, self._slots
+        self._graphs = self.draft = self.loaded_weights = None
+        reclaim()
 
     def open(
         self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]

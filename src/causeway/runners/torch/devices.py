@@ -1,6 +1,7 @@
 """What a device can do and hold."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,17 +35,24 @@ def choose_dtype(option: str, device: str, stored: Any) -> torch.dtype:
     return torch.bfloat16 if stored == "bfloat16" else torch.float32
 
 
-def free_memory(name: str | torch.device, reclaim: bool = True) -> int:
-    """Plain "cuda" stands for all of them together. `reclaim` empties torch's cache first."""
+def free_memory(name: str | torch.device, emptied: bool = True) -> int:
+    """Plain "cuda" stands for all of them together. If `emptied`, torch's cache counts as free."""
     device = torch.device(name)
     if device.type == "cuda":
-        if reclaim:
+        if emptied:
             torch.cuda.empty_cache()
         indices = range(torch.cuda.device_count()) if device.index is None else [device.index]
         return sum(torch.cuda.mem_get_info(index)[0] for index in indices)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
     return machine.free_memory()
+
+
+def reclaim() -> None:
+    """Give back to the driver the memory of tensors that nothing uses."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def synchronize(device: torch.device) -> None:

@@ -7,11 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, TokenOutput
 from causeway.runners.torch.devices import working_on
+from causeway.runners.torch.noise import draw
 from causeway.runners.torch.processors import Processors, Row
 from causeway.runners.torch.slots import Slots
 from causeway.runners.torch.transfer import Download, Upload
@@ -37,51 +39,78 @@ class _Draws:
         self._processors = Processors(slots, listed, upload)
         self._top_k = upload.ints([[option.top_k] for option in options])
         self._filters = upload.floats(
-            [
-                (o.temperature, o.top_p, o.min_p, o.typical_p, row.params.uniform(row.length))
-                for o, row in zip(options, listed, strict=True)
-            ]
+            [(o.temperature, o.top_p, o.min_p, o.typical_p) for o in options]
         )
+        keys = np.array([row.params.key(row.length) for row in listed], np.uint32)
+        self._keys = upload.ints(keys.view(np.int32))
+        self._nucleus = slots.draw_from_nucleus
 
     def choose(self, all_logits: torch.Tensor) -> torch.Tensor:
         logits = all_logits[self.rows.tensor]
         self._processors.apply(logits)
         peak, chosen = logits.max(-1)
         if not self._greedy:
-            chosen = self._sample(logits)
+            chosen = self._sample(logits, peak[:, None])
         return chosen.masked_fill(peak == -math.inf, NONE_ALLOWED)
 
-    def _sample(self, logits: torch.Tensor) -> torch.Tensor:
-        temperature, top_p, min_p, typical_p, uniform = self._filters.tensor.split(1, dim=1)
-        size = logits.shape[1]
-        width = size if self._whole else min(size, max(o.top_k for o in self._options) + _TIES)
-        best, tokens = logits.topk(width)  # [rows, width], likeliest first
-        surprise = ((best[:, :1] - best) / temperature).clamp(max=_LARGEST)
+    def _sample(self, logits: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
+        options, size = self._options, logits.shape[1]
+        is_typical = any(option.typical_p < 1 for option in options)
+        if self._whole and self._nucleus and not is_typical:
+            return self._nucleus(logits, peak, self._filters.tensor, self._keys.tensor)
+        temperature, top_p, min_p, typical_p = self._filters.tensor.split(1, dim=1)
+        if self._whole:
+            tokens = torch.arange(size, device=logits.device).expand_as(logits)
+        else:
+            logits, tokens = logits.topk(min(size, max(o.top_k for o in options) + _TIES))
+        surprise = ((peak - logits) / temperature).clamp(max=_LARGEST)
         weights = (-surprise).exp()
         if not self._whole:
-            weights = weights * (best >= best.gather(1, self._top_k.tensor - 1))
-        if any(option.top_p < 1 for option in self._options):
-            weights = weights * _lowest_holding(top_p, surprise, surprise, weights)
+            weights = weights * (logits >= logits.gather(1, self._top_k.tensor - 1))
+        lowest = _lowest_by_digits if self._whole else _lowest_in_order
+        if any(option.top_p < 1 for option in options):
+            weights = weights * (lowest(top_p, surprise, weights) | (top_p >= 1))
         weights = weights * (weights >= min_p)
-        if any(option.typical_p < 1 for option in self._options):
+        if is_typical:
             mean = (weights * surprise).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-            distance = (surprise - mean).abs()
-            ordered, order = distance.sort()
-            weights = weights * _lowest_holding(
-                typical_p, distance, ordered, weights.gather(1, order)
-            )
-        held = weights.cumsum(1)
-        passed = (held <= uniform * held[:, -1:]) & (held < held[:, -1:])
-        return tokens.gather(1, passed.sum(1, keepdim=True))[:, 0]
+            kept = _lowest_by_digits(typical_p, (surprise - mean).abs(), weights)
+            weights = weights * (kept | (typical_p >= 1))
+        return tokens.gather(1, draw(weights, tokens, self._keys.tensor)[:, None])[:, 0]
 
 
-def _lowest_holding(
-    share: torch.Tensor, keys: torch.Tensor, ordered: torch.Tensor, weights: torch.Tensor
+def _first_reaching(held: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Return the first column at which a running total is `wanted`, or else its whole."""
+    return (held < wanted.minimum(held[:, -1:])).sum(1, keepdim=True)
+
+
+def _lowest_in_order(
+    share: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """Which keys are among the lowest that hold `share` of the mass. `weights` follow `ordered`."""
+    """Mark the lowest keys that hold `share` of the mass, where the keys are in rising order."""
     held = weights.cumsum(1)
-    last = ((held < share * held[:, -1:]) | (held == 0)).sum(1, keepdim=True)
-    return (keys <= ordered.gather(1, last.clamp(max=keys.shape[1] - 1))) | (share >= 1)
+    return keys <= keys.gather(1, _first_reaching(held, share * held[:, -1:]))
+
+
+def _lowest_by_digits(
+    share: torch.Tensor, keys: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """The same for any order, without a sort.
+
+    Floats that are not negative are ordered as their bits are, so histograms of the bits' digits
+    find the exact limit.
+    """
+    bits = keys.abs().view(torch.int32).long()
+    wanted = share * weights.sum(1, keepdim=True)
+    limit = bits.new_zeros(len(bits), 1)
+    for shift in (24, 16, 8, 0):
+        digits = bits >> shift & 255
+        masses = weights.new_zeros(len(bits), 256).scatter_add_(1, digits, weights)
+        held = masses.cumsum(1)
+        digit = _first_reaching(held, wanted.clamp(min=1e-37))
+        wanted = wanted - (held - masses).gather(1, digit)
+        weights = weights * (digits == digit)
+        limit |= digit << shift
+    return bits <= limit
 
 
 class Answers:

@@ -1,6 +1,6 @@
 """What the slots of a runner on PyTorch hold: on the host, and on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ class Slot:
 class Slots(dict[int, Slot]):
     def __init__(self, count: int, context: int, device: torch.device) -> None:
         self.device = device
+        # A kernel that samples from the whole vocabulary in one launch, if the runner has one.
+        self.draw_from_nucleus: Callable[..., torch.Tensor] | None = None
         self.block_table = torch.zeros(count, blocks_for(context), dtype=torch.int32, device=device)
         self.adapters = torch.zeros(count, dtype=torch.int32, device=device)
         self.is_long = torch.zeros(count, dtype=torch.bool, device=device)

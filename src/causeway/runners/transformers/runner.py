@@ -13,7 +13,7 @@ from causeway.checkpoint.config import static_rope_length
 from causeway.runners.base import Capacity, Chunk, Draft, SequenceParams
 from causeway.runners.gpu.operations import REFERENCE
 from causeway.runners.plan import Plan
-from causeway.runners.torch.devices import choose_dtype, free_memory, working_on
+from causeway.runners.torch.devices import choose_dtype, free_memory, reclaim, working_on
 from causeway.runners.torch.sampler import DeviceStep
 from causeway.runners.transformers import experts, packed
 from causeway.runners.transformers.forward import Forward
@@ -88,6 +88,11 @@ class TransformersRunner:
         self.description = ", ".join(map(str, filter(None, parts)))
         if plan.device != "mps" and options.runner == "auto":
             self.description += f" (not native, as {plan.reason})"
+
+    def release(self) -> None:
+        del self.model, self._passes, self._handover
+        self.loaded_weights = None
+        reclaim()
 
     def open(
         self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]

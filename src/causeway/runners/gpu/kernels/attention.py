@@ -1,8 +1,9 @@
 """Paged attention over a ragged batch. It reads the cache in place, through the block table.
 
 A program takes one tile, which is some tokens of one sequence, and one key head, so a key is read
-once for all the queries that share it. Where tiles are too few to fill the GPU, each one's keys
-are split among several programs, and a second kernel merges their results.
+once for all the queries that share it. A tile's keys are split among several programs where tiles
+are too few to fill the GPU, or where its sequence is long, so that the others do not wait for it.
+A second kernel merges the results.
 """
 
 import torch
@@ -19,9 +20,11 @@ _TILE_QUERIES = 64
 _LEAST_TILE = 16  # the shortest side that `tl.dot` takes
 _PROGRAMS = 256  # enough to fill a GPU: about two for each multiprocessor of an H100
 _MOST_SPLITS = 32
+_SPLIT_KEYS = 2048  # a sequence gets a program for each run of this many, as far as there are any
+_SPLIT_ROWS = 2048  # rows times splits, which bounds the memory of their results
 
 
-@triton.jit(do_not_specialize=["slots_ptr", "positions_ptr", "tiles_ptr", "table_width"])
+@triton.jit(do_not_specialize=["slots_ptr", "positions_ptr", "tiles_ptr", "table_width", "fewest"])
 def _attend(
     query_ptr: tl.tensor,
     keys_ptr: tl.tensor,
@@ -35,6 +38,7 @@ def _attend(
     sinks_ptr: tl.tensor,
     ahead_ptr: tl.tensor,
     table_width: tl.tensor,
+    fewest: tl.tensor,  # splits
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
@@ -46,6 +50,7 @@ def _attend(
     PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
 ) -> None:
     first_row = tl.program_id(0)
     count = 1
@@ -64,8 +69,6 @@ def _attend(
         0, QUERIES
     ) % PER_KEY
     dims = tl.arange(0, PADDED)
-    inside = (tokens < count)[:, None] & (dims < SIZE)[None, :]
-    query = tl.load(query_ptr + heads[:, None] * SIZE + dims[None, :], inside, 0.0)
 
     oldest = 0
     if WINDOW:
@@ -74,9 +77,13 @@ def _attend(
     end = first_position + count
     if ahead_ptr is not None:  # an image's tokens may see later ones
         end += tl.load(ahead_ptr + first_row + count - 1).to(tl.int32)
-    share = tl.cdiv(end - begin, KEYS * splits) * KEYS
+    used = tl.minimum(splits, tl.maximum(fewest, tl.cdiv(end - begin, SPLIT_KEYS)))
+    share = tl.cdiv(end - begin, KEYS * used) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
+    # A split with no keys reads no query and writes no result.
+    inside = (tokens < tl.where(begin < end, count, 0))[:, None] & (dims < SIZE)[None, :]
+    query = tl.load(query_ptr + heads[:, None] * SIZE + dims[None, :], inside, 0.0)
 
     peak = tl.full([QUERIES], -1e30, tl.float32)
     mass = tl.zeros([QUERIES], tl.float32)
@@ -139,7 +146,7 @@ def _merge(
     dims = tl.arange(0, PADDED)
     log_sums = tl.load(log_sums_ptr + parts, present, -float("inf"))
     weights = tl.exp(log_sums - tl.max(log_sums, 0))
-    inside = present[:, None] & (dims < SIZE)[None, :]
+    inside = (weights > 0)[:, None] & (dims < SIZE)[None, :]
     results = tl.load(parts_ptr + parts[:, None] * SIZE + dims[None, :], inside, 0.0)
     merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out_ptr + head * SIZE + dims, merged.to(out_ptr.dtype.element_ty), dims < SIZE)
@@ -159,8 +166,10 @@ def attention(
     tiles = rows if layout.tiles is None else len(layout.tiles)
     queries = per_key * (1 if layout.tiles is None else tile_tokens(per_key, size))
     padded = max(_LEAST_TILE, triton.next_power_of_2(size))
-    # It depends on the batch's shape and not on its lengths, so that a CUDA graph can hold it.
-    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (tiles * key_heads)))
+    # The grid depends on the batch's shape and not on its lengths, so that a graph can hold it.
+    fewest = max(1, min(_MOST_SPLITS, _PROGRAMS // (tiles * key_heads)))
+    longest = scoring.window or layout.block_table.shape[1] * BLOCK
+    splits = max(fewest, min(_MOST_SPLITS, _SPLIT_ROWS // rows, triton.cdiv(longest, _SPLIT_KEYS)))
 
     out = parts = torch.empty_like(query)
     log_sums = None
@@ -175,6 +184,7 @@ def attention(
         *(layout.block_table, layout.slots, layout.positions, layout.tiles, scoring.sinks),
         layout.ahead(scoring.window > 0),
         layout.block_table.shape[1],
+        fewest,
         float(scoring.scale),
         WINDOW=scoring.window,
         CHUNKED=scoring.chunked,
@@ -187,6 +197,7 @@ def attention(
         QUERIES=max(_LEAST_TILE, triton.next_power_of_2(queries)),
         # The larger tile of keys, where no GPU spills registers with it.
         KEYS=64 if padded == 128 and not is_wide and queries <= 32 else 32 if padded <= 256 else 16,
+        SPLIT_KEYS=_SPLIT_KEYS,
         num_warps=8 if is_wide else 4,
         num_stages=2,
     )

@@ -14,7 +14,7 @@ from causeway.runners.gpu.quantization import Quantized
 
 _MATVEC_ROWS = 2  # up to here, tensor cores would mostly multiply padding
 _MATVEC_ROWS_WITHOUT_DOT = 8
-_CUBLAS_ROWS = 128  # from here on, it is quicker to widen a matrix once
+_CUBLAS_ROWS = 256  # with more, as only a prefill has, it is quicker to widen a matrix once
 
 
 def planes(weight: Quantized) -> int:
