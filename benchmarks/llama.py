@@ -17,6 +17,7 @@ from testbed.processes import http_server
 
 Flags = tuple[object, ...]
 QUANTIZED = {"int8": ["Q8_0"], "int4": ["Q4_0", "IQ4_NL"]}  # their formats of the same size
+WITH_IMPORTANCE = "Q4_K_M"  # the one that people run, made with an importance matrix
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,18 @@ class LlamaCpp:
             return prepare(file, sys.executable, convert, model, *flags)
         whole = self.gguf(model, name, "f16")
         return prepare(file, self.program("llama-quantize"), whole, file, kind)
+
+    def with_importance(self, model: Path, name: str, text: Path, skipped: int) -> Path:
+        """The matrix is measured on as many chunks of a text as are `skipped`, which are judged."""
+        whole = self.gguf(model, name, "f16")
+        matrix = whole.with_suffix(".imatrix.gguf")
+        chunks = ("--from-chunk", skipped, "--chunks", skipped, "-c", 512)
+        prepare(
+            matrix, self.program("llama-imatrix"), "-m", whole, "-f", text, *chunks, "-o", matrix
+        )
+        file = CACHE / f"{Path(name).name}-{WITH_IMPORTANCE}.gguf"
+        quantize = (self.program("llama-quantize"), "--imatrix", matrix)
+        return prepare(file, *quantize, whole, file, WITH_IMPORTANCE)
 
     def lookups(self) -> list[Flags]:
         short = ("--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 16)

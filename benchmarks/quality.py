@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.compare import add_common_flags
-from benchmarks.llama import QUANTIZED, LlamaCpp
+from benchmarks.llama import QUANTIZED, WITH_IMPORTANCE, LlamaCpp
 from benchmarks.report import Figure, publish
 from benchmarks.shapes import CACHE, checkpoint
 from causeway import LikelihoodHandler
@@ -57,8 +57,9 @@ def theirs(args: argparse.Namespace, model: Path) -> dict[str, float]:
         command = (peer.program("llama-perplexity"), *flags, "--kl-divergence-base", base, *more)
         return subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True)
 
-    perplexity("f32")
-    kinds = [kind for several in QUANTIZED.values() for kind in several]
+    perplexity(args.reference)
+    kinds = [kind for several in QUANTIZED.values() for kind in several] + [WITH_IMPORTANCE]
+    peer.with_importance(model, args.model, args.text, args.chunks)
     reports = {kind: perplexity(kind, "--kl-divergence") for kind in kinds}
     return {
         name: float(re.search(r"Mean\s+KLD:\s+(\S+)", text)[1]) for name, text in reports.items()
@@ -70,6 +71,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="WikiText-2's test set")
     add_common_flags(parser)
     parser.add_argument("--chunks", type=int, default=10)
+    parser.add_argument("--reference", default="f32", help="the peer's; f16 is quicker")
     parser.add_argument("--json", type=Path, default=CACHE / "quality.json")
     args = parser.parse_args()
 

@@ -12,6 +12,7 @@ from itertools import pairwise
 import httpx
 import psutil
 
+from benchmarks.careless import CROWDS, beside
 from benchmarks.client import events, post
 from benchmarks.engines import peak_memory
 from benchmarks.hostile import hostile_requests
@@ -149,6 +150,12 @@ def main() -> None:
             began = time.perf_counter()
             outcome = asyncio.run(one_hostile(url, name, *request))
             print(f"{name}, alone: {outcome} in {time.perf_counter() - began:.2f} s")
+        statuses = set()
+        for name in CROWDS:
+            found, wait = asyncio.run(beside(url, name))
+            statuses |= found
+            print(f"{name}: statuses {sorted(found)}; a small chat waited at most {wait:.2f} s")
+        print(f"peak: {peak_memory(process.pid) / 2**20:.0f} MiB")
         waits, step = asyncio.run(beside_large_requests(url, capacity.context))
         print(
             f"{len(waits)} small requests waited at most {max(waits):.2f} s; a step took {step:.2f}"
@@ -169,6 +176,7 @@ def main() -> None:
     print("MiB after each fifth:", [round(size / 2**20) for size in memory])
     checks = {
         "a reply was wrong": any(outcome.startswith("wrong") for outcome in outcomes),
+        "a careless client got a 5xx": max(statuses) >= 500,
         "no reply was right": not outcomes["right"],
         "the cache was never short": not gauges["causeway_preemptions"],
         "blocks or places in the queue leaked": gauges["causeway_kv_blocks_used"]

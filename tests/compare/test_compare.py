@@ -2,6 +2,8 @@
 
 import math
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -9,7 +11,7 @@ from causeway import LLM
 from causeway.compare.results import Answer, Trace
 from causeway.compare.verdicts import Judge, Kind
 from testbed import tiny
-from tests.support import command, oracle
+from tests.support import command, eventually, oracle
 
 HANDLER = """
 from transformers import AutoTokenizer
@@ -108,3 +110,50 @@ def test_verdicts(a, b, kind):
 def test_a_token_is_named_by_its_own_sides_tokenizer(texts, note):
     a, b = (Answer(n, None, 0, [Trace([n], [], {}, 1)]) for n in (1, 2))
     assert Judge(({1: "It", 2: "So"}, texts), [], 0)(a, b).details[1].endswith(note)
+
+
+TROUBLED = """
+import os, pathlib, threading, time
+class EndpointHandler:
+    def __init__(self, path):
+        threading.Thread(target=time.sleep, args=[600]).start()
+    def __call__(self, data):
+        if data["inputs"] == "b":
+            pathlib.Path("pid").write_text(str(os.getpid()))
+            {}
+        return {}
+"""
+
+
+def troubled(folder, trouble):
+    (folder / "a.py").write_text(TROUBLED.format("pass", "'same'"))
+    (folder / "b.py").write_text(
+        TROUBLED.format(trouble, "['same'] if data['inputs'] == 'a' else 'same'")
+    )
+    (folder / "rows.txt").write_text("z\na\nb\nc\n")
+    return ["compare", "a.py", "b.py", "--input", "rows.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trouble", "said"), [("time.sleep(600)", "silent for 6 s"), ("os._exit(7)", "status 7")]
+)
+def test_a_side_that_hangs_or_dies_still_gets_a_report(tmp_path, trouble, said):
+    result = command(*troubled(tmp_path, trouble), "--timeout", 6, cwd=tmp_path)
+    assert (result.returncode, said in result.stdout) == (3, True)
+    assert "1 of 4 equal\n1 of 4 different in shape\n2 of 4 failed" in result.stdout
+    equal, shape = (tmp_path / "compare.html").read_text().split("<details")[1:3]
+    assert "<mark>" not in equal
+    assert "<mark>[" in shape
+
+
+@pytest.mark.slow
+def test_a_side_ends_with_the_command(tmp_path):
+    psutil = pytest.importorskip("psutil")
+    _, _, hangs, *rest = troubled(tmp_path, "time.sleep(600)")
+    arguments = [sys.executable, "-m", "causeway", "compare", hangs, hangs, *rest]
+    with subprocess.Popen(arguments, cwd=tmp_path) as parent:
+        eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        worker = psutil.Process(int((tmp_path / "pid").read_text()))
+        parent.terminate()
+    eventually(lambda: not worker.is_running() or worker.status() == "zombie")

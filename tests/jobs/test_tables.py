@@ -47,7 +47,8 @@ def save(path, margin=(), above=(), **other_sheets):
 def test_labels_come_from_the_filled_template(batch, tiny_llm, tmp_path):
     batch(save(tmp_path / "in.xlsx"), tmp_path / "out.jsonl", *LABELLING)
     for line, row in zip((tmp_path / "out.jsonl").read_text().splitlines(), ROWS, strict=True):
-        found = tiny_llm.classify("On 2024-03-01, {" + row[0] + "}?", ["good", "bad"])
+        chat = [{"role": "user", "content": "On 2024-03-01, {" + row[0] + "}?"}]
+        found = tiny_llm.classify(chat, ["good", "bad"])
         chances = {f"probability_{label}": p for label, p in found.probabilities.items()}
         cells = {"Review": row[0], "day": "2024-03-01", "stars": row[2]}
         assert json.loads(line) == cells | {"label": found.label} | chances
@@ -269,3 +270,29 @@ def test_a_job_does_not_resume_in_another_context(batch, tmp_path):
     batch(*job, "--max-context", 64)
     with pytest.raises(CausewayError, match="begun with another max_context"):
         batch(*job, "--max-context", 128)
+
+
+def test_a_far_cell_adds_one_column(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in (["text"], ["a"], ["b"]):
+        book.active.append(row)
+    book.active["XFD2"] = "note"
+    book.save(tmp_path / "far.xlsx")
+    assert [len(row.fields) for row in Source(tmp_path / "far.xlsx")] == [2, 2]
+
+
+def test_nanoseconds_are_kept_with_or_without_pandas(batch, tmp_path):
+    pyarrow, parquet = (pytest.importorskip(name) for name in ("pyarrow", "pyarrow.parquet"))
+    instant = pyarrow.timestamp("ns")
+    columns = {"text": ["a"], "fine": pyarrow.array([10**18 + 1], instant)}
+    columns["round"] = pyarrow.array(
+        [[{"at": 10**18}]], pyarrow.list_(pyarrow.struct({"at": instant}))
+    )
+    parquet.write_table(pyarrow.table(columns), source := tmp_path / "in.parquet")
+    (row,) = Source(source)
+    assert row.fields["fine"] == "2001-09-09 01:46:40.000000001"
+    assert type(row.fields["round"][0]["at"]) is datetime.datetime
+    batch(source, tmp_path / "out.parquet")
+    assert parquet.read_table(tmp_path / "out.parquet")["fine"].equals(
+        parquet.read_table(source)["fine"]
+    )

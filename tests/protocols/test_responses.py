@@ -75,7 +75,7 @@ def test_a_format(real):
         ({"previous_response_id": "resp_1"}, "keeps no responses"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "keeps no responses"),
         ({"tools": [TOOL | {"parameters": {"maximum": 2**70}}]}, "cannot be echoed"),
-        ({"tools": [{"type": "web_search"}]}, "only function tools"),
+        ({"tools": [{"type": "file_search"}]}, "only function tools"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "an image part"),
     ],
 )

@@ -3,6 +3,7 @@
 import base64
 import http.server
 import json
+import shutil
 import threading
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from causeway import LLM, EndpointHandler
 from causeway.base.options import Options
 from causeway.cli import terminal
+from testbed import tiny
 from tests.support import command, eventually, vision
 from tests.support.server import gauges, serving
 from tests.support.vision import Image, as_file, data_url, picture, user
@@ -189,10 +191,16 @@ def test_text_goes_on_while_an_image_is_encoded_and_a_client_that_leaves_stops_i
 
 
 @pytest.mark.slow
-def test_real_checkpoint_describes_a_picture_through_the_openai_client():
+def test_real_checkpoint_describes_a_picture_through_the_openai_client(tmp_path):
+    from huggingface_hub import snapshot_download
     from PIL import ImageDraw
 
-    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (640, 90), "white")
+    name, image = tmp_path / "model", Image.new("RGB", (640, 90), "white")
+    files = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", ignore_patterns="onnx/*")
+    shutil.copytree(files, name)
+    tiny.edit_json(
+        name / "preprocessor_config.json", size={"longest_edge": 512}
+    )  # one tile of five
     ImageDraw.Draw(image).ellipse((280, 5, 360, 85), fill="red")
     transformers = vision.transformers
     processor = transformers.AutoProcessor.from_pretrained(name)

@@ -35,6 +35,7 @@ SCHEMAS = [
     {"oneOf": [{"const": 1, "title": "One"}, {"const": 2}, {"type": "null"}]},
     {"anyOf": [{"not": {}}, {"type": "boolean"}]},
     PAIR | {"dependentRequired": {"a": ["b"]}, "unevaluatedProperties": False},
+    PAIR | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}], "additionalProperties": False},
     PAIR | {"minProperties": 1, "additionalProperties": False},
     {
         "type": "object",
@@ -58,6 +59,7 @@ def test_a_narrowed_schema_gives_only_what_the_original_allows(tiny_llm, schema)
     [
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "oneOf"),
+        (PAIR | {"oneOf": [{"required": ["a"]}, {"required": ["a", "b"]}]}, "oneOf"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "string", "pattern": "^(?!a)b$"}, "in a pattern, look-around"),
         (PAIR | {"propertyNames": {"maxLength": 0}}, "propertyNames"),

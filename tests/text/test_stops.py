@@ -1,7 +1,9 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from causeway.text.stops import StopChecker
+from causeway.text.reasoning import USUAL
+from causeway.text.stops import AnswerStopChecker, StopChecker
 
 letters = st.text("ab \n", min_size=1, max_size=4)
 
@@ -24,3 +26,19 @@ def test_pieces_add_up_to_the_text_before_the_first_stop(pieces, stops, strip):
 def test_only_a_possible_start_of_a_stop_is_held_back():
     checker = StopChecker(["END"])
     assert [checker.add(piece) for piece in ("an E", "N", "E", "gg")] == ["an ", "", "EN", "Egg"]
+
+
+@pytest.mark.parametrize(
+    ("opened", "text", "kept"),
+    [
+        (None, " <think>Q: a</think>b Q: c", " <think>Q: a</think>b "),
+        (USUAL, "Q: a</think>Q:", "Q: a</think>"),
+        (None, "<th Q: a", "<th "),
+        (None, "<th", "<th"),
+    ],
+)
+def test_a_stop_string_is_for_the_answer(opened, text, kept):
+    for pieces in (text, [text]):
+        checker = AnswerStopChecker(["Q:"], "none", False, [USUAL], opened)
+        found = "".join(checker.add(piece) for piece in pieces if not checker.stop)
+        assert found + checker.flush() == kept

@@ -202,3 +202,97 @@ def test_every_strict_call_fits_its_schema_in_any_syntax(name, tiny_llm):
         parts = split([opening + reply.raise_error().text], tools.callable, form)
         assert parsed(parts) in ([("tide", {"days": 1})], [("tide", {"days": 2})])
         assert parts.content in ("", "Hm.")
+
+
+TIDE = {"type": "object", "$defs": {"Berth": {"enum": ["12"]}}}
+TIDE["properties"] = {"port": {"type": "string"}, "days": {"type": "integer"}}
+TIDE["properties"]["berth"] = {"anyOf": [{"$ref": "#/$defs/Berth"}, {"type": "null"}]}
+PORT = "<function=tide>\n<parameter=port>\nBrest\n"
+OBJECT = '{"name": "tide", "arguments": {"port": "Brest"}}'
+BREST = {"port": "Brest"}
+SLIPS = {
+    f"Look.\n{PORT}</parameter>\n</function>\n</tool_call>": BREST,
+    f"Look.\n{PORT}</parameter>\n</function>": BREST,
+    f"Look.\n{OBJECT}\n</tool_call>": BREST,
+    f"{OBJECT}\n</tool_call>": BREST,
+    f"<tool_call>\n{PORT}</function>\n</tool_call>": BREST,
+    f"<tool_call>\n{PORT}</function>": BREST,
+    f"<tool_call>\n{PORT}<parameter=days>\n2\n</function></tool_call>": BREST | {"days": 2},
+    f"<tool_call>\n{PORT}</function> x\n</parameter>": {"port": "Brest\n</function> x"},
+    f"<tool_call>{PORT}</parameter><parameter=berth>12</parameter>": BREST | {"berth": "12"},
+    f"<think>So.\n<tool_call>{OBJECT}</tool_call>": BREST,
+    f"<think>So.\n<tool_call>{OBJECT}</tool_call></think>\n": BREST,
+    f"<tool_call>{OBJECT[:-1]}</tool_call>": BREST,
+    f"<tool_call>{OBJECT[:-2]}\n</tool_call>": BREST,
+    f"<tool_call>{OBJECT[:-3]}": BREST,
+    "<tool_call>{'name': 'tide', 'arguments': {'port': 'Brest',}}</tool_call>": BREST,
+    '{"name": "tide", "arguments": {port: "a\nb \\d "c" d", x: [True, None,]}}': {
+        "port": 'a\nb \\d "c" d',
+        "x": [True, None],
+    },
+    '{"name": "tide", "arguments": "{\\"port\\": \\"Brest\\""}': BREST,
+    '[tide(from="a, b=c", the-day=2)]': {"from": "a, b=c", "the-day": 2},
+}
+
+
+@pytest.mark.parametrize("text", SLIPS)
+def test_a_slip_gives_the_call_that_was_meant(text):
+    parts = split_everywhere(text, {"tide": TIDE})
+    assert parsed(parts) == [("tide", SLIPS[text])]
+    assert parts.content == "Look." * text.startswith("Look")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Write <function=tide> to call it.",
+        "A <tool_call>tide tag would call it.",
+        f"You could send {OBJECT} to it.",
+        '{"name": "tide", "arguments": 5}',
+    ],
+)
+def test_prose_is_no_call(text):
+    assert split_everywhere(text, {"tide": TIDE}) == Parts(content=text)
+
+
+def test_a_call_that_is_only_thought_of_is_not_made():
+    thought = f"Maybe <tool_call>{OBJECT}</tool_call>"
+    found = split_everywhere(f"<think>{thought}</think>No.", {"tide": TIDE})
+    assert found == Parts(thought, "No.")
+
+
+scraps = st.sampled_from([*"{}[]\",:'\\ \n<a1-", "\\u12", "null", "NaN", '"k": ', "<|q|>"])
+
+
+@given(st.lists(scraps, max_size=25).map("".join), st.sampled_from(["", "<|q|>"]))
+def test_arguments_are_always_json(rest, mark):
+    head = "<|call>call:{}{{Qz7akey:<|q|>Qz7value<|q|>,Qz7bkey:7357}}<call|>"
+    form = ReplyFormat(sample="".join(map(head.format, samples.NAMES)))
+    opening = "<|call>call:f{" if mark else '<tool_call>{"name": "f", "arguments": {'
+    whole = split([opening + rest], form=form)
+    assert whole == split(opening + rest, form=form)
+    assert isinstance(json.loads(whole.calls[0].arguments, parse_constant=pytest.fail), dict)
+
+
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(st.text(), values, max_size=3), st.sampled_from([None, 1]), st.booleans())
+def test_valid_arguments_pass_unchanged(arguments, indent, is_ascii):
+    text = json.dumps(arguments, indent=indent, ensure_ascii=is_ascii)
+    assert split(f'{{"name": "f", "arguments": {text}}}').calls == [ToolCall("f", text)]
+
+
+def test_a_call_that_a_limit_cut_off_does_not_look_whole():
+    parser = ReplyParser(ReplyFormat(), {"tide": TIDE})
+    parser.add(OBJECT[:-5])
+    parser.finish(is_cut=True)
+    assert parser.parts.calls == [ToolCall("tide", '{"port": "Bre')]

@@ -1,9 +1,12 @@
 """`causeway compare`: two handlers, models or adapters on the same payloads."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from causeway.base import pages
 from causeway.base.errors import CausewayError, RequestError
@@ -12,8 +15,8 @@ from causeway.cli import files, terminal
 from causeway.cli.flags import Given, System, engine_flags, sampling_flags
 from causeway.compare.report import MARK, Comparison
 from causeway.compare.results import Assignment
+from causeway.compare.sides import run_side
 from causeway.compare.verdicts import Judge
-from causeway.compare.worker import run_side
 from causeway.handlers import HANDLERS
 from causeway.handlers.loading import handler_loader, is_file
 from causeway.jobs.payloads import Payloads
@@ -54,6 +57,9 @@ def compare(
         typer.Option(metavar="KEY", help="Of a reply, such as a time. Repeatable."),
     ] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="Between equal numbers.")] = 0.001,
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that a side has to start, and for each payload.")
+    ] = 900,
     more: files.MoreParameters = "{}",
     *,
     input: Given,
@@ -95,10 +101,13 @@ def compare(
         usual = str(beside) if is_file(other) or any(beside.glob("*config.json")) else other
         return Assignment(side, model or usual, options, *work)
 
-    sides = []
+    sides, console = [], Console(stderr=True)
     for letter, side, other in (("A", a, b), ("B", b, a)):
         terminal.note(f"running {letter}, {side}, on {len(payloads)} payloads")
-        sides.append(run_side(side, assignment(side, other)))
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+            answered = functools.partial(bar.advance, bar.add_task(letter, total=len(payloads)))
+            sides.append(run_side(side, assignment(side, other), timeout, answered))
     first, second = sides
     judge = Judge((first.texts, second.texts), _VARYING + (ignore or []), tolerance)
     verdicts = list(map(judge, first.answers, second.answers))
@@ -106,5 +115,5 @@ def compare(
     output.write_text(found.html(), "utf-8", "backslashreplace")
     print(terminal.harmless("\n".join(found.text())))
     terminal.note(f"wrote {output}")
-    if not all(verdict.kind.passes for verdict in verdicts):
+    if found.stoppages() or not all(verdict.kind.passes for verdict in verdicts):
         raise typer.Exit(files.SOME_ROWS_FAILED)

@@ -35,8 +35,13 @@ class Comparison:
         a, b = map(_figures, self.sides)
         return {name: (a[name] or "", b[name] or "") for name in a if a[name] or b[name]}
 
+    def stoppages(self) -> list[str]:
+        named = zip("AB", self.sides, strict=True)
+        return [f"{letter} stopped: {side.stopped}" for letter, side in named if side.stopped]
+
     def text(self) -> Iterator[str]:
         yield from (f"{letter} is {name}" for letter, name in zip("AB", self.names, strict=True))
+        yield from self.stoppages()
         yield ""
         explained = [
             pair for pair in zip(self.lines, self.verdicts, strict=True) if pair[1].details
@@ -59,8 +64,11 @@ class Comparison:
         rows = []
         for index, verdict in enumerate(self.verdicts):
             answers = [side.answers[index] for side in self.sides]
-            a, b = (one.error or _shown(one.reply) for one in answers)
-            replies = [(text[: (at := shared_length(a, b))], text[at:]) for text in (a, b)]
+            a, b = (
+                one.error or _shown(one.reply, verdict.kind is not Kind.SHAPE) for one in answers
+            )
+            at = _LONGEST + 1 if verdict.kind is Kind.EQUAL else shared_length(a, b)
+            replies = [(text[:at], text[at:]) for text in (a, b)]
             rows.append((self.lines[index], _shown(self.payloads[index]), verdict, replies))
         return pages.render(
             Path(__file__).with_name("report.html"), whole=self, rows=rows, mark=MARK
@@ -76,20 +84,20 @@ def _figures(side: Side) -> dict[str, str | None]:
         "median latency": f"{statistics.median(times):.3f} s" if times else None,
         "longest latency": f"{max(times):.3f} s" if times else None,
         "tokens a second": f"{tokens / sum(times):.1f}" if tokens else None,
-        "peak memory": format_bytes(side.peak_memory),
+        "peak memory": format_bytes(side.peak_memory) if side.peak_memory else None,
         "peak GPU memory": format_bytes(side.peak_gpu_memory) if side.peak_gpu_memory else None,
         "perplexity": f"{side.perplexity:.3f}" if side.perplexity else None,
     }
 
 
-def _shown(value: Any) -> str:
-    """A text that stands alone in its lists and objects is shown as text."""
+def _shown(value: Any, bare: bool = True) -> str:
+    """If `bare`, a text that stands alone in its lists and objects is shown as text."""
     inner = value
     while isinstance(inner, list | dict) and len(inner) == 1:
         (inner,) = inner.values() if isinstance(inner, dict) else inner
     text = (
         inner
-        if isinstance(inner, str)
+        if bare and isinstance(inner, str)
         else json.dumps(value, indent=1, ensure_ascii=False, default=str)
     )
     return text[:_LONGEST] + "…" * (len(text) > _LONGEST)

@@ -42,3 +42,4 @@ class Side:
     peak_memory: int
     peak_gpu_memory: int
     perplexity: float | None
+    stopped: str | None = None  # why it did not finish

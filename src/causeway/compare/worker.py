@@ -1,12 +1,14 @@
-"""One side, in a process of its own, so that its time and memory are its alone."""
+"""The process that runs one side, so that its time and memory are its alone."""
 
 import contextlib
+import itertools
 import math
+import os
 import pickle
-import subprocess
 import sys
-import tempfile
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from causeway.base import jsonio
@@ -23,28 +25,16 @@ from causeway.handlers.loading import Called, call, handler_loader
 from causeway.tasks.classification import with_replies
 from causeway.text.vocabulary import Vocabulary
 
+Report = Callable[[object], None]  # None only shows that the side is alive
 _NO_REFERENCE = "--reference needs a model or an adapter on each side: leave it out"
 
 
-def run_side(name: str, assignment: Assignment) -> Side:
-    with tempfile.TemporaryDirectory() as folder:
-        mailbox = Path(folder) / "side"
-        mailbox.write_bytes(pickle.dumps((assignment, time.time())))
-        # What a handler prints is no part of the report.
-        command = [sys.executable, "-B", "-m", __name__, str(mailbox)]
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2).returncode
-        result = pickle.loads(mailbox.read_bytes())
-    if isinstance(result, Side):
-        return result
-    problem = result if isinstance(result, str) else f"its process ended with status {status}"
-    raise CausewayError(f"{name} failed: {problem}")
-
-
-def _work(assignment: Assignment, started: float) -> Side:
+def _work(assignment: Assignment, started: float, report: Report) -> Side:
     handler = handler_loader(assignment.handler)(assignment.model, assignment.settings)
     start_seconds = time.time() - started
     if assignment.references and not isinstance(handler, Handler):
         raise LoadError(_NO_REFERENCE)
+    report(start_seconds)
     tracer = Tracer()
     answers = []
     traced: list[Traced] = []
@@ -52,6 +42,7 @@ def _work(assignment: Assignment, started: float) -> Side:
         answers.append(answer := _answer(handler, payload))
         traced += (new := tracer.take())
         answer.traces = [one.trace for one in new]
+        report(answer)
     peak = peak_memory()
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     gpus = range(cuda.device_count()) if cuda and cuda.is_initialized() else ()
@@ -60,22 +51,24 @@ def _work(assignment: Assignment, started: float) -> Side:
     for one in traced:  # after the measurements, which this would spoil
         with contextlib.suppress(CausewayError):  # the handler has since changed its model
             one.add_likeliest()
+        report(None)
     perplexity = None
     if isinstance(handler, Handler) and assignment.references:
-        perplexity = _perplexity(handler, assignment)
+        perplexity = _perplexity(handler, assignment, report)
     used = {token for one in traced for token in (*one.trace.prompt, *one.trace.tokens)}
     vocabulary = tracer.services[0].vocabulary if tracer.services else _vocabulary(assignment.model)
     texts = {token: vocabulary.text_of(token) for token in used} if vocabulary else {}
     return Side(answers, texts, start_seconds, peak, gpu_peak, perplexity)
 
 
-def _perplexity(handler: Handler, assignment: Assignment) -> float | None:
+def _perplexity(handler: Handler, assignment: Assignment, report: Report) -> float | None:
     """Score each reference as the reply to the prompt that the handler makes of its payload."""
     deployment = deployment_of(handler)
     if deployment is None or not isinstance(deployment.dialect, PayloadDialect):
         raise LoadError(_NO_REFERENCE)
     scores = []
     for payload, reference in zip(assignment.payloads, assignment.references, strict=True):
+        report(None)
         if reference and assignment.scores_alone:
             scores.append(handler.llm.score(reference))
         elif reference:
@@ -106,13 +99,37 @@ def _vocabulary(model: str) -> Vocabulary | None:
     return None
 
 
-if __name__ == "__main__":
-    file = Path(sys.argv[1])
-    result: Side | str
+def _leave_with_parent() -> None:
+    """The parent holds the other end of stdin, which closes however the parent ends."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _main(folder: Path) -> None:
+    """Leave numbered reports: the seconds to start, each answer, and the side or a problem."""
+    numbers = itertools.count()
+
+    def report(value: object) -> None:
+        (folder / "part").write_bytes(pickle.dumps(value))
+        (folder / "part").rename(folder / str(next(numbers)))
+
+    _leave_with_parent()
     try:
-        result = _work(*pickle.loads(file.read_bytes()))
+        assignment, started = pickle.loads((folder / "assignment").read_bytes())
+        result: Side | str = _work(assignment, started, report)
     except CausewayError as error:
         result = str(error)
     except KeyboardInterrupt:
-        sys.exit(130)
-    file.write_bytes(pickle.dumps(result))
+        os._exit(130)
+    sys.stdout.flush()
+    report(result)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

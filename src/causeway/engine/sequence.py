@@ -95,6 +95,8 @@ class Sequence:
         self.guide = guide
         self.prediction: list[int] = []  # what the caller expects the reply to be
         self._guide_error: RequestError | None = None
+        self.mask_seconds = 0.0  # that its grammar took for its last chunk
+        self.masked_at = 0.0  # and when
         self.choose: Callable[[list[int], TokenOutput], TokenOutput] | None = (
             None  # overrules the sampler
         )
@@ -174,7 +176,10 @@ class Sequence:
         """Return a bitmask for each sampled position. A grammar that fails allows no token."""
         if not self.guide:
             return [b""] * (len(drafts) + 1)
-        return self._ask_guide(self.guide.allowed, drafts) or [b"\0"] * (len(drafts) + 1)
+        began = time.thread_time()
+        masks = self._ask_guide(self.guide.allowed, drafts)
+        self.mask_seconds, self.masked_at = time.thread_time() - began, time.perf_counter()
+        return masks or [b"\0"] * (len(drafts) + 1)
 
     def forced(self) -> list[int]:
         return (self.guide and self._ask_guide(self.guide.forced)) or []

@@ -65,8 +65,10 @@ class MathDialect(GeneratingDialect):
                 os.environ.get("CAUSEWAY_CALIBRATION") or (beside.exists() and beside) or False
             )
         self.calibration = Calibration.read(Path(calibration)) if calibration else None
+        self._unfit: str | None = None
         if self.calibration and self.calibration.model != model.fingerprint:
-            logger.warning("not using %s: it was made for another model or precision", calibration)
+            self._unfit = "it was made for another model or precision"
+            logger.warning("not using %s: %s", calibration, self._unfit)
             self.calibration = None
 
     def exchange(self, data: object) -> Exchange[Any]:
@@ -140,6 +142,7 @@ class MathDialect(GeneratingDialect):
     ) -> tuple[float | None, str | None]:
         if reply["final_answer"] is None:
             return None, None
+        unfit = self._unfit
         if fit := self.calibration:
             settings = self.settings(call)
             # The fit reads the signals of the winning answer, however a tie was broken.
@@ -148,7 +151,10 @@ class MathDialect(GeneratingDialect):
                 return float(fit.predict([reply])[0]), "calibrated"
             keys = sorted(settings.keys() | fitted.keys())
             differing = (f"{k}={fitted.get(k)}" for k in keys if settings.get(k) != fitted.get(k))
-            warn_once(f"not using the calibration here: it was made with {', '.join(differing)}")
+            unfit = f"it was made with {', '.join(differing)}"
+            warn_once(f"not using the calibration here: {unfit}")
+        if unfit and call.extras.return_solutions:
+            reply["calibration_unused"] = unfit
         # Agreement among copies, as at temperature 0, is no evidence.
         if len({solution.completion.text for solution in attempt.solutions}) > 1:
             return reply["agreement"], "agreement"

@@ -58,6 +58,12 @@ class Judged:
     metrics: dict[str, tuple[float, float, float]]
     reliability: list[tuple[float, float, int]]  # each bin's confidence, accuracy and size
     coverage: list[tuple[float, float]]  # the share answered at each threshold, and its accuracy
+    confidence: Floats
+
+    def gain_over(self, other: "Judged", right: Floats) -> tuple[float, float, float]:
+        """How much lower its Brier score is, paired problem by problem."""
+        gains = (other.confidence - right) ** 2 - (self.confidence - right) ** 2
+        return with_interval(lambda drawn, _: float(drawn.mean()), gains, right)
 
     @classmethod
     def of(cls, name: str, confidence: Floats, right: Floats) -> "Judged":
@@ -68,6 +74,7 @@ class Judged:
             {title: with_interval(metric, confidence, right) for title, metric in METRICS.items()},
             [(confidence[b].mean(), right[b].mean(), int(b.sum())) for b in bins],
             [(k.mean(), right[k].mean()) for k in kept],
+            confidence,
         )
 
 
@@ -92,5 +99,6 @@ def render(model: str, fit: Calibration, fitted: int, right: Floats, judged: lis
         fitted=fitted,
         held_out=len(right),
         accuracy=accuracy,
+        gain=judged[0].gain_over(judged[1], right),
         judged=judged,
     )

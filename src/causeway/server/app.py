@@ -1,6 +1,5 @@
 """The application: every protocol's routes, health and metrics."""
 
-import asyncio
 import functools
 import time
 
@@ -25,7 +24,8 @@ from causeway.server.middleware import RequestMiddleware
 from causeway.server.openapi import ask_for_key
 from causeway.server.routes import Responder, router
 from causeway.server.settings import Settings
-from causeway.server.wire import LARGE_BODIES, error_response
+from causeway.server.wire import error_response
+from causeway.server.workers import Workers
 
 
 def _operations(backend: Backend, health_paths: list[str]) -> APIRouter:
@@ -88,7 +88,7 @@ def create_app(handler: Called, settings: Settings) -> FastAPI:
     health_paths = list(dict.fromkeys(["/", "/health", "/ping", *vertex.health_paths()]))
     app = FastAPI(title="Causeway", version=causeway.__version__, docs_url=None, redoc_url=None)
     app.state.backend = backend
-    app.state.large_bodies = asyncio.Semaphore(LARGE_BODIES)
+    app.state.workers = Workers(settings.max_queue)
     for routes in (_operations(backend, health_paths), pages.api_page(), *routers):
         app.include_router(routes)
     if settings.api_key:

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from typing import Protocol
 
 import fastapi
-from starlette.concurrency import run_in_threadpool
 
 from causeway.protocols.refusals import ClientGone, Refusal, queue_full
 from causeway.server.metrics import Metrics
 from causeway.server.settings import Settings
+from causeway.server.workers import departure, workers_of
 from causeway.service.cost import AS_JSON
 from causeway.service.exchange import Exchange, Finished, T, advance
 from causeway.service.generation import Generation, in_order
@@ -34,7 +34,8 @@ class Run:
     def __init__(self, generation: Generation, http: fastapi.Request) -> None:
         self.generation = generation
         self.inbox: asyncio.Queue[Delta | None] = asyncio.Queue()
-        self._watcher = asyncio.create_task(self._watch(http))
+        self._departure = departure(http)
+        self._departure.add_done_callback(self._abandon)
         http.state.closers.append(self.close)
 
     async def deltas(self) -> AsyncIterator[Delta]:
@@ -47,12 +48,10 @@ class Run:
         self.close()
 
     def close(self) -> None:
-        self._watcher.cancel()
+        self._departure.remove_done_callback(self._abandon)
         self.generation.cancel()
 
-    async def _watch(self, http: fastapi.Request) -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
+    def _abandon(self, _: object) -> None:
         self.generation.cancel()
         self.inbox.put_nowait(None)
 
@@ -83,10 +82,11 @@ class Gateway:
         self._events = asyncio.get_running_loop()
         self._unfinished += count
         try:
-            run = Run(
-                await run_in_threadpool(self.service.prepare, request, AS_JSON, http.state.pins),
-                http,
+            arguments = (request, AS_JSON, http.state.pins)
+            generation = await workers_of(http).run(
+                http, self.service.prepare, *arguments, compiles=request.has_grammar
             )
+            run = Run(generation, http)
             run.generation.start(lambda delta: self._outbox.append((run, delta)), streaming)
         except BaseException:
             self._unfinished -= count
@@ -101,7 +101,7 @@ class Gateway:
 
         The exchange's own work runs on a thread, and waiting for the engine on none.
         """
-        step = await run_in_threadpool(advance, exchange, None)
+        step = await workers_of(http).run(http, advance, exchange, None)
         while not isinstance(step, Finished):
             run = await self.start(step, http)
             ended: list[Delta] = []
@@ -109,7 +109,7 @@ class Gateway:
             async for delta in run.deltas():
                 ended.append(delta)
                 yield step, len(ended)
-            step = await run_in_threadpool(advance, exchange, in_order(ended))
+            step = await workers_of(http).run(http, advance, exchange, in_order(ended))
         yield step
 
     async def complete(self, exchange: Exchange[T], http: fastapi.Request) -> T:

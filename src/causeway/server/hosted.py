@@ -7,7 +7,6 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import anyio
 import fastapi
 from fastapi import Response
 
@@ -15,11 +14,11 @@ from causeway.base.errors import RequestError
 from causeway.handlers.loading import Called
 from causeway.protocols import endpoints, vertex
 from causeway.protocols.base import Incoming, Json, Protocol, Route
-from causeway.protocols.refusals import queue_full
 from causeway.protocols.shapes import Shape
 from causeway.server.metrics import Metrics
 from causeway.server.settings import Settings
 from causeway.server.wire import json_response
+from causeway.server.workers import Lane
 
 logger = logging.getLogger("causeway")
 
@@ -52,27 +51,22 @@ class Host:
         self._handler = handler
         self._reads_instances = _reads_instances(handler)
         self.settings = settings
-        self._threads = anyio.CapacityLimiter(settings.handler_threads)
-        self.metrics = Metrics(self._queued, lambda: self._threads.borrowed_tokens)
+        self._threads = Lane(settings.handler_threads, settings.max_queue)
+        self.metrics = Metrics(lambda: self._threads.waiting, lambda: self._threads.running)
 
     def check_health(self) -> None:
         """A user's handler has no health to report beyond having loaded."""
 
     async def respond(self, route: Route, incoming: Incoming, http: fastapi.Request) -> Response:
-        if self._queued() >= self.settings.max_queue:
-            raise queue_full(self.settings.max_queue)
         payload = endpoints.payload_of(incoming)
         has_instances = route.answer is vertex.predict and "instances" in payload
         work = self._each if has_instances and not self._reads_instances else self._handler
-        return await anyio.to_thread.run_sync(self._call, work, payload, limiter=self._threads)
+        return await self._threads.run(http, self._call, work, payload)
 
     def _each(self, body: Json) -> Json:
         instances, shared = vertex.read_instances(body, self.settings)
         common = {"parameters": shared} if shared else {}
         return {"predictions": [self._handler(copy.deepcopy(common) | one) for one in instances]}
-
-    def _queued(self) -> int:
-        return self._threads.statistics().tasks_waiting
 
     def _call(self, work: Called, body: Json) -> Response:
         try:

@@ -20,10 +20,17 @@ LONGEST = 100_000  # characters
 _LATEX = r".{1,2000}?"
 _FORMULA = re.compile(
     rf"\$\$(?P<block>{_LATEX})\$\$|\\\[(?P<block_>{_LATEX})\\\]|\\\((?P<inline>{_LATEX})\\\)"
-    r"|\$(?P<inline_>(?!\s)[^$\n]{1,500}(?<!\s))\$(?!\d)"  # but not "$5 and $6"
+    r"|\$(?P<inline_>(?!\s)[^$\n]{1,500}(?<!\s))\$(?![A-Za-z0-9{_])"  # not $5-$6 or $A/$B
     r"|(?P<inline__>\\boxed\{(?:[^{}]|\{[^{}]*\}){1,500}\})",
     re.S,
 )
+# Code, which is left alone, or else a display formula, whose lines are no blocks of Markdown.
+_DISPLAY = re.compile(
+    r"```.*?(?:```|\Z)|`[^`\n]*`"
+    r"|(\$\$(?:(?!\n\n)[^`]){1,2000}?\$\$|\\\[(?:(?!\n\n)[^`]){1,2000}?\\\])",
+    re.S,
+)
+_TIMES = re.compile(r"(?<=[A-Za-z0-9)])\*(?=[A-Za-z0-9(])|(?<=[0-9)])\*\*(?=[0-9(])")
 _MACRO = re.compile(r"\\(def|let|(re)?new|Declare)")  # they could expand without end
 _HTML_TAG = re.compile("p|h[1-6]|[ou]l|li|blockquote|em|strong|s|hr|table|t[rhd]|thead|tbody")
 _MATHML_TAG = re.compile(
@@ -47,10 +54,19 @@ def _formula_rule(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _times_rule(state: StateInline, silent: bool) -> bool:
+    """A star between two operands multiplies them, and stresses nothing."""
+    if found := _TIMES.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else found[0]
+        state.pos = found.end()
+    return bool(found)
+
+
 @functools.cache
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
     parser.inline.ruler.before("escape", "formula", _formula_rule)
+    parser.inline.ruler.before("emphasis", "times", _times_rule)
     return parser
 
 
@@ -64,7 +80,8 @@ def _mathml(element: Element) -> Node:
 def _formula(latex: str, display: str) -> Node:
     try:
         if not _MACRO.search(latex):
-            return _mathml(convert_to_element(latex, display=display))
+            with_percents = re.sub(r"(?<!\\)%", r"\\%", latex)  # no model means a comment
+            return _mathml(convert_to_element(with_percents, display=display))
     except Exception:  # it raises nothing narrower
         pass
     return ["code", {}, latex]
@@ -94,7 +111,8 @@ def _nodes(node: SyntaxTreeNode) -> list[Node]:
 
 
 def tree_of(text: str) -> list[Node]:
+    joined = _DISPLAY.sub(lambda found: found[1].replace("\n", " ") if found[1] else found[0], text)
     try:
-        return _nodes(SyntaxTreeNode(_parser().parse(text)))
+        return _nodes(SyntaxTreeNode(_parser().parse(joined)))
     except RecursionError:
         return [["p", {"class": "plain"}, text]]

@@ -7,6 +7,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Collection
+from typing import Any
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -46,18 +47,33 @@ class RequestMiddleware:
         began = time.perf_counter()
         state = scope.setdefault("state", {})
         state.update(id=secrets.token_hex(8), status=None, closers=[], sequences=[], pins={})
+        state.update(departure=None, body_bytes=0, body_memory=0, is_unread=False)
         state["error_format"] = self._error_format_for(_route(scope))
+
+        def drop(task: "asyncio.Task[Any]") -> None:
+            state["is_unread"] = True
+            task.cancel()
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":
                 state["status"] = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", state["id"].encode())]
-            await send(message)
+            patience, task = self._backend.settings.unread_seconds, asyncio.current_task()
+            assert task is not None
+            timer = task.get_loop().call_later(patience, drop, task)
+            try:
+                await send(message)
+            finally:
+                timer.cancel()
 
         try:
             self._check_access(scope)
             await self._app(scope, receive, stamp)
         except (Exception, asyncio.CancelledError) as error:
+            if state["is_unread"]:
+                logger.warning("request %s is dropped, as its client stopped reading", state["id"])
+                state["status"] = 499
+                return None
             if isinstance(error, asyncio.CancelledError):
                 error = shutdown_refusal(error)
             elif not isinstance(error, CausewayError):

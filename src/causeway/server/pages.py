@@ -7,11 +7,11 @@ from pathlib import Path
 import fastapi
 from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse
-from starlette.concurrency import run_in_threadpool
 
 from causeway.base.errors import must_be
 from causeway.server.settings import Settings
 from causeway.server.wire import json_response, read_object
+from causeway.server.workers import workers_of
 
 _UI = Path(__file__).with_name("ui")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -72,6 +72,7 @@ def playground(settings: Settings) -> APIRouter:
 
     @routes.post("/ui/markdown")
     async def render(http: fastapi.Request) -> Response:
-        return await run_in_threadpool(_rendered, (await read_object(http, settings)).get("text"))
+        body = await read_object(http, settings)
+        return await workers_of(http).run(http, _rendered, body.get("text"))
 
     return routes

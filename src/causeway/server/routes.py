@@ -26,6 +26,7 @@ from causeway.server.gateway import Gateway
 from causeway.server.openapi import describe
 from causeway.server.settings import Settings
 from causeway.server.wire import EventStream, json_response, read_object
+from causeway.server.workers import workers_of
 from causeway.service.exchange import Finished
 
 Respond = Callable[[Route, Incoming, fastapi.Request], Awaitable[Response]]
@@ -69,7 +70,7 @@ class Responder:
     async def _respond(
         self, answerer: Answerer, incoming: Incoming, http: fastapi.Request
     ) -> Response:
-        match answer := await run_in_threadpool(answerer, self._context, incoming):
+        match answer := await workers_of(http).run(http, answerer, self._context, incoming):
             case Forward():
                 http.state.error_format = answer.error_format
                 return await self._respond(answer.answer, incoming, http)

@@ -56,6 +56,12 @@ class Settings(Limits):
     max_json_depth: Integer = limit(64, "Deepest nesting in a body.")
     handler_threads: Integer = limit(1, "Calls of your own handler.py that may overlap.")
     shutdown_seconds: Integer = limit(25, "After SIGTERM, how long open requests have to finish.")
+    unread_seconds: Number = option(
+        60,
+        "A client that takes none of its reply for this long is dropped. Default: 60.",
+        "a number of seconds above 0",
+        gt=0,
+    )
     stall_seconds: Number = option(
         300,
         "Health fails while one step has taken longer. Default: 300.",

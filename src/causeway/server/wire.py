@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from fastapi import Request, Response
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -16,10 +15,7 @@ from causeway.base.errors import CausewayError, RequestError, must_be
 from causeway.protocols.base import Json
 from causeway.protocols.refusals import ClientGone, ErrorFormat, Refusal, over_limit
 from causeway.server.settings import Settings
-
-_SMALL_BODY = 2**16  # parsed on the event loop: a thread would take longer to wake
-_LARGE_BODY = 2**20
-LARGE_BODIES = 4  # in use at once: a body takes up to 30 times its size once it is parsed
+from causeway.server.workers import LARGE_BODY, workers_of
 
 shutting_down = threading.Event()
 
@@ -40,14 +36,12 @@ async def read_object(http: Request, settings: Settings) -> dict[str, Any]:
         async for piece in http.stream():
             body += piece
             check(len(body))
+            workers_of(http).count(http, piece)
     except ClientDisconnect:
         raise ClientGone from None
-    if len(body) < _SMALL_BODY:
+    if len(body) <= LARGE_BODY:  # a thread would take longer to wake
         return _parse(bytes(body), settings.max_json_depth)
-    if len(body) > _LARGE_BODY:
-        await http.app.state.large_bodies.acquire()
-        http.state.closers.append(http.app.state.large_bodies.release)
-    return await run_in_threadpool(_parse, bytes(body), settings.max_json_depth)
+    return await workers_of(http).run(http, _parse, bytes(body), settings.max_json_depth)
 
 
 def _parse(body: bytes, deepest: int) -> dict[str, Any]:

@@ -55,10 +55,16 @@ class Cost:
         # Each by the factor that a caller could lower.
         self._memory: Counter[str] = Counter()
         self._tokens: Counter[str] = Counter()
+        self._plain = 0
 
     @property
     def memory(self) -> int:
         return self._memory.total()
+
+    @property
+    def reserved(self) -> int:
+        """The memory that it waits for. Plain tokens need none, as the KV cache bounds them."""
+        return self.memory - self._plain
 
     def add(self, params: SequenceParams) -> None:
         """Charge all the samples of one prompt."""
@@ -84,6 +90,7 @@ class Cost:
             ),
         }
         self._memory.update({factor: samples * amount for factor, amount in memory.items()})
+        self._plain += samples * new_tokens * _NEW_TOKEN
         # Samples share their prompt, unless it is scored.
         self._tokens[self._size] += length + (samples - 1) * scored
         self._tokens["max_new_tokens"] += samples * new_tokens

@@ -18,6 +18,7 @@ class Request:
     trim: Trim = "nothing"
     strip: Strip = "none"
     keep_stop: bool = False  # leave in the text the stop string that ended it
+    stops_in_thoughts: bool = True  # otherwise stop strings are for a reasoning model's answer
     score_from: tuple[int, ...] | None = None  # for each prompt, the first token to score
     first_sample: int = 0  # the index of each prompt's first reply, which keys its randomness
     seeds: tuple[int, ...] | None = None  # for each prompt, in place of the parameters' one
@@ -31,6 +32,10 @@ class Request:
     def samples(self) -> int:
         """The number of replies to each prompt."""
         return self.parameters.num_return_sequences or 1
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.grammar or self.parameters.response_format or self.parameters.grammar)
 
     def overriding(self, **parameters: Any) -> "Request":
         return replace(self, parameters=Parameters(**self.parameters.given() | parameters))

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
+from causeway.base.threads import fork_safe_lock
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import SequenceParams
 from causeway.service.decoding import Decoding
+from causeway.service.parameters import Parameters
 from causeway.service.reply import Reply, TokenTable
 from causeway.service.request import Request
 from causeway.service.thinking import ThinkingBudget
@@ -15,9 +17,10 @@ from causeway.text.grammars import Grammar
 from causeway.text.guides import Compiler, Guide
 from causeway.text.prompts import Chat, Encoded, Prompter
 from causeway.text.reasoning import Thinking
-from causeway.text.stops import StopChecker
+from causeway.text.stops import AnswerStopChecker, StopChecker
 
 _PREDICTED_CHARACTERS = 2**17  # that guesses are taken from
+_making_compiler = fork_safe_lock()
 
 
 class SequenceMaker:
@@ -43,8 +46,6 @@ class SequenceMaker:
         markers: Collection[str] = request.markers or (self._spelt(grammar) if grammar else ())
         if p.skip_special_tokens is False:
             markers = vocabulary.special_texts
-        keeps_stop = p.include_stop_str_in_output
-        keeps_stop = request.keep_stop if keeps_stop is None else keeps_stop
         predicted = p.predicted_text()[:_PREDICTED_CHARACTERS]
         prediction = vocabulary.encode(predicted, framed=False) if predicted else []
         group = object()
@@ -57,7 +58,7 @@ class SequenceMaker:
                     prompt,
                     params,
                     bool(p.return_full_text),
-                    StopChecker(p.stop_sequences or (), request.strip, keeps_stop),
+                    self._checker(request, p, prompt),
                     self._tokens,
                     Detokenizer(vocabulary, prompt.continues or bool(grammar), markers),
                 )
@@ -68,6 +69,17 @@ class SequenceMaker:
                 sequence = Sequence(prompt.tokens, params, reply, guide, processors, group)
                 sequence.prediction = prediction[: params.max_new_tokens]
                 yield reply, sequence
+
+    def _checker(self, request: Request, p: Parameters, prompt: Encoded) -> StopChecker:
+        stops, keeps = p.stop_sequences or (), p.include_stop_str_in_output
+        keeps = request.keep_stop if keeps is None else keeps
+        if stops and not request.stops_in_thoughts:
+            thoughts = self._template.reply_format.thoughts
+            # A stop string with a thought's mark in it is meant for the thought.
+            if not any(t.start in stop or t.end in stop for t in thoughts for stop in stops):
+                opened = self._opened_thought(prompt)
+                return AnswerStopChecker(stops, request.strip, keeps, thoughts, opened)
+        return StopChecker(stops, request.strip, keeps)
 
     def _spelt(self, grammar: Grammar) -> tuple[str, ...]:
         """Return the special tokens that count as text under a grammar."""
@@ -81,7 +93,8 @@ class SequenceMaker:
 
     def _guide(self, grammar: Grammar, is_chat: bool, prompt: Encoded) -> Guide:
         """Constrain a reasoning model's answer, and leave its thinking free."""
-        compiler = self._compiler(self._spelt(grammar))
+        with _making_compiler:
+            compiler = self._compiler(self._spelt(grammar))
         thinking = self._template.reply_format.thinking
         if opened := self._opened_thought(prompt):
             grammar = grammar.after_thinking(opened, opened=True)

@@ -134,7 +134,7 @@ class Service:
                 cost.add(params)  # it raises at the first prompt that is over the budget
 
         generation = Generation(
-            self.engines, self._admission, self.images, cost.memory if cost else 0
+            self.engines, self._admission, self.images, cost.reserved if cost else 0
         )
         generation.adapter_name = name
         for reply, sequence in self._sequences.make(request, decoding, grammar, prompts):

@@ -31,6 +31,10 @@ class Grammar:
     field: str = "grammar"  # what the client called it
     marks: str = ""  # a text with the special tokens that it may spell out
 
+    @property
+    def size(self) -> int:
+        return len(self.lark) + sum(len(lark) for _, lark in self.parts)
+
     def inside(self, lark: str, name: str, *others: tuple[str, str]) -> "Grammar":
         return Grammar(lark, (*self.parts, (name, self.lark), *others), self.field, self.marks)
 

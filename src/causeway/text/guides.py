@@ -2,18 +2,20 @@
 
 import functools
 import re
-import threading
 from collections.abc import Collection
 from typing import Any
 
 import llguidance
 
 from causeway.base.errors import RequestError
-from causeway.base.threads import call_with_stack
+from causeway.base.threads import call_with_stack, fork_safe_lock
 from causeway.text.grammars import LARGEST, USE_A_COUNT, Grammar
 from causeway.text.vocabulary import Vocabulary
 
 _CACHED = 64
+_SMALL = 2**13  # characters of a grammar that never waits for a larger one to compile
+_compiling = (fork_safe_lock(), fork_safe_lock())
+_copying = fork_safe_lock()
 # llguidance recurses once for each rule in a chain, and the longest grammar holds 12,000 of them.
 _STACK = 256 * 2**20
 # Raised so that a long choice does not meet it in the middle of a reply. The limit on a step's
@@ -83,18 +85,24 @@ class Compiler:
             raise RequestError("a grammar needs an end token: give the checkpoint an eos_token_id")
         wrapper = llguidance.TokenizerWrapper(_Tokens(vocabulary, size, ends[0], marks))
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=ends)
-        self._compile = functools.lru_cache(_CACHED)(self._compile_anew)
-        self._copying = threading.Lock()
-        self._compiling = threading.Semaphore(2)
+        # A grammar's entry is empty until it holds a matcher, or why there can be none.
+        self._entry = functools.lru_cache(_CACHED)(lambda _: list[Any]())
 
     def guide(self, grammar: Grammar) -> Guide:
-        matcher = self._compile(grammar)
-        with self._copying:
-            return Guide(matcher.deep_copy(), self._end_tokens)
+        if not (entry := self._entry(grammar)):
+            with _compiling[grammar.size > _SMALL]:
+                if not entry:
+                    entry.append(self._compile(grammar))
+        if isinstance(entry[0], str):
+            raise RequestError(entry[0], grammar.field)
+        with _copying:
+            return Guide(entry[0].deep_copy(), self._end_tokens)
 
-    def _compile_anew(self, grammar: Grammar) -> Any:
-        with self._compiling:
+    def _compile(self, grammar: Grammar) -> Any:
+        try:
             return call_with_stack(lambda: self._build(grammar), _STACK)
+        except RequestError as error:
+            return str(error)
 
     def _build(self, grammar: Grammar) -> Any:
         text = grammar.serialise()

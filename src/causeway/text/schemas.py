@@ -46,6 +46,7 @@ class _Branch:
     values: set[str] | None
     types: set[str] | None
     tags: dict[str, set[str]]  # the values of each property that lists them
+    required: tuple[str, ...]
 
 
 def subschemas(node: Schema) -> Iterator[Any]:
@@ -122,6 +123,7 @@ class _Narrower:
             values,
             types or (values and {value.partition(" ")[0] for value in values}) or None,
             {key: listed for key, listed in tags.items() if listed},
+            tuple(schema.get("required", ())),
         )
 
 
@@ -160,18 +162,29 @@ def _simple_keywords(node: Schema) -> None:
 
 
 def _one_of(node: Schema, branches: list[_Branch]) -> None:
-    """Rewrite `oneOf` as `anyOf` if no value fits two branches, requiring a tag if need be."""
+    """Rewrite `oneOf` as `anyOf` if no value fits two branches.
+
+    If need be, a branch must have its tag, or must lack a key that only another one requires.
+    """
     needed: list[dict[str, None]] = [{} for _ in branches]
+    barred: list[dict[str, bool]] = [{} for _ in branches]
     for (i, a), (j, b) in itertools.combinations(enumerate(branches), 2):
         if _are_apart(a.values, b.values) or _are_apart(a.types, b.types):
             continue
-        tag = next((key for key in a.tags if _are_apart(a.tags[key], b.tags.get(key))), None)
-        if tag is None:
-            return
-        needed[i][tag] = needed[j][tag] = None
+        if tag := next((key for key in a.tags if _are_apart(a.tags[key], b.tags.get(key))), None):
+            needed[i][tag] = needed[j][tag] = None
+            continue
+        for index, own, other in ((i, a, b), (j, b, a)):
+            kept = {*own.required, *node.get("required", ())}
+            key = next((key for key in other.required if key not in kept), None)
+            if key is None:
+                return
+            barred[index][key] = False
     node["anyOf"] = [
-        {"allOf": [given, {"type": "object", "required": list(tags)}]} if tags else given
-        for given, tags in zip(node.pop("oneOf"), needed, strict=True)
+        {"allOf": [given, {"type": "object", "required": list(tags), "properties": absent}]}
+        if tags or absent
+        else given
+        for given, tags, absent in zip(node.pop("oneOf"), needed, barred, strict=True)
     ]
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from causeway.text.reasoning import Thinking
+
 Strip = Literal["none", "left", "both"]
 
 
@@ -57,3 +59,41 @@ class StopChecker:
         held = self._held
         self._held = ""
         return held.rstrip() if self._strip_right else held
+
+
+class AnswerStopChecker(StopChecker):
+    """Lets a thought that opens the text pass, whatever stop strings it holds."""
+
+    def __init__(
+        self,
+        stops: Sequence[str],
+        strip: Strip,
+        keep_stop: bool,
+        thoughts: Sequence[Thinking],
+        opened: Thinking | None,
+    ) -> None:
+        """`opened` is the thought that the prompt leaves open."""
+        super().__init__(stops, strip, keep_stop)
+        self._possible = [] if opened else list(thoughts)
+        self._thought = opened
+        self._seen = ""  # the opening while it is in doubt, and then the thought's last part
+
+    def add(self, text: str) -> str:
+        if self._possible:
+            self._seen += text
+            start = self._seen.lstrip()
+            self._thought = next((t for t in self._possible if start.startswith(t.start)), None)
+            if not self._thought and any(t.start.startswith(start) for t in self._possible):
+                return ""
+            text, self._seen, self._possible = self._seen, "", []
+        if self._thought is None:
+            return super().add(text)
+        end = self._thought.end
+        _, found, answer = (self._seen + text).partition(end)
+        self._seen = "" if found else (self._seen + text)[-len(end) :]
+        self._thought = None if found else self._thought
+        return text[: len(text) - len(answer)] + (super().add(answer) if found else "")
+
+    def flush(self) -> str:
+        in_doubt, self._possible = self._seen * bool(self._possible), []
+        return (super().add(in_doubt) if in_doubt else "") + super().flush()

@@ -1,19 +1,18 @@
 """Text to token ids, and each token's bytes."""
 
-import contextlib
 import functools
+import os
 import re
 import sys
-import threading
 
 from causeway.base.errors import RequestError
+from causeway.base.threads import heavy_thread
 from causeway.checkpoint.tokenizer import TokenizerFiles
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT = 2**18  # characters
 _CUT_MARGIN = 256
 _ANCHOR = "\x02"  # no tokenizer merges it with what follows
-_one_long_text = threading.Lock()  # at a time, as a tokenizer takes 200 times a text's size
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -41,7 +40,9 @@ class Vocabulary:
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """Tokenise a text. `framed` adds what the tokenizer puts around it, such as BOS."""
         self.check_whole(text)
-        with _one_long_text if len(text) > _LONG_TEXT else contextlib.nullcontext():
+        if len(text) > _LONG_TEXT:  # a tokenizer takes 200 times a text's size
+            tokens = heavy_thread(os.getpid()).submit(self.codec.encode, text).result()
+        else:
             tokens = self.codec.encode(text)
         return [*self.codec.opening, *tokens, *self.codec.closing] if framed else tokens
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from causeway.base.errors import CausewayError
+from causeway.base.errors import CausewayError, RequestError
 from causeway.protocols.anthropic.body import Body, chat_body
 from causeway.protocols.base import Answer, Context, Incoming, Json, Protocol, Route, Stream, Whole
 from causeway.protocols.blocks import Block, Blocks
@@ -70,7 +70,8 @@ def _content(block: Block) -> Json:
 
 
 class _Message:
-    def __init__(self, call: ChatCall) -> None:
+    def __init__(self, call: ChatCall, context: int) -> None:
+        self._context = context
         self._call = call
         self._blocks = Blocks()
         self._has_begun = False
@@ -115,7 +116,9 @@ class _Message:
     def _ending(self, done: Completion) -> Json:
         reason = "stop_sequence" if done.stop else "end_turn"
         if done.finish_reason == "length":
-            reason = "max_tokens"
+            is_full = done.prompt_length + len(done.tokens) >= self._context
+            has_more = len(done.tokens) != self._call.request.parameters.max_new_tokens
+            reason = "model_context_window_exceeded" if is_full and has_more else "max_tokens"
         elif any(block.kind == "call" for block in self._blocks):
             reason = "tool_use"
         return {"stop_reason": reason, "stop_sequence": done.stop}
@@ -127,7 +130,9 @@ def _usage(done: Completion) -> Json:
 
 def messages(context: Context, incoming: Incoming) -> Answer:
     call = ChatCall(chat_body(incoming.body), context.model)
-    message = _Message(call)
+    if call.request.samples > 1:
+        raise RequestError("a message is one reply: leave out n", "n")
+    message = _Message(call, context.model.prompter.context)
     return (
         Stream(call.request, message.events, error_format, named=True)
         if call.streams

@@ -12,7 +12,7 @@ from causeway.service.view import ModelView
 _BOOKKEEPING = (
     *("user", "metadata", "safety_identifier", "service_tier", "store", "storage_routing"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"),
-    *("request_id", "priority", "guided_decoding_backend"),
+    *("request_id", "priority", "guided_decoding_backend", "client_metadata"),
 )
 # What is not supported, and the values that turn each off.
 _NEUTRAL: dict[str, tuple[object, ...]] = {

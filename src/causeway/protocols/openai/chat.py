@@ -107,7 +107,7 @@ class ChatCall(Call):
             self._form = replace(self._form, is_strict=True)
             grammar = tools.strict_grammar(self._form)
         markers = self._vocabulary.special_in(self._form.marks(calls=bool(tools.callable)))
-        request = replace(request, grammar=grammar, markers=markers)
+        request = replace(request, grammar=grammar, markers=markers, stops_in_thoughts=False)
         self.request = request.overriding(chat_template_kwargs=variables)
         self._history = ascii(chat.messages) if tools.callable else ""
         self._parsers: dict[int, ReplyParser] = {}
@@ -170,7 +170,7 @@ class ChatCall(Call):
         sent_arguments = [len(call.arguments) for call in parts.calls]
         parser.add(text)
         if ending:
-            parser.finish()
+            parser.finish(is_cut=ending.finish_reason != "stop" or ending.stop is not None)
         calls: list[Json] = []
         for n, call in enumerate(parts.calls if self._tools.several else parts.calls[:1]):
             if n >= len(sent_arguments):

@@ -14,6 +14,7 @@ from causeway.protocols.blocks import Block, Blocks
 from causeway.protocols.openai import calls
 from causeway.protocols.openai.chat import ChatCall
 from causeway.protocols.openai.responses_body import Body, read_body
+from causeway.protocols.openai.responses_tools import Toolbox
 from causeway.protocols.shapes import Shape
 from causeway.service.exchange import Exchange
 from causeway.service.generation import Generation
@@ -28,7 +29,7 @@ _KINDS = {
 }
 _ECHOED = {
     *("instructions", "max_output_tokens", "temperature", "top_p", "truncation"),
-    *("tools", "tool_choice", "parallel_tool_calls", "text"),
+    *("tool_choice", "parallel_tool_calls", "text"),
 }
 
 
@@ -40,7 +41,8 @@ class Reply(Shape):
 
 
 class _Response:
-    def __init__(self, body: Body, call: ChatCall) -> None:
+    def __init__(self, body: Body, tools: Toolbox, call: ChatCall) -> None:
+        self._tools = tools.by_name
         self._call = call
         self._blocks = Blocks()
         self._logprobs: list[Json] = []
@@ -53,6 +55,7 @@ class _Response:
             "created_at": int(time.time()),
             "model": call.name,
             "error": None,
+            "tools": tools.offered,
         }
         try:
             jsonio.dumps(self._head)
@@ -111,6 +114,12 @@ class _Response:
                 }
                 if has_part:
                     yield {"type": "content_part.added", **inside, "part": self._part(block, [])}
+            elif not has_part and self._tools[block.name].is_custom:
+                if change == "stop":  # its text is inside JSON, and is known once that is whole
+                    item = self._item(block, self._status(block, done))
+                    yield {"type": "custom_tool_call_input.delta", **inside, "delta": item["input"]}
+                    yield {"type": "custom_tool_call_input.done", **inside, "input": item["input"]}
+                    yield {"type": "output_item.done", **place, "item": item}
             elif change == "add":
                 yield {"type": f"{name}.delta", **inside, "delta": more} | (
                     {"logprobs": logprobs} if is_text else {}
@@ -150,8 +159,7 @@ class _Response:
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._id_of(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call", **call}
+            return {**item, "call_id": block.call_id, **self._tools[block.name].call(block.text)}
         content = [self._part(block, self._logprobs)] if block.text else []
         if block.kind == "content":
             return {**item, "type": "message", "role": "assistant", "content": content}
@@ -189,11 +197,11 @@ def _tokens_to_end_of(thoughts: str, done: Completion) -> int:
 
 def responses(context: Context, incoming: Incoming) -> Answer:
     """It keeps no state: send the whole conversation as `input`."""
-    body, chat = read_body(incoming.body)
+    body, tools, chat = read_body(incoming.body)
     call = ChatCall(chat, context.model)
     trim: Trim = "anything" if body.truncation == "auto" else "nothing"
     call.request = replace(call.request, trim=trim).overriding(num_return_sequences=1)
-    response = _Response(body, call)
+    response = _Response(body, tools, call)
     if call.streams:
         return Stream(call.request, response.events, response.error_format, named=True)
     return response.whole()

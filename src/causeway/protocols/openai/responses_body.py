@@ -8,6 +8,7 @@ from causeway.base.errors import RequestError, brief
 from causeway.base.validation import Integer, Number, Value, option, validate
 from causeway.protocols.base import Json
 from causeway.protocols.openai.bodies import without_inert
+from causeway.protocols.openai.responses_tools import Toolbox
 from causeway.protocols.shapes import objects_of
 from causeway.service.parameters import KNOWN
 from causeway.text.messages import read_content
@@ -36,8 +37,8 @@ class Body(Value):
     truncation: Literal["auto", "disabled"] = "disabled"
 
 
-def read_body(given: Json) -> tuple[Body, Json]:
-    """It, and the chat body that it stands for. The handlers' parameters pass through."""
+def read_body(given: Json) -> tuple[Body, Toolbox, Json]:
+    """It, its tools, and the chat body it stands for. The handlers' parameters pass through."""
     rest = {key: value for key, value in without_inert(given).items() if key not in _INERT}
     for key in _STATEFUL:
         if rest.pop(key, None):
@@ -46,40 +47,33 @@ def read_body(given: Json) -> tuple[Body, Json]:
     body = validate(Body, rest, "parameter")
     opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    items = objects_of(items, "input")
+    added = (item.get("tools") for item in items if item.get("type") == "additional_tools")
+    tools = Toolbox(body.tools + [tool for one in added for tool in objects_of(one, "input.tools")])
     shared = {"model", "stream", "temperature", "top_p", "parallel_tool_calls", "top_logprobs"}
     chat = body.model_dump(include=shared) | {
-        "messages": opening + _messages(objects_of(items, "input")),
+        "messages": opening + _messages(items, tools),
         "max_tokens": body.max_output_tokens,
         "logprobs": _LOGPROBS in body.include or bool(body.top_logprobs),
-        "tools": list(map(_tool, body.tools)),
-        "tool_choice": _choice(body.tool_choice),
+        "tools": tools.functions,
+        "tool_choice": _choice(body.tool_choice, tools),
         "response_format": body.text.get("format"),
         "verbosity": body.text.get("verbosity"),
         "reasoning_effort": body.reasoning.get("effort"),
     }
-    return body, chat | extras
+    return body, tools, chat | extras
 
 
-def _tool(tool: Json) -> Json:
-    if tool.get("type") != "function":
-        raise RequestError(
-            f"only function tools are supported, got {brief(tool.get('type'))}: leave it out",
-            "tools",
-        )
-    keys = ("name", "description", "parameters", "strict")
-    return {"type": "function", "function": {k: tool[k] for k in keys if tool.get(k) is not None}}
-
-
-def _choice(choice: Any) -> Any:
+def _choice(choice: Any, toolbox: Toolbox) -> Any:
     if not isinstance(choice, dict):
         return choice
     if choice.get("type") != "allowed_tools":
-        return _tool(choice)
-    tools = list(map(_tool, objects_of(choice.get("tools"), "tool_choice.tools")))
+        return toolbox.function(choice)
+    tools = list(map(toolbox.function, objects_of(choice.get("tools"), "tool_choice.tools")))
     return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": tools}}
 
 
-def _messages(items: list[Json]) -> list[Json]:
+def _messages(items: list[Json], tools: Toolbox) -> list[Json]:
     """An assistant's reasoning, text and calls are several items, which become one message."""
     messages: list[Json] = []
 
@@ -102,15 +96,17 @@ def _messages(items: list[Json]) -> list[Json]:
                 parts = objects_of(item.get("content") or item.get("summary") or [], f"input[{n}]")
                 thought = "\n".join(str(part.get("text", "")) for part in parts)
                 turn("content", "tool_calls", "reasoning_content")["reasoning_content"] = thought
-            case "function_call":
-                function = {"name": item.get("name"), "arguments": item.get("arguments")}
+            case "function_call" | "custom_tool_call":
+                function = tools.called(item)
                 call = {"id": item.get("call_id"), "type": "function", "function": function}
                 turn().setdefault("tool_calls", []).append(call)
-            case "function_call_output":
+            case "function_call_output" | "custom_tool_call_output":
                 result = read_content(item.get("output"), f"input[{n}].output")
                 messages.append(
                     {"role": "tool", "tool_call_id": item.get("call_id"), "content": result}
                 )
+            case "additional_tools":  # they join the body's own
+                pass
             case kind:
                 fix = _NO_STATE if kind == "item_reference" else "leave it out"
                 raise RequestError(

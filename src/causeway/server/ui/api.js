@@ -3,13 +3,15 @@
 import { $ } from "./dom.js";
 import { recall } from "./storage.js";
 
+const PATIENCE = 4000; // milliseconds
+
 $("#key").value = recall("key", "", "sessionStorage");
 
 export const address = (path) => new URL(path, location.href).href;
 export const apiKey = () => $("#key").value.trim();
 
 export class Failure extends Error {
-  // `field` is the setting that needs changing, if there is one.
+  // `field` is what needs changing, if that is known: a setting, "key" or "server".
   constructor(message, field) {
     super(message);
     this.field = field;
@@ -31,14 +33,25 @@ async function refusal(response) {
   return new Failure(sentence(error), error.param === "response_format" ? "schema" : undefined);
 }
 
+// A slow reply is no fault while the server says that it is healthy. If it does not, the page is told.
+function watched(waiting) {
+  const check = async () => {
+    const health = await fetch(address("health"), { signal: AbortSignal.timeout(PATIENCE) }).catch(() => ({}));
+    if (timer) dispatchEvent(new Event(health.ok ? "healthy" : "silent"));
+  };
+  let timer = setInterval(check, PATIENCE);
+  return waiting.finally(() => (timer = clearInterval(timer)));
+}
+
 export async function call(path, body, signal) {
   if (/[^ -~]/.test(apiKey())) throw new Failure("An API key has only plain letters, digits and signs. Correct it.", "key");
   const headers = { "Content-Type": "application/json", ...(apiKey() && { Authorization: `Bearer ${apiKey()}` }) };
   const options = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
-  const response = await fetch(address(path), options).catch(() => {
-    throw new Failure("The server cannot be reached. Check that it is running, and try again.");
+  const response = await watched(fetch(address(path), options)).catch(() => {
+    throw new Failure("The server cannot be reached. Check that it is running, and try again.", "server");
   });
   if (!response.ok) throw await refusal(response);
+  dispatchEvent(new Event("answered"));
   return response;
 }
 
@@ -52,7 +65,7 @@ export async function json(path, body, signal) {
 export async function* events(path, body, signal) {
   const reader = (await call(path, body, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
-    const { value } = await reader.read().catch(() => ({}));
+    const { value } = await watched(reader.read()).catch(() => ({}));
     if (value === undefined) throw broken();
     const frames = (rest + value).split("\n\n");
     rest = frames.pop();

@@ -7,7 +7,7 @@ import { apiKey, json } from "./api.js";
 import { $ } from "./dom.js";
 import { offer } from "./settings.js";
 import { remember } from "./storage.js";
-import { failure } from "./tasks.js";
+import { arisen, failure, isShown, settle } from "./tasks.js";
 
 function showView() {
   const links = [...document.querySelectorAll("nav a")];
@@ -27,8 +27,14 @@ async function connect() {
     offer(models.data.map((model) => model.id), info.max_best_of);
     $("#connection").replaceChildren();
   } catch (error) {
-    if (key === apiKey()) $("#connection").replaceChildren(failure(error, connect));
+    if (key === apiKey()) announce(error);
   }
+}
+
+// Above every view, unless a reply shows the same cause already.
+function announce(error) {
+  $("#connection").replaceChildren();
+  if (!error.field || !isShown(error.field)) $("#connection").append(failure(arisen(error), connect));
 }
 
 // As it is typed: on leaving the field, a notice that went away would move the page under a click.
@@ -38,6 +44,10 @@ $("#key").oninput = () => {
   clearTimeout(typing);
   typing = setTimeout(connect, 300);
 };
+addEventListener("answered", () => ["key", "server"].forEach(settle));
+addEventListener("healthy", () => settle("server"));
+addEventListener("silent", () => announce({ message: "The server is not answering. Check its log, or wait.", field: "server" }));
+addEventListener("models-changed", connect);
 addEventListener("hashchange", showView);
 showView();
 connect();

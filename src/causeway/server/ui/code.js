@@ -2,6 +2,7 @@
 
 import { address, apiKey } from "./api.js";
 import { $, codeBlock } from "./dom.js";
+import { recall, remember } from "./storage.js";
 
 const KEY = 'os.environ["CAUSEWAY_API_KEY"]';
 const forShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -50,6 +51,14 @@ export function showCode(path, body, ...way) {
   const keys = way.map((key) => `[${forPython(key)}]`).join("");
   const lines = body.messages ? withOpenAI(body) : withHttpx(path, body, keys);
   const python = [...(apiKey() ? ["import os"] : []), ...lines].join("\n");
-  $("#code > div").replaceChildren(codeBlock("curl", curl(path, body, keys)), codeBlock("Python", python));
-  $("#code").hidden = false;
+  const code = { curl: curl(path, body, keys), Python: python };
+  remember("code", code, "sessionStorage");
+  show(code);
 }
+
+function show(code) {
+  $("#code > div").replaceChildren(...Object.entries(code).map((block) => codeBlock(...block)));
+  $("#code").hidden = !Object.keys(code).length;
+}
+
+show(recall("code", {}, "sessionStorage"));

@@ -11,22 +11,27 @@ const card = element("div", { id: "alternatives", role: "tooltip", hidden: true 
 let pinned = null;
 
 const chance = (token) => Math.exp(token.logprob);
-const hex = (byte) => byte.toString(16).toUpperCase().padStart(2, "0");
 // A token that is only part of a character has bytes, and no text of its own.
-const name = (token) => (token.bytes ? `bytes ${token.bytes.map(hex).join(" ")}` : JSON.stringify(token.text));
+const name = (token) => (token.bytes ? "part of a character" : JSON.stringify(token.text));
 
-function describe(token) {
-  const rows = token.top_tokens.map((one) => [name(one), chance(one), percent(chance(one))]);
-  return [element("p", {}, `${name(token)} had ${percent(chance(token))}, and ranked ${token.rank}.`), bars(rows)];
+// A character of several tokens has their joint chance, and the alternatives of the first.
+function describe({ tokens, textContent: text }) {
+  const [first] = tokens;
+  const joint = percent(tokens.reduce((product, token) => product * chance(token), 1));
+  const whole = JSON.stringify(tokens.length > 1 || first.bytes ? text : first.text);
+  const summary = tokens.length > 1 ? `${whole} is ${tokens.length} tokens, which together had ${joint}.` : `${whole} had ${joint}, and ranked ${first.rank}.`;
+  const label = (one) => (one.bytes && one.id === first.id ? `the start of ${whole}` : name(one));
+  return [element("p", {}, summary), bars(first.top_tokens.map((one) => [label(one), chance(one), percent(chance(one))]))];
 }
 
 function show(span) {
   card.hidden = !span;
   if (!span) return;
-  card.replaceChildren(...span.tokens.flatMap(describe));
-  const box = [...span.getClientRects()].at(-1);
+  card.replaceChildren(...describe(span));
+  const [box] = span.getClientRects();
   const around = place.getBoundingClientRect();
-  card.style.top = `${box.bottom - around.top + 6}px`;
+  const isAbove = box.bottom + 6 + card.offsetHeight > innerHeight && box.top > card.offsetHeight;
+  card.style.top = `${(isAbove ? box.top - 6 - card.offsetHeight : box.bottom + 6) - around.top}px`;
   card.style.left = `${Math.max(0, Math.min(box.left - around.left, around.width - card.offsetWidth))}px`;
 }
 
@@ -41,6 +46,7 @@ function tokenView({ text, tokens }) {
   const scored = tokens.filter((token) => token.logprob !== null);
   if (!scored.length) return text;
   const span = element("span", { tokens: scored, tabIndex: 0, role: "button", ariaPressed: false }, text);
+  span.classList.toggle("break", /^[\r\n]/.test(text));
   const surprise = -scored.reduce((sum, token) => sum + token.logprob, 0);
   span.style.setProperty("--surprise", Math.min(0.75, surprise / 14));
   span.onfocus = span.onmouseenter = () => pinned || show(span);

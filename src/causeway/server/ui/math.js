@@ -24,7 +24,18 @@ function confidence({ confidence, confidence_source: source, solutions }) {
     : "Unknown. Raise Samples to see whether solutions agree.";
 }
 
-function verdict(reply) {
+// What a reader would otherwise wonder about.
+function remarks({ solutions, votes, calibration_unused: unused }, samples) {
+  const winners = (votes?.[0]?.samples ?? [0]).map((index) => solutions[index]);
+  const forced = winners.filter((one) => one.forced).length;
+  return [
+    solutions.length < samples && `It stopped after ${solutions.length} of ${samples} samples, as the vote was settled.`,
+    forced > 0 && `${plural(forced, "solution")} gave this answer only when the model was made to write one, so trust it less.`,
+    unused && `This model's calibration was not used, as ${unused}.`,
+  ].filter(Boolean).map(note);
+}
+
+function verdict(reply, samples) {
   const { final_answer: answer, solutions, votes = [] } = reply;
   if (answer === null) return element("p", { id: "verdict" }, "No solution had an answer. Raise Most tokens, or reword the problem.");
   const leaders = votes.filter(({ count }) => count === votes[0].count).length;
@@ -35,7 +46,7 @@ function verdict(reply) {
     "dl",
     { id: "verdict" },
     ...fact("Answer", formula(answer), tie),
-    ...fact("Confidence", confidence(reply)),
+    ...fact("Confidence", confidence(reply), ...remarks(reply, samples)),
     ...(rows.length ? fact("Votes", bars(rows), undecided) : []),
   );
 }
@@ -57,6 +68,6 @@ showResults($("#math-form"), place, async (text, signal) => {
   showCode("solve", body, "final_answer");
   for await (const { reply, ...state } of events("solve", { ...body, return_solutions: true, progress: true }, signal)) {
     if (reply?.error) throw new Failure(reply.error);
-    place.replaceChildren(...(reply ? [verdict(reply), ...reply.solutions.map(solutionView)] : progress(state)));
+    place.replaceChildren(...(reply ? [verdict(reply, body.samples), ...reply.solutions.map(solutionView)] : progress(state)));
   }
 });

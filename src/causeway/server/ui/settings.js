@@ -3,6 +3,7 @@
 import { Failure } from "./api.js";
 import { $, element } from "./dom.js";
 import { recall, remember } from "./storage.js";
+import { settle } from "./tasks.js";
 
 const form = $("#settings");
 const fields = [...form.elements];
@@ -20,9 +21,19 @@ function seed(text) {
 function schema(text) {
   try {
     const value = JSON.parse(text);
-    return value.constructor === Object ? value : undefined;
+    return value?.constructor === Object ? value : undefined;
   } catch {
     return undefined;
+  }
+}
+
+// The browser's message says where the mistake is.
+function schemaMustBe(text) {
+  try {
+    JSON.parse(text);
+    return "a JSON object";
+  } catch ({ message }) {
+    return `JSON, but: ${message.replace(/^JSON.parse: /, "")}`;
   }
 }
 
@@ -33,14 +44,14 @@ const rules = {
   max_tokens: [(text) => whole(text, 1, 2 ** 31), () => "a whole number, 1 or more"],
   samples: [(text) => whole(text, 1, limits.samples), () => `a whole number from 1 to ${limits.samples}`],
   seed: [seed, () => `a whole number from 0 to ${2n ** 64n - 1n}`],
-  schema: [schema, () => "a JSON object"],
+  schema: [schema, schemaMustBe],
 };
 
 function check(field) {
   const [read, wanted] = rules[field.name] ?? [(text) => text];
   const text = field.value.trim();
   const value = text ? read(text) : null;
-  const problem = value === undefined ? `${field.labels[0].firstChild.data.trim()} must be ${wanted()}.` : "";
+  const problem = value === undefined ? `${field.labels[0].firstChild.data.trim()} must be ${wanted(text)}.` : "";
   field.ariaInvalid = Boolean(problem);
   field.labels[0].nextElementSibling.textContent = problem;
   return { value, problem };
@@ -84,6 +95,6 @@ for (const field of fields) {
 }
 form.onsubmit = (event) => event.preventDefault();
 form.oninput = ({ target }) => {
-  check(target);
+  if (!check(target).problem) settle(target.name);
   remember("settings", Object.assign(saved, { [target.name]: target.value }));
 };

@@ -11,7 +11,19 @@ export function recall(name, otherwise, area = "localStorage") {
 export function remember(name, value, area = "localStorage") {
   try {
     window[area].setItem(`causeway.${name}`, JSON.stringify(value));
+    return true;
   } catch (error) {
     console.warn(`${name} will not outlast a reload`, error);
+    return false;
+  }
+}
+
+export const forget = (name) => names().includes(name) && localStorage.removeItem(`causeway.${name}`);
+
+export function names() {
+  try {
+    return Object.keys(localStorage).flatMap((key) => key.match(/^causeway\.(.*)/)?.[1] ?? []);
+  } catch {
+    return [];
   }
 }

@@ -1,11 +1,37 @@
 // A form whose work can be stopped, and how a failure is shown.
 
 import { $, button, element, note, submitOnEnter } from "./dom.js";
+import { recall, remember } from "./storage.js";
+
+// The causes that hold now: "key", "server", or the name of a setting.
+const causes = new Set();
+export const isShown = (cause) => Boolean($(`[role=alert][data-cause=${cause}]`));
+
+// A cause that has passed, or that is about to be shown elsewhere, leaves only its "Try again".
+export function settle(cause) {
+  causes.delete(cause);
+  for (const view of document.querySelectorAll(`[role=alert][data-cause=${cause}]`)) {
+    if (view.closest("#connection")) view.remove();
+    else view.replaceWith(failure({ field: cause }, view.retry));
+  }
+}
+
+export function arisen({ message, field }) {
+  if (field) {
+    settle(field);
+    causes.add(field);
+  }
+  return { message, field };
+}
 
 export function failure({ message, field }, retry) {
+  const again = button("Try again", retry);
+  if (field && (!causes.has(field) || isShown(field))) return element("div", { className: "settled" }, note("This got no answer."), again);
   const input = field && (field === "key" ? $("#key") : $("#settings").elements[field]);
   const fix = input && button(field === "key" ? "Enter the key" : "Go to the setting", () => input.focus());
-  return element("div", { className: "failure", role: "alert" }, element("p", {}, message), fix, button("Try again", retry));
+  const view = element("div", { className: "failure", role: "alert", retry }, element("p", {}, message), fix, again);
+  if (field) view.dataset.cause = field;
+  return view;
 }
 
 // Runs `work(signal)` with the form's buttons in step. The form does one thing at a time.
@@ -22,11 +48,16 @@ export async function busy(form, work) {
   }
 }
 
+// What is typed into the form outlasts a reload.
 export function onSubmit(form, submit) {
-  submitOnEnter(form.elements.text);
+  const field = form.elements.text;
+  field.value = recall(form.id, field.value, "sessionStorage");
+  form.oninput = () => remember(form.id, field.value, "sessionStorage");
+  form.onreset = () => remember(form.id, "", "sessionStorage");
+  submitOnEnter(field);
   form.onsubmit = (event) => {
     event.preventDefault();
-    submit(form.elements.text.value);
+    submit(field.value);
   };
 }
 
@@ -38,7 +69,7 @@ export function showResults(form, place, work) {
       try {
         await work(text, signal);
       } catch (error) {
-        place.replaceChildren(signal.aborted ? note("Stopped.") : failure(error, () => form.requestSubmit()));
+        place.replaceChildren(signal.aborted ? note("Stopped.") : failure(arisen(error), () => form.requestSubmit()));
       }
     }),
   );

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable
 
-from causeway.text.tools.arguments import Calls
+from causeway.text.tools.arguments import AsJson, Calls
 from causeway.text.tools.reader import Pattern, Reader, Reading, Sink
 
 MARKS = "<|start|><|channel|><|constrain|><|message|><|end|><|call|><|return|>"
 _OPENINGS = (Pattern("<|channel|>"), Pattern("to="))
+_OBJECT = Pattern("{")
 _BODY = "<|message|>"
 _ENDS = ["<|end|>", "<|call|>", "<|return|>"]
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
@@ -30,8 +31,9 @@ def read_channels(
         reader.at += len(_BODY)
         header = "".join(pieces)
         recipient = _RECIPIENT.search(header)
-        if recipient and recipient[1] in calls.tools:
-            yield from reader.up_to(_ENDS, calls.begin(recipient[1]).add)
+        if recipient and recipient[1] in calls.tools and (yield from reader.sees(_OBJECT)):
+            yield from AsJson().read(reader, calls, recipient[1])
+            yield from reader.up_to(_ENDS, len)
         elif "analysis" in header and not recipient:
             yield from reader.up_to(_ENDS, think)
         else:

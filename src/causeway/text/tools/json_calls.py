@@ -3,6 +3,7 @@
 import json
 
 from causeway.text.tools.arguments import Calls
+from causeway.text.tools.loose_json import mended, read_object
 from causeway.text.tools.reader import NAME, Pattern, Reader, Reading
 
 NAME_KEYS = ("name", "tool_name")
@@ -35,18 +36,22 @@ def _read_object(reader: Reader, calls: Calls) -> Reading[None]:
     for head in _HEADS:
         if (found := (yield from reader.take(head))) and found["name"] in calls.tools:
             reader.at -= 1
-            yield from reader.enclosed(calls.begin(found["name"]).add)
-            yield from reader.enclosed(len, depth=1)  # any keys after the arguments
+            yield from read_object(reader, calls.begin(found["name"]).add)
+            yield from reader.skip()
+            if (yield from reader.peek()) in (",", "}"):
+                yield from reader.enclosed(len, depth=1)  # any keys after the arguments
             return
         reader.at = start
     # Its keys come in another order, or it has no arguments, or it is no call.
-    yield from reader.enclosed(len)
+    pieces: list[str] = []
+    yield from read_object(reader, pieces.append)
     try:
-        call = json.loads(reader.text[start : reader.at])
+        call = json.loads("".join(pieces))
         name = next(call[key] for key in NAME_KEYS if key in call)
         given = (call[key] for key in _ARGUMENT_KEYS if key in call)
         arguments: object = next(given, {} if len(call) == 1 else None)
-        if name in calls.tools and arguments is not None:
-            calls.begin(name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+        text = (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments)
+        if name in calls.tools and text.lstrip().startswith("{"):
+            calls.begin(name, mended(text))
     except (ValueError, StopIteration, TypeError, RecursionError):
         pass

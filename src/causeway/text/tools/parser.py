@@ -9,7 +9,7 @@ from causeway.text.reasoning import Thinking
 from causeway.text.stops import StopChecker
 from causeway.text.tools import channels, samples
 from causeway.text.tools.arguments import Calls, ToolCall
-from causeway.text.tools.reader import Reader, Reading
+from causeway.text.tools.reader import Pattern, Reader, Reading
 from causeway.text.tools.syntax import Syntax, learn, with_json_arguments
 
 
@@ -65,8 +65,8 @@ class ReplyParser:
         self._reader.text += text
         next(self._reading, None)
 
-    def finish(self) -> None:
-        self._reader.ended = True
+    def finish(self, is_cut: bool = False) -> None:
+        self._reader.ended, self._reader.is_cut = True, is_cut
         next(self._reading, None)
         self.parts.reasoning += self._reasoning.flush()
         self.parts.content += self._content.flush()
@@ -82,10 +82,29 @@ class ReplyParser:
         if self._form.thinking == reasoning.CHANNELS:
             yield from channels.read_channels(reader, self._calls, self._think, self._answer)
         elif thinking := (yield from self._thought_begun(prompt_end)):
-            yield from reader.up_to([thinking.end], self._think)
+            yield from self._thought(thinking.end)
             yield from reader.take_text(thinking.end)
             yield from reader.skip()
         yield from self._answer([])
+
+    def _thought(self, end: str) -> Reading[None]:
+        """A call in a thought is only thought of, unless the reply ends with it."""
+        reader = self._reader
+        tagged = [syntax for syntax in self._syntaxes if syntax.opener]
+        while (yield from reader.up_to([end, *(one.opener for one in tagged)], self._think)):
+            start = reader.at
+            if reader.text.startswith(end, start):
+                return
+            for syntax in tagged:
+                held = Calls(self._calls.tools, [])
+                if (yield from syntax.read(reader, held)):
+                    yield from reader.take(Pattern(end))
+                    if (yield from reader.is_finished()):
+                        self._calls.made.extend(held.made)
+                        return
+                reader.at = start
+            self._think(reader.text[start])
+            reader.at += 1
 
     def _thought_begun(self, prompt_end: str) -> Reading[Thinking | None]:
         for thinking in self._form.thoughts:
@@ -103,6 +122,7 @@ class ReplyParser:
         reader = self._reader
         yield from self._try([syntax for syntax in self._syntaxes if not syntax.opener], 0)
         openers = [syntax.opener for syntax in self._syntaxes if syntax.opener]
+        openers += (syntax.slipped[0] for syntax in self._syntaxes if syntax.slipped)
         while (yield from reader.up_to([*openers, *ends], self._say)):
             if reader.text.startswith(tuple(ends), reader.at):
                 return
@@ -117,7 +137,17 @@ class ReplyParser:
         for syntax in syntaxes:
             reader.at = start
             if (yield from syntax.read(reader, self._calls)):
-                return
+                return (yield from self._skip_closer())
             furthest = max(furthest, reader.at)
+        reader.at = start
+        for syntax in self._syntaxes if least else ():
+            if (yield from syntax.read_slipped(reader, self._calls)):
+                return (yield from self._skip_closer())
         self._say(reader.text[start:furthest])
         reader.at = furthest
+
+    def _skip_closer(self) -> Reading[None]:
+        """Move past a closing tag that follows a call, though nothing opened it."""
+        for syntax in self._syntaxes:
+            if syntax.slipped and (yield from self._reader.take(syntax.tail[-1])):
+                return

@@ -43,6 +43,7 @@ class Reader:
         self.text = ""
         self.at = 0
         self.ended = False
+        self.is_cut = False  # it ended at a limit, so what is unfinished must not look whole
 
     def peek(self) -> Reading[str]:
         """Return the next character, or nothing at the end."""
@@ -63,6 +64,21 @@ class Reader:
             yield
         self.at = found.end()
         return found
+
+    def sees(self, pattern: Pattern) -> Reading[re.Match[str] | None]:
+        """Like `take`, but stay here."""
+        start = self.at
+        found = yield from self.take(pattern)
+        self.at = start
+        return found
+
+    def is_finished(self) -> Reading[bool]:
+        """Whether only white space is left, and the reply ended by itself."""
+        start = self.at
+        yield from self.skip()
+        is_over = not (yield from self.peek()) and not self.is_cut
+        self.at = start
+        return is_over
 
     def take_text(self, text: str) -> Reading[bool]:
         while not self.text.startswith(text, self.at):

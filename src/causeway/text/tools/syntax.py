@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from causeway.text.tools.arguments import AsJson, AsKeywords, Calls, InTags, WithQuoteMark
+from causeway.text.tools.arguments import AsJson, AsKeywords, Calls, InTags
 from causeway.text.tools.json_calls import NAME_KEYS, AsObjects
 from causeway.text.tools.reader import ANY, NAME, Pattern, Reader, Reading
 from causeway.text.tools.samples import ARGUMENTS, CALL_IDS, NAMES, UNIT, shared_units
@@ -35,6 +35,7 @@ class Syntax:
     between: Pattern
     tail: list[Pattern]  # a model may stop after any of these
     frame: tuple[str, str]  # what stands before and after the arguments of a lone call
+    slipped: tuple[str, Pattern] | None = None  # the opener and the head, less the first tag
 
     def read(self, reader: Reader, calls: Calls) -> Reading[bool]:
         """Whether calls stand here. If not, the reader is left past what only looked like one."""
@@ -48,6 +49,19 @@ class Syntax:
             if not (yield from reader.take(unit)):
                 break
         return True
+
+    def read_slipped(self, reader: Reader, calls: Calls) -> Reading[bool]:
+        """The same for a call with no opening tag. Only a closing one tells it from prose."""
+        start = reader.at
+        if not self.slipped or not reader.text.startswith(self.slipped[0], start):
+            return False
+        held = Calls(calls.tools, [])
+        is_call = yield from self._call(self.slipped[1], reader, held)
+        if is_call and (yield from reader.take(self.tail[0])):
+            calls.made.extend(held.made)
+            return True
+        reader.at = start
+        return False
 
     def _call(self, before: Pattern, reader: Reader, calls: Calls) -> Reading[bool]:
         count = len(calls.made)
@@ -70,15 +84,25 @@ def learn(sample: str) -> Syntax | None:
     if NAME not in head and not isinstance(arguments, AsObjects):
         return None
     opener = re.match(rf"\s*([^\s{NAME}{ANY}]*)", head)[1]  # type: ignore[index]
+    units = [Pattern(unit) for unit in UNIT.findall(tail) if unit.strip()]
+    if isinstance(arguments, InTags):
+        arguments = replace(arguments, tail=tuple(units))
     return Syntax(
         sample,
         opener if len(opener) > 1 else "",
         Pattern(head),
         arguments,
         Pattern(middle[0] if middle else tail + head),
-        [Pattern(unit) for unit in UNIT.findall(tail) if unit.strip()],
+        units,
         _frame(text) if isinstance(arguments, AsObjects) else (head, tail),
+        _slipped(head, isinstance(arguments, AsObjects)) if tail.strip().startswith("<") else None,
     )
+
+
+def _slipped(head: str, is_object: bool) -> tuple[str, Pattern] | None:
+    found = re.match(rf"\s*<[^<>{NAME}]*>\s*(([^\s{NAME}{ANY}]*).*)", head, re.S)
+    opener = found and (found[2] or '{"name"' * is_object)
+    return (opener, Pattern(found[1])) if found and opener and len(opener) > 1 else None
 
 
 def _frame(text: str) -> tuple[str, str]:
@@ -92,7 +116,12 @@ def with_json_arguments(syntax: Syntax) -> Syntax:
     head, tail = syntax.frame
     units = [Pattern(unit) for unit in UNIT.findall(tail) if unit.strip()]
     return replace(
-        syntax, head=Pattern(head), arguments=AsJson(), between=Pattern(tail + head), tail=units
+        syntax,
+        head=Pattern(head),
+        arguments=AsJson(),
+        between=Pattern(tail + head),
+        tail=units,
+        slipped=None,
     )
 
 
@@ -105,7 +134,7 @@ def _arguments(text: str) -> tuple[Arguments, str] | None:
     if re.search(_KEYWORDS, text):
         return AsKeywords(), _KEYWORDS
     if found := re.search(_QUOTED, text):
-        return WithQuoteMark(found[1]), re.escape(found[0])
+        return AsJson(found[1]), re.escape(found[0])
     found = re.search(_TAGGED, text, re.S)
     return _in_tags(found) if found else None
 
