@@ -26,7 +26,9 @@ CASES = {
 
 class IdleRunner:
     draft = None
-    capacity = Capacity(49_152, 8192, SEQUENCES * 40, 2048, SEQUENCES, step_overhead_rows=4)
+    capacity = Capacity(
+        49_152, 8192, SEQUENCES * 40, 2048, sequences=SEQUENCES, step_overhead_rows=4
+    )
 
     def __init__(self) -> None:
         tokens = random.Random(0).sample(range(1000, 30_000), 5003)

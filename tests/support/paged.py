@@ -29,7 +29,7 @@ class PagedRunner:
     lost_a_key = False
 
     def __init__(self, blocks=64, step_tokens=512, **traits):
-        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, 6, **traits)
+        self.capacity = Capacity(100, blocks * BLOCK, blocks, step_tokens, sequences=6, **traits)
         self.memory = {}
         self.pages = {}  # by block
         self.sliding = {}

@@ -130,7 +130,8 @@ class Scheduler:
         if self._steps_since_resize == _REGROW_STEPS:
             self._step_tokens = min(2 * self._step_tokens, self._capacity.step_tokens)
             self._steps_since_resize = 0
-        return self._step_tokens
+        is_shared = len(self.running) + len(self.waiting) > 1
+        return min(self._step_tokens, self._capacity.shared_step_tokens if is_shared else 2**31)
 
     def _prefill(self, prefills: list[Sequence], budget: int) -> dict[Sequence, int]:
         """Share out tokens to the prefills under way, and then to newly admitted sequences.

@@ -116,6 +116,7 @@ class Capacity:
     context: int
     blocks: int
     step_tokens: int = 512  # the token budget of a step
+    shared_step_tokens: int = 2**31  # a lower one, while several sequences wait on each other
     sequences: int = 64  # slots
     # Rows that take as long to compute as a step's fixed cost. 0 turns speculation off.
     step_overhead_rows: float = 0

@@ -84,7 +84,7 @@ class Gateway:
         try:
             arguments = (request, AS_JSON, http.state.pins)
             generation = await workers_of(http).run(
-                http, self.service.prepare, *arguments, compiles=request.has_grammar
+                http, self.service.prepare, *arguments, costly=request.costly_part
             )
             run = Run(generation, http)
             run.generation.start(lambda delta: self._outbox.append((run, delta)), streaming)

@@ -5,6 +5,7 @@ leaves. Costly work has lanes of its own, so it never holds a thread that a smal
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -76,9 +77,8 @@ class Workers:
 
     def __init__(self, most_waiting: int) -> None:
         threads = max(1, min(4, usable_cores() // 4))
-        # By whether the body is large, and whether there is a grammar to compile.
-        kinds = [(True, False), (False, True), (True, True)]
-        self._lanes = {kind: Lane(threads, most_waiting) for kind in kinds}
+        # By whether the body is large, and by what else is costly about the work.
+        self._lanes: dict[tuple[bool, str], Lane] = defaultdict(lambda: Lane(threads, most_waiting))
         self._memory = free_memory() // 4  # for all large bodies
         self._held = 0
 
@@ -88,7 +88,8 @@ class Workers:
         state.body_bytes += len(piece)
         if state.body_bytes <= LARGE_BODY:
             return
-        size = _PER_BYTE * len(piece) + _PER_VALUE * sum(map(piece.count, b",:[{"))
+        values = len(piece) - len(piece.translate(None, b",:[{"))
+        size = _PER_BYTE * len(piece) + _PER_VALUE * values
         if self._held + size > self._memory and self._held > state.body_memory:
             raise Refusal(429, "too many large requests are under way: try again soon")
 
@@ -101,10 +102,10 @@ class Workers:
         self._held += size
 
     async def run(
-        self, http: Request, work: Callable[..., T], *arguments: Any, compiles: bool = False
+        self, http: Request, work: Callable[..., T], *arguments: Any, costly: str = ""
     ) -> T:
-        if lane := self._lanes.get((http.state.body_bytes > LARGE_BODY, compiles)):
-            return await lane.run(http, work, *arguments)
+        if any(kind := (http.state.body_bytes > LARGE_BODY, costly)):
+            return await self._lanes[kind].run(http, work, *arguments)
         return await run_in_threadpool(work, *arguments)
 
 

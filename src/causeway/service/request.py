@@ -6,7 +6,7 @@ from typing import Any
 
 from causeway.service.parameters import Parameters
 from causeway.text.grammars import Grammar
-from causeway.text.prompts import Prompt, Trim
+from causeway.text.prompts import Prompt, Trim, images_of
 from causeway.text.stops import Strip
 
 
@@ -34,8 +34,12 @@ class Request:
         return self.parameters.num_return_sequences or 1
 
     @property
-    def has_grammar(self) -> bool:
-        return bool(self.grammar or self.parameters.response_format or self.parameters.grammar)
+    def costly_part(self) -> str:
+        """What may take long to prepare, however short the request is. Empty if nothing may."""
+        if any(map(images_of, self.prompts)):
+            return "images"
+        given = (self.grammar, self.parameters.response_format, self.parameters.grammar)
+        return "a grammar" if any(given) else ""
 
     def overriding(self, **parameters: Any) -> "Request":
         return replace(self, parameters=Parameters(**self.parameters.given() | parameters))

@@ -23,6 +23,7 @@ _STORED = {"bfloat16": "BF16", "float16": "F16"}
 _STEP_OVERHEAD_ROWS = {"avx512_bf16": 7, "portable": 1}
 _USUAL_STEP_OVERHEAD_ROWS = 4
 _INT4 = WeightSizes.of(0, "int4", in_file=True)
+_SHARED_STEP_TOKENS = 160  # enough rows for full speed, and few enough for short waits
 _SELF_DRAFT_WEIGHTS = 10**9  # in a smaller model, 4 bits lose too much to guess well
 
 
@@ -64,7 +65,10 @@ def load(plan: Plan) -> CpuRunner:
     threads = options.threads or machine.usable_cores()
     instruction_set, kernels = load_kernels()
     overhead = _STEP_OVERHEAD_ROWS.get(instruction_set, _USUAL_STEP_OVERHEAD_ROWS)
-    capacity = plan.divide(Capacity(0, 0, 0, step_overhead_rows=overhead * options.speculate))
+    overhead *= options.speculate
+    capacity = plan.divide(
+        Capacity(0, 0, 0, shared_step_tokens=_SHARED_STEP_TOKENS, step_overhead_rows=overhead)
+    )
     if plan.needs.state_bytes:
         capacity = replace(capacity, most_drafts=kernels.MOST_DRAFTS)
     pool = kernels.Pool(threads)

@@ -56,7 +56,7 @@ class _RandomTensor(Tensor):
         return values / np.float32(math.sqrt(shape[1])) if shape[1:] else 1 + values / 10
 
 
-class _RandomWeights(Weights):
+class RandomWeights(Weights):
     def take(self, name: str, *shape: int) -> Tensor:
         self.tensors[name] = _RandomTensor("F32", shape, 9973 * len(self.tensors))
         return self.tensors[name]
@@ -160,7 +160,7 @@ def _results(network: Network, backend: KernelBackend) -> Iterator[NDArray[np.fl
 
 def check(trial: Trial) -> Iterator[KernelBackend]:
     """Yield each backend that passes, and end the process at the first that does not."""
-    model = Model(abridged(trial.program), _RandomWeights({}), {})
+    model = Model(abridged(trial.program), RandomWeights({}), {})
     dtype = getattr(torch, trial.dtype)
     network = Network(model, Loader(model, torch.device(trial.device), dtype, trial.quantize))
     expected = list(_results(network, KernelBackend.TORCH))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, TokenOutput
+from causeway.runners.base import NONE_ALLOWED, NOT_FINITE, Query, TokenOutput
 from causeway.runners.torch.devices import working_on
 from causeway.runners.torch.noise import draw
 from causeway.runners.torch.processors import Processors, Row
@@ -21,11 +21,13 @@ from causeway.runners.torch.transfer import Download, Upload
 LOGIT_ROWS = 128  # widened to float32 at a time
 _RESULTS = 7  # tensors that `Answers.compute` returns
 _TIES = 32  # candidates beyond top_k, for those that tie with the last of it
+_PLAIN = Query()
 _LARGEST = torch.finfo(torch.float32).max
 
 
 def _kind(row: Row) -> tuple[bool, bool]:
-    return row.params.sampling.temperature == 0, row.params.sampling.top_k == 0
+    sampling = row.params.sampling
+    return sampling.temperature == 0, sampling.top_k == 0
 
 
 class _Draws:
@@ -36,8 +38,9 @@ class _Draws:
         listed = list(rows.values())
         options = self._options = [row.params.sampling for row in listed]
         self._greedy, self._whole = _kind(listed[0])
-        self._processors = Processors(slots, listed, upload)
-        self._top_k = upload.ints([[option.top_k] for option in options])
+        is_plain = all(slots[row.slot].is_plain and row.query == _PLAIN for row in listed)
+        self._processors = None if is_plain else Processors(slots, listed, upload)
+        self._top_k = upload.ints([option.top_k for option in options])
         self._filters = upload.floats(
             [(o.temperature, o.top_p, o.min_p, o.typical_p) for o in options]
         )
@@ -47,7 +50,8 @@ class _Draws:
 
     def choose(self, all_logits: torch.Tensor) -> torch.Tensor:
         logits = all_logits[self.rows.tensor]
-        self._processors.apply(logits)
+        if self._processors:
+            self._processors.apply(logits)
         peak, chosen = logits.max(-1)
         if not self._greedy:
             chosen = self._sample(logits, peak[:, None])
@@ -66,7 +70,7 @@ class _Draws:
         surprise = ((peak - logits) / temperature).clamp(max=_LARGEST)
         weights = (-surprise).exp()
         if not self._whole:
-            weights = weights * (logits >= logits.gather(1, self._top_k.tensor - 1))
+            weights = weights * (logits >= logits.gather(1, self._top_k.tensor[:, None] - 1))
         lowest = _lowest_by_digits if self._whole else _lowest_in_order
         if any(option.top_p < 1 for option in options):
             weights = weights * (lowest(top_p, surprise, weights) | (top_p >= 1))
@@ -153,6 +157,8 @@ class Answers:
         return [tokens, chosen, (logprobs > chosen).sum(1, keepdim=True) + 1, others, best, *kept]
 
     def read(self, arrays: Sequence[NDArray[Any]]) -> list[TokenOutput]:
+        if self._alternatives is None and not any(map(len, arrays[-2:])):
+            return list(map(TokenOutput, arrays[0].tolist()))
         kept, states = map(iter, arrays[-2:])
         outputs = []
         columns = zip(self._rows, *(array.tolist() for array in arrays[:-2]), strict=True)

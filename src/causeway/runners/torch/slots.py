@@ -14,6 +14,7 @@ from causeway.runners.torch.transfer import to_device
 class Slot:
     params: SequenceParams
     biases: tuple[torch.Tensor, torch.Tensor] | None  # tokens, and what is added to their logits
+    is_plain: bool  # no setting changes its logits
     private_cache: tuple[Any, int] = (None, 0)  # an unpaged model's own cache, and its length
 
 
@@ -32,13 +33,15 @@ class Slots(dict[int, Slot]):
     def open(
         self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
     ) -> None:
-        biases = None
-        if given := params.sampling.biases():
+        sampling, biases = params.sampling, None
+        if given := sampling.biases():
             biases = (
                 self._send(list(given), torch.long),
                 self._send(list(given.values()), torch.float),
             )
-        self[slot] = Slot(params, biases)
+        self[slot] = Slot(
+            params, biases, not (given or sampling.has_penalties or sampling.min_new_tokens)
+        )
         self.adapters[slot].fill_(params.adapter)
         self.is_long[slot].fill_(params.is_long)
         self.rope_shifts[slot].fill_(params.rope_shift)
