@@ -13,7 +13,7 @@ run() { "$work/venv/bin/python" "$@"; }
 echo "== A plain install"
 install "$work"/*.whl --group test
 run -c 'import importlib.util as u; assert not any(map(u.find_spec, ["torch", "transformers"]))'
-run -m pytest -q -n 2 -m 'not builds' tests/{handlers,text,math,checkpoint,test_llm.py} \
+run -m pytest -q -n 2 tests/{handlers,text,math,checkpoint,test_llm.py} \
   --ignore tests/text/test_grammars.py  # its judge, jsonschema, is not in this install
 
 echo "== Under both generations of the hosting runtime"
@@ -22,7 +22,7 @@ bash .ci/runtimes.sh "$work/venv/bin/python"
 echo "== Beside the hosting runtime's pins"
 install --group hosted --group oracle
 run -m pip check
-run -m pytest -q -n 2 -m 'not builds' tests/handlers tests/checkpoint tests/compat tests/runners/transformers \
-  tests/runners/gpu/test_{kernels,runner}.py tests/runners/test_adapters.py \
-  tests/models/test_families.py tests/protocols/test_text_generation.py tests/deploy/test_runtime.py \
-  -k 'not real_checkpoint and not gpu-'
+run -m pytest -q -n 2 tests/{handlers,checkpoint,compat,runners/transformers} \
+  tests/{runners/test_adapters,runners/test_sampling,models/test_families,deploy/test_runtime}.py \
+  tests/protocols/test_text_generation.py -k 'not gpu-'
+run -m pytest -q -n 2 -m 'not builds' tests/runners/gpu/test_kernels.py

@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--kv-cache-memory", default="16MiB")
     parser.add_argument("--memory-cap", type=int, default=2 * 10**9, help="bytes, by ulimit -d")
+    parser.add_argument("--crowds", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
 
     model = checkpoint(args.model)
@@ -151,7 +152,7 @@ def main() -> None:
             outcome = asyncio.run(one_hostile(url, name, *request))
             print(f"{name}, alone: {outcome} in {time.perf_counter() - began:.2f} s")
         statuses = set()
-        for name in CROWDS:
+        for name in CROWDS if args.crowds else ():
             found, wait = asyncio.run(beside(url, name))
             statuses |= found
             print(f"{name}: statuses {sorted(found)}; a small chat waited at most {wait:.2f} s")
@@ -176,7 +177,7 @@ def main() -> None:
     print("MiB after each fifth:", [round(size / 2**20) for size in memory])
     checks = {
         "a reply was wrong": any(outcome.startswith("wrong") for outcome in outcomes),
-        "a careless client got a 5xx": max(statuses) >= 500,
+        "a careless client got a 5xx": max(statuses, default=0) >= 500,
         "no reply was right": not outcomes["right"],
         "the cache was never short": not gauges["causeway_preemptions"],
         "blocks or places in the queue leaked": gauges["causeway_kv_blocks_used"]

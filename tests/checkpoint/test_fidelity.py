@@ -6,7 +6,7 @@ import json
 import pytest
 
 import causeway
-from causeway import LLM, LoadError
+from causeway import LLM, LoadError, RequestError
 from testbed import tiny, tokenizers
 from tests.support import oracle
 
@@ -63,7 +63,7 @@ def test_yarn_with_its_original_length_at_the_top_level(tmp_path, inner):
 
 @RUNNERS
 @pytest.mark.parametrize("as_adapter", [False, True])
-def test_a_classifier_does_not_load_as_a_generator(tmp_path, runner, as_adapter):
+def test_a_classifier_does_not_generate(tmp_path, runner, as_adapter):
     folder = base = oracle.build(tmp_path / "base", "qwen3", **TIED)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
     if as_adapter:
@@ -71,8 +71,8 @@ def test_a_classifier_does_not_load_as_a_generator(tmp_path, runner, as_adapter)
         folder = adapt(model, base, tmp_path / "adapter", config)
     else:
         model.save_pretrained(base)
-    with pytest.raises(LoadError, match=r"trained classification head .score\.weight"):
-        LLM(folder, runner=runner)
+    with pytest.raises(RequestError, match="use it to classify"):
+        LLM(folder, runner=runner).generate("Hi")
 
 
 @RUNNERS

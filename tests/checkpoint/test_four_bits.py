@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
 
 import causeway
 from causeway import LLM
@@ -11,6 +10,7 @@ from tests.support import oracle
 from tests.support.gpu import use_gpu_runner
 
 torch, transformers = oracle.torch, oracle.transformers
+safetensors = pytest.importorskip("safetensors.torch")
 TOKENS = oracle.random_tokens(60)
 WHOLE_GROUPS = oracle.AWKWARD | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 WHOLE_GROUPS |= {"num_attention_heads": 4}
@@ -77,14 +77,14 @@ def test_mxfp4(runner, tmp_path, monkeypatch):
     model = oracle.load(oracle.build(tmp_path, "gpt_oss", **sizes))
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    tensors = load_file(tmp_path / "model.safetensors")
+    tensors = safetensors.load_file(tmp_path / "model.safetensors")
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = tensors.pop(name).shape
         blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
         scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
         tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
-    save_file(tensors, tmp_path / "rewritten")
+    safetensors.save_file(tensors, tmp_path / "rewritten")
     (tmp_path / "rewritten").replace(tmp_path / "model.safetensors")
     tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
     assert_kept(lambda: LLM(tmp_path), oracle.logprobs(model, TOKENS), "mxfp4", monkeypatch)

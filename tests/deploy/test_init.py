@@ -15,6 +15,8 @@ from causeway.handlers import HANDLERS
 from testbed import tiny
 from tests.support import SMOLLM2, command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tiny_folder, tmp_path):
@@ -22,7 +24,6 @@ def folder(tiny_folder, tmp_path):
 
 
 @pytest.mark.parametrize("name", HANDLERS)
-@pytest.mark.slow
 def test_each_handler_is_one_line_and_is_tried(folder, name):
     before = {path.name for path in folder.iterdir()}
     result = command("init", folder, "--handler", name)
@@ -116,7 +117,6 @@ def test_settings_are_written_as_text(folder, tiny_folder):
     assert names["EndpointHandler"](folder)({"inputs": "Hi"}) == HANDLERS["chat"](folder)(payload)
 
 
-@pytest.mark.slow
 def test_the_trial_names_its_extras_and_a_base_that_is_local(tmp_path):
     from tests.support.adapters import KINDS, oracle, train
 
@@ -129,7 +129,6 @@ def test_the_trial_names_its_extras_and_a_base_that_is_local(tmp_path):
 
 
 @pytest.mark.parametrize("on_hub", [False, True])
-@pytest.mark.slow
 def test_a_repository_made_for_another_model_starts_by_itself(tiny_folder, tmp_path, on_hub):
     folder = tmp_path / "new"
     assert "no model to try them on" in command("init", folder).stderr

@@ -13,6 +13,7 @@ from tests.support.gpu import use_gpu_runner
 from tests.support.paged import A, B, C, PagedRunner, add, assert_right, cached_of, drain
 
 requests = st.tuples(st.integers(0, 200), st.integers(1, 90), st.integers(1, 70), st.integers(0, 3))
+pytestmark = pytest.mark.slow
 
 
 @given(

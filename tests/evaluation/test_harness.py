@@ -28,6 +28,7 @@ KINDS = {
         "metric_list": [{"metric": "exact_match"}],
     },
 }
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,6 @@ def assert_same_likelihoods(ours, theirs):
     assert [value for value, _ in ours] == pytest.approx([value for value, _ in theirs], abs=1e-3)
 
 
-@pytest.mark.slow
 def test_in_process(answers):
     import causeway.evaluation  # noqa: F401
 

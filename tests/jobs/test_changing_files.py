@@ -63,7 +63,7 @@ def test_the_weights(weights, change):
 
 @CHANGES
 def test_the_weights_under_the_torch_runner(weights, change, monkeypatch):
-    auto = pytest.importorskip("transformers").AutoModelForCausalLM
+    auto = pytest.importorskip("transformers").LlamaForCausalLM
     load = auto.from_pretrained
 
     def load_after_a_change(*arguments, **options):

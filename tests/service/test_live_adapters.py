@@ -17,6 +17,7 @@ from tests.support.server import gauges, serving
 
 PROMPT = oracle.random_tokens(70)
 GREEDY = {"max_new_tokens": 12, "temperature": 0, "eos_token_id": []}
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -70,9 +70,9 @@ def test_logits_come_in_tiles(tiny_folder):
     class Watched:
         forward = model.forward
 
-        def logits(self, first, count):
+        def logits(self, first, count, panels):
             asked.append(count)
-            return model.logits(first, count)
+            return model.logits(first, count, panels)
 
     llm._service.runner._model = Watched()
     llm.score(TOKENS * 10)

@@ -1,6 +1,7 @@
 """Every kernel compiles for the GPUs that people rent, within their registers and shared memory."""
 
 import json
+import os
 
 import pytest
 
@@ -9,13 +10,14 @@ from tests.support import ROOT, python
 pytest.importorskip("triton")
 
 EVERYWHERE = {"_add_norm", "_rope_and_store", "_activate", "_matvec", "_dequantize"}
-EVERYWHERE |= {"_elementwise", "_convolve", "_delta_rule"}
+EVERYWHERE |= {"_elementwise", "_convolve", "_delta_rule", "_draw"}
 FROM_AMPERE = {"_attend", "_merge", "_matmul", "_route", "_list_pairs", "_grouped", "_combine"}
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}  # KiB that a program may have
+CARDS = list(map(int, os.environ.get("CARDS", "").split())) or list(SHARED_MEMORY)
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", CARDS)
 def test_every_kernel_compiles_with_no_spill(capability):
     module = "tests.runners.gpu.compile_kernels"
     result = python("-m", module, capability, cwd=ROOT, TRITON_INTERPRET="0")

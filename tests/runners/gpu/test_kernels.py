@@ -26,6 +26,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 has_bf16 = HAS_GPU and has_fast_dot(DEVICE)
 dtypes = st.sampled_from([torch.float32, torch.float16, *[torch.bfloat16] * has_bf16])
 few = settings(max_examples=6 if HAS_GPU else 25)  # on a GPU, each example compiles a kernel
+pytestmark = pytest.mark.slow
 
 
 def random(*shape, dtype=torch.float32):
@@ -122,7 +123,6 @@ pieces = st.lists(st.tuples(starts, st.sampled_from([1, 1, 2, 32, 35])), min_siz
     st.sampled_from([1, 24]),
     dtypes,
 )
-@pytest.mark.slow
 def test_attention(pieces, heads, size, window, cap, has_sinks, programs, dtype):
     queries, key_heads = heads
     layouts = [
@@ -226,7 +226,6 @@ def quantized(weights, kind):
     st.booleans(),
     dtypes,
 )
-@pytest.mark.slow
 def test_quantized_linear(rows, shape, kind, has_bias, fast_dot, dtype):
     weight = quantized(random(*shape) / shape[1] ** 0.5, kind)
     x = random(rows, shape[1], dtype=dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from causeway.runners.gpu.kernels import launcher
 
-_COLUMNS = 4096
+_COLUMNS = 2048
 
 
 @triton.jit
