@@ -22,11 +22,13 @@ def logprobs(handler: LikelihoodHandler, tokens: list[int]) -> np.ndarray:
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
-def ours(model: Path, text: str, chunks: int) -> dict[str, float]:
+def ours(model: Path, text: str, chunks: int, formats: list[str]) -> dict[str, float]:
     exact = LikelihoodHandler(model, dtype="float32")
     tokens = exact._service.vocabulary.encode(text)
-    handlers = {name: LikelihoodHandler(model, quantize=name) for name in QUANTIZED}
-    handlers["default"] = LikelihoodHandler(model)
+    handlers = {
+        name: LikelihoodHandler(model, quantize=name if name in QUANTIZED else None)
+        for name in formats
+    }
     totals = dict.fromkeys(handlers, 0.0)
     for start in range(0, chunks * CHUNK, CHUNK):
         truth = logprobs(exact, tokens[start : start + CHUNK])
@@ -72,11 +74,12 @@ def main() -> None:
     add_common_flags(parser)
     parser.add_argument("--chunks", type=int, default=10)
     parser.add_argument("--reference", default="f32", help="the peer's; f16 is quicker")
+    parser.add_argument("--formats", nargs="+", default=[*QUANTIZED, "default"], help="of ours")
     parser.add_argument("--json", type=Path, default=CACHE / "quality.json")
     args = parser.parse_args()
 
     model = checkpoint(args.model)
-    results = {"Causeway": ours(model, args.text.read_text(), args.chunks)}
+    results = {"Causeway": ours(model, args.text.read_text(), args.chunks, args.formats)}
     if args.llama_cpp:
         results["llama.cpp"] = theirs(args, model)
     figures = [

@@ -15,7 +15,7 @@ from testbed import tokenizers
 from tests.support import oracle
 from tests.support.adapters import train
 
-pytestmark = pytest.mark.xdist_group("eval")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("eval")]
 PAIRS = [
     ("The cat sat", " on the mat."),
     ("What is the answer?", " 45"),

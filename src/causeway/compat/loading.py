@@ -159,6 +159,7 @@ def load(path: str | os.PathLike[str], given: dict[str, Any], classifies: bool =
     config = load_config(checkpoint, options)
     if generation_config is None:
         stored = checkpoint.generation_config() | options.override_generation_config
+        stored.pop("_from_model_config", None)  # transformers 4 would look for its own hash of it
         generation_config = (
             GenerationConfig.from_dict(stored)
             if stored

@@ -14,9 +14,9 @@ torch = oracle.torch
 PAGED, ALONE = "paged", "alone"
 PATHS = {
     **dict.fromkeys(["mixtral", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "granite"], PAGED),
-    **dict.fromkeys(["gpt2", "gpt_neox", "olmo2", "deepseek_v3"], PAGED),
+    **dict.fromkeys(["gpt_neox", "olmo2", "deepseek_v3"], PAGED),
     **dict.fromkeys(["bloom", "opt", "falcon"], PAGED),
-    **dict.fromkeys(["mamba", "jamba"], ALONE if oracle.IS_V4 else PAGED),
+    **dict.fromkeys(["gpt2", "mamba", "jamba"], ALONE if oracle.IS_V4 else PAGED),
     REMOTE: ALONE,
 }
 
