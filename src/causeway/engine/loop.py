@@ -94,7 +94,7 @@ class Loop:
             if self._closed or (self._thread and not self._thread.is_alive()):
                 return "the engine has stopped: restart the server"
         if self.engine.fault:
-            return None if self._restartable else self.engine.fault
+            return None if self._restartable else self.engine.fault  # see `_reload_replica`
         if error := self.engine.canary.error:
             return f"the model fails even on one token ({error}): restart the server"
         began = self._step_began
@@ -110,20 +110,23 @@ class Loop:
                 self._step_began = time.monotonic()
                 self.engine.step()
             except BaseException as error:
-                self._restart(error)
+                self._replace_engine(error)
             self._step_began = None
             self.announce()
-            self._revive()
+            self._reload_replica()
 
-    def _revive(self) -> None:
-        """Load a replica again if its process has died. Requests that arrive meanwhile wait."""
-        if not self._restartable or self._closed or not self._restartable.has_ended:
+    def _reload_replica(self) -> None:
+        """Load a replica again if it has died or cannot serve. New requests wait for that."""
+        if self._closed or not self._restartable:
+            return
+        if not (self.engine.fault or self._restartable.has_ended):
             return
         self.engine.fault = "a replica died: try again"
         self.engine.end_all(Ending.ERROR, self.engine.fault)
         self.announce()
         logger.warning("a replica died, and is loaded again")
         try:
+            self._runner.release()
             self._restartable.start()
             self.engine = Engine(self._runner)
         except Exception as error:
@@ -131,7 +134,7 @@ class Loop:
             self.engine.fault = f"a replica died, and does not load again: {first_line(error)}"
             logger.error("%s", self.engine.fault)
 
-    def _restart(self, error: BaseException) -> None:
+    def _replace_engine(self, error: BaseException) -> None:
         """Replace the engine after a fault of its own, as its state cannot be trusted."""
         failed = self.engine
         failed.fault = f"the engine failed: {first_line(error)}"  # it stays, if no new one is made
@@ -160,7 +163,7 @@ class Loop:
                 cancelled = self._cancelled
                 self._cancelled = []
                 closed = self._closed
-            self._revive()
+            self._reload_replica()
             while self._chores:
                 chore, future = self._chores.popleft()
                 try:

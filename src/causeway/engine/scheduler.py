@@ -18,14 +18,14 @@ Batch = dict[Sequence, Chunk]
 _REGROW_STEPS = 500  # after which a token budget that was halved is doubled
 _LOOKAHEAD = 32  # waiting requests that are searched for one that fits the free blocks
 _SLOW_MASK = 0.002  # seconds, which an ordinary grammar stays far below
-_SLOW_MASKS = 0.03  # seconds of a step, for all that are slower
+_MASK_SECONDS_A_STEP = 0.03  # for all that are slower
 
 
 def _taking_turns(decodes: list[Sequence]) -> list[Sequence]:
     """Leave out those with slow grammars that ran last, so that they do not hold up the others."""
     slow = sorted((s for s in decodes if s.mask_seconds > _SLOW_MASK), key=lambda s: s.masked_at)
     before = accumulate((s.mask_seconds for s in slow), initial=0.0)
-    resting = {s for s, spent in zip(slow, before, strict=False) if spent > _SLOW_MASKS}
+    resting = {s for s, spent in zip(slow, before, strict=False) if spent > _MASK_SECONDS_A_STEP}
     return [s for s in decodes if s not in resting] if resting else decodes
 
 

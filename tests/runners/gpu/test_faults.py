@@ -179,6 +179,13 @@ def test_a_replica_that_dies_fails_its_own_requests_and_comes_back(
     (idle := replicas_of(llm)[1]._child.process).kill()  # with no requests, it fails none
     idle.wait()
     assert list(map(ids, llm.generate(prompts, **asked))) == list(map(ids, expected))
+
+    loop, living = llm._service.engines.loops[0], replicas_of(llm)[0]._child.process
+    loop.engine.fault = "its process lives, but it cannot serve"
+    loop.call(lambda: None).result()
+    assert living.poll() is not None
+    assert not loop.engine.fault
+    assert list(map(ids, llm.generate(prompts, **asked))) == list(map(ids, expected))
     llm.close()
 
 
