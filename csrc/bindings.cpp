@@ -25,6 +25,8 @@ using Logits = nb::ndarray<nb::numpy, float, nb::ndim<2>, nb::c_contig, nb::devi
 using Source = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Input = nb::ndarray<nb::ro, float, nb::ndim<3>, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Flat = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using ImageTable = nb::ndarray<nb::ro, int, nb::shape<-1, 6>, nb::c_contig, nb::device::cpu>;
 using FileRows = nb::ndarray<nb::ro, int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
 using MaybeNorm = std::optional<Norm>;
@@ -185,6 +187,16 @@ void multiply(Operators& operators, const Matrix& matrix, Output x, Output y) {
   nb::gil_scoped_release released;
   operators.multiplier.run({x.data(), x.shape(1)}, x.shape(0), nullptr, matrix, {},
                            {y.data(), y.shape(1)});
+}
+
+void normalize(Operators& operators, Flat<const float> x, Flat<const float> weights, float offset,
+               float epsilon, Flat<float> y) {
+  require(x.ndim() > 0 && x.shape(x.ndim() - 1) == weights.size() && weights.size() > 0 &&
+              y.size() == x.size(),
+          "arrays do not fit their norm");
+  nb::gil_scoped_release released;
+  operators.normalize(x.data(), x.size() / weights.size(), {weights.data(), weights.size()}, offset,
+                      epsilon, y.data());
 }
 
 float* per_token(const Operators& operators, const Output& y, int width) {
@@ -352,6 +364,7 @@ void bind_operators(nb::module_& m) {
   nb::class_<Operators>(m, "Operators")
       .def(nb::init<std::shared_ptr<Pool>, bool>(), "pool"_a, "exact"_a)
       .def("multiply", &multiply, "matrix"_a, "x"_a, "y"_a.noconvert())
+      .def("normalize", &normalize, "x"_a, "weights"_a, "offset"_a, "epsilon"_a, "y"_a.noconvert())
       .def(
           "begin",
           [](Operators& self, nb::sequence sequences, nb::sequence chunks, nb::sequence states,

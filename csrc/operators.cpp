@@ -96,4 +96,13 @@ void Operators::recur(const DeltaRule& layer, std::span<const Strided> inputs, f
                {y, size_t(layer.heads) * layer.value_size});
 }
 
+void Operators::normalize(const float* x, int rows, std::span<const float> weights, float offset,
+                          float epsilon, float* y) {
+  Norm norm{{weights.begin(), weights.end()}, {}, epsilon, false};
+  for (float& weight : norm.weight) weight += offset;
+  pool->for_rows(rows, [&](size_t row, int) {
+    norm.apply(x + row * weights.size(), y + row * weights.size());
+  });
+}
+
 }  // namespace causeway

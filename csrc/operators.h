@@ -30,6 +30,10 @@ class Operators {
   void convolve(const Convolution& layer, const Strided& x, float* y);
   void recur(const DeltaRule& layer, std::span<const Strided> inputs, float* y);
 
+  // RMS norm, by `offset` plus each weight. x and y: [rows, weights], with no gaps.
+  void normalize(const float* x, int rows, std::span<const float> weights, float offset,
+                 float epsilon, float* y);
+
   void check(const Cache& cache) const;
   void check(const States& states) const;
 

@@ -1,5 +1,8 @@
 """Our weight formats, experts and recurrences under transformers' modules."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -57,3 +60,29 @@ def test_a_lora_on_every_linear_layer_of_a_hybrid(case, tmp_path, options):
     base = build_case(tmp_path / "base", case)
     model = adapters.train(base, tmp_path / "lora", target_modules="all-linear")
     oracle.assert_matches(LLM(tmp_path / "lora", **options), model, PROMPTS)
+
+
+@pytest.mark.parametrize(("case", "offset"), [("llama", 0.0), ("qwen3.5", 1.0)])
+def test_each_kind_of_rms_norm_runs_on_our_kernel(case, offset, tmp_path):
+    from causeway.runners.transformers import norms
+
+    folder = build_case(tmp_path, case)
+    llm = LLM(folder, runner="torch", dtype="float32")
+    oracle.assert_matches(llm, oracle.load(folder), PROMPTS)
+    modules = [m for m in llm._service.runner.model.modules() if m in norms._settings]
+    assert len(modules) >= 5
+    assert {norms._settings[module][0] for module in modules} == {offset}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_loading_leaves_no_idle_openmp_workers(tiny_folder):
+    count = "len(os.listdir('/proc/self/task'))"
+    script = f"""
+import os, torch, causeway
+llm = causeway.LLM({str(tiny_folder)!r}, runner="torch", threads=4)
+loaded = {count}
+torch.ones(2**20).exp()
+print({count} - loaded)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "3"

@@ -1,6 +1,5 @@
 """What the torch runner computes with on a CPU: the C++ kernels, with activations in float32."""
 
-import ctypes
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,23 +19,18 @@ from causeway.runners.states import StateUse
 from causeway.runners.torch.attention import Scoring
 from causeway.runners.torch.layout import Layout
 from causeway.runners.torch.recurrence import Convolution
+from causeway.runners.transformers import openmp
 from causeway.runners.transformers.kernels import Kernels, Product
 from causeway.runners.transformers.layers import Layer, Layers
 
 _CPU = torch.device("cpu")
 
 
-def _openmp() -> int:
-    """Return the address through which our jobs run on PyTorch's own threads, if it has one."""
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return (entry and ctypes.cast(entry, ctypes.c_void_p).value) or 0
-
-
 class _Workspace(threading.local):
     """The kernels' threads and working memory. Each Python thread that runs them has its own."""
 
     def __init__(self, library: Any, threads: int, exact: bool) -> None:
-        self.pool = library.Pool(threads, _openmp())
+        self.pool = library.Pool(threads, openmp.entry())
         self.operators = library.Operators(self.pool, exact)
 
 
@@ -57,9 +51,16 @@ class CpuKernels(Kernels):
     def layers(self, capacity: Capacity) -> Layers:
         return _Layers(capacity, self)
 
+    def normalize(self, x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+        rows = _array(x)
+        y = np.empty(rows.shape, np.float32)
+        self.workspace.operators.normalize(rows, _array(weight), offset, epsilon, y)
+        return torch.from_numpy(y)
+
 
 def _array(x: Tensor) -> Any:
-    return x.float().numpy(force=True)
+    """Each product empties the caches, and NumPy then reshapes far quicker than PyTorch does."""
+    return x.numpy() if x.dtype is torch.float32 and not x.requires_grad else _array(x.data.float())
 
 
 @dataclass(frozen=True)
@@ -70,17 +71,17 @@ class _Product:
     outputs: int
     inputs: int
 
-    def _result(self, rows: int) -> Tensor:
-        return torch.empty(rows, self.outputs + -self.outputs % PANEL)
+    def _result(self, *rows: int) -> Any:
+        return np.empty((*rows, self.outputs + -self.outputs % PANEL), np.float32)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        rows = np.ascontiguousarray(_array(x)).reshape(-1, self.inputs)
-        y = self._result(len(rows))
-        if len(rows):
-            self.workspace.operators.multiply(self.matrices[0], rows, y.numpy())
-        if self.outputs % PANEL:
-            y = y[:, : self.outputs].contiguous()
-        return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], self.outputs)
+        rows = _array(x)
+        y = self._result(*rows.shape[:-1])
+        self.workspace.operators.multiply(
+            self.matrices[0], rows.reshape(-1, self.inputs), y.reshape(-1, y.shape[-1])
+        )
+        result = torch.from_numpy(np.ascontiguousarray(y[..., : self.outputs]))
+        return result if bias is None else result.add_(bias)
 
     def rows(self, ids: Tensor) -> Tensor:
         y = torch.empty(len(ids), self.inputs)
@@ -94,7 +95,7 @@ class _Product:
         experts = chosen.flatten().numpy()
         order = experts.argsort(kind="stable")
         rows = _array(x)[order // (len(order) // len(x))]
-        y = self._result(len(order)).numpy()
+        y = self._result(len(order))
         multiply = self.workspace.operators.multiply
         for expert, first, count in zip(*np.unique(experts[order], True, False, True), strict=True):
             multiply(self.matrices[expert], rows[first : first + count], y[first : first + count])
@@ -112,6 +113,7 @@ class _Layers(Layers):
         self._library = kernels.library
         self._cells = (capacity.sequences, capacity.snapshots)
         self._sequences: dict[int, Any] = {}
+        self.normalize = kernels.normalize
 
     def open(
         self, slot: int, params: SequenceParams, tokens: Sequence[int], blocks: Sequence[int]
@@ -124,11 +126,12 @@ class _Layers(Layers):
         images = layout.images and layout.images.host
         self._kernels.workspace.operators.begin(sequences, chunks, states, images)
 
-    def _call(self, kernel: str, layer: Any, inputs: Sequence[Tensor], width: int) -> Tensor:
-        y = torch.empty(len(inputs[0]), width)
-        run = getattr(self._kernels.workspace.operators, kernel)
-        run(layer, list(map(_array, inputs)), y.numpy())
-        return y.to(inputs[0].dtype)
+    def _call(self, kernel: str, layer: Any, inputs: Sequence[Tensor], *shape: int) -> Tensor:
+        """Return [rows, heads, size], or [rows, size] for a `shape` of one number."""
+        arrays = list(map(_array, inputs))
+        y = np.empty((len(arrays[0]), *shape), np.float32)
+        getattr(self._kernels.workspace.operators, kernel)(layer, arrays, y.reshape(len(y), -1))
+        return torch.from_numpy(y)
 
     def _attention(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, shared: Any
@@ -145,8 +148,7 @@ class _Layers(Layers):
         )
 
         def run(*qkv: Tensor) -> Tensor:
-            y = self._call("attend", layer, qkv[:1] if shared else qkv, heads * qkv[2].shape[2])
-            return y.view(len(y), heads, -1)
+            return self._call("attend", layer, qkv[:1] if shared else qkv, heads, qkv[2].shape[2])
 
         block_bytes = 2 * BLOCK * key_heads * (size + -size % PANEL) * (4 if exact else 2)
         return Layer(run, _CPU, 0 if shared else block_bytes, cache=cache)

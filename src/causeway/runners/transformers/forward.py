@@ -16,9 +16,9 @@ from causeway.runners.spans import EMBEDDING, POSITION
 from causeway.runners.torch.layout import Layout
 from causeway.runners.torch.sampler import LOGIT_ROWS
 from causeway.runners.torch.slots import Slots
+from causeway.runners.transformers import norms, recurrences
 from causeway.runners.transformers.batching import Batching
 from causeway.runners.transformers.layers import RUNNING, Layers
-from causeway.runners.transformers.recurrences import hook_into
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -64,7 +64,8 @@ class Forward:
             for name in (*vars(module), *module._buffers)
             if name.endswith(("max_seq_len_cached", "inv_freq"))
         ]
-        hook_into(model)
+        recurrences.hook_into(model)
+        norms.hook_into(model)
 
     def use_experts(self, implementation: str) -> None:
         for config in self._configs:

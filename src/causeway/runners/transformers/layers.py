@@ -24,6 +24,9 @@ from causeway.runners.torch.recurrence import Convolution, DeltaRule
 # Those of the pass that this thread is in. Some models hand no arguments down to their layers.
 RUNNING: ContextVar["Layers | None"] = ContextVar("layers", default=None)
 
+# RMS norm of (x, weight, what is added to the weight, epsilon).
+Normalize = Callable[[Tensor, Tensor, float, float], Tensor]
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -39,6 +42,7 @@ class Layers:
     """Tensors here are [rows, heads, size], with a row for each token of the step."""
 
     layout: Layout
+    normalize: Normalize | None = None  # where it beats the model's own code
 
     def __init__(self, capacity: Capacity, run: Operations) -> None:
         self.capacity = capacity

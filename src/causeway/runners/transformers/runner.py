@@ -15,7 +15,7 @@ from causeway.runners.gpu.operations import REFERENCE
 from causeway.runners.plan import Plan
 from causeway.runners.torch.devices import choose_dtype, free_memory, reclaim, working_on
 from causeway.runners.torch.sampler import DeviceStep
-from causeway.runners.transformers import experts, packed
+from causeway.runners.transformers import experts, openmp, packed
 from causeway.runners.transformers.forward import Forward
 from causeway.runners.transformers.loading import Loaded, explained, load_model
 from causeway.runners.transformers.passes import Passes
@@ -88,6 +88,7 @@ class TransformersRunner:
         self.description = ", ".join(map(str, filter(None, parts)))
         if plan.device != "mps" and options.runner == "auto":
             self.description += f" (not native, as {plan.reason})"
+        openmp.dismiss_workers()
 
     def release(self) -> None:
         del self.model, self._passes, self._handover

@@ -49,6 +49,8 @@ class SelfCheck:
         size = len(model.get_input_embeddings().weight)
         self._texts = [[(7 * n + 13 * at * at) % size for at in range(n)] for n in _LENGTHS]
         self._tolerance = 1e-3 if kernels.exact else 0.1
+        # It warns of slow functions, which only this plain pass uses.
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         self._expected = list(map(forward.plain, self._texts))
         if not any(logits.isfinite().any() for logits in self._expected):
             raise LoadError(
