@@ -335,11 +335,18 @@ void attach(Cache& cache, const std::vector<int>& blocks, const std::vector<int>
   }
 }
 
+void copy_block(Cache& cache, int source, int target) {
+  require(std::min(source, target) >= 0 && std::max(source, target) < cache.blocks,
+          "no such block");
+  cache.copy(source, target);
+}
+
 void bind_layers(nb::module_& m) {
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<int, int, int, bool, int>(), "blocks"_a, "heads"_a, "head_size"_a, "exact"_a,
            "window_pages"_a = 0)
-      .def("attach", &attach, "blocks"_a, "pages"_a);
+      .def("attach", &attach, "blocks"_a, "pages"_a)
+      .def("copy", &copy_block, "source"_a, "target"_a);
   nb::class_<AttentionLayer>(m, "AttentionLayer")
       .def(nb::init<std::shared_ptr<Cache>, int, float, int, bool, float, Numbers, bool,
                     std::shared_ptr<Rope>, MaybeNorm, MaybeNorm, MaybeNorm>(),

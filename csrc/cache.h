@@ -48,10 +48,8 @@ class Cache {
 
   template <class Layout>
   auto* keys(int block, int head) const {
-    const size_t place = window_pages ? page_of_[block] : block;
-    const size_t page = (place / kRunBlocks * heads + head) * kRunBlocks + place % kRunBlocks;
     return reinterpret_cast<typename Layout::Element*>(pages_.data()) +
-           page * 2 * half_page(head_size);
+           page(block, head) * 2 * half_page(head_size);
   }
 
   template <class Layout>
@@ -74,6 +72,14 @@ class Cache {
     return sum(faults) == 0;
   }
 
+  void copy(int source, int target) {
+    const size_t bytes = 2 * half_page(head_size) * (exact ? 4 : 2);
+    for (int head = 0; head < heads; ++head) {
+      std::memmove(pages_.data() + page(target, head) * bytes,
+                   pages_.data() + page(source, head) * bytes, bytes);
+    }
+  }
+
   const int blocks, heads, head_size;
   const bool exact;
   const int window_pages;  // 0 if each block has its own
@@ -82,6 +88,11 @@ class Cache {
   static constexpr int kRunBlocks = 32;
 
   static size_t half_page(int head_size) { return round_up(head_size, kPanel) * kBlock; }
+
+  size_t page(int block, int head) const {
+    const size_t place = window_pages ? page_of_[block] : block;
+    return (place / kRunBlocks * heads + head) * kRunBlocks + place % kRunBlocks;
+  }
 
   template <class Element, class Index>
   void scatter(const float* from, Element* to, Index index) const {

@@ -48,6 +48,9 @@ class PagedRunner:
         assert all(0 <= page < self.capacity.window_pages for page in pages)
         self.pages.update(zip(blocks, pages, strict=True))
 
+    def copy_block(self, source, target):
+        self.memory |= {(target, at): self.memory.get((source, at)) for at in range(BLOCK)}
+
     def launch(self, chunks):
         if any(POISON in chunk.tokens for chunk in chunks):
             return FailedStep() if self.capacity.overlaps else FailedStep().collect()
@@ -90,10 +93,11 @@ class Quiet:
         self.endings += 1
 
 
-def add(engine, prompt, new_tokens, group=None, **params):
+def add(engine, prompt, new_tokens, group=None, is_of_job=False, **params):
     sequence = Sequence(
         prompt, SequenceParams(len(prompt), new_tokens, **params), Quiet(), group=group
     )
+    sequence.is_of_job = is_of_job
     engine.add(sequence)
     return sequence
 

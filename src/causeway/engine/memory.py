@@ -10,11 +10,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from causeway.engine.sequence import Sequence, StatePlan
+from causeway.engine.partial_blocks import PartialBlocks
+from causeway.engine.sequence import Ending, Sequence, StatePlan
 from causeway.engine.snapshots import Snapshots, prompt_points
 from causeway.engine.windows import Windows
-from causeway.runners.base import BLOCK, Runner, blocks_for
+from causeway.runners.base import BLOCK, CopiesBlocks, Runner, blocks_for
 from causeway.runners.spans import chunk_end
+
+_FINISHED = (Ending.END_TOKEN, Ending.STOPPED, Ending.LENGTH)
 
 
 class Memory:
@@ -31,6 +34,9 @@ class Memory:
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
         self.snapshots = Snapshots(capacity.snapshots)
+        self._partial = PartialBlocks()
+        is_plain = not (capacity.has_state or capacity.window_pages)
+        self._copier = runner if is_plain and isinstance(runner, CopiesBlocks) else None
 
     @property
     def free_blocks(self) -> int:
@@ -119,7 +125,33 @@ class Memory:
         sequence.published = len(sequence.blocks)
         if self._windows:  # before any eviction can take the pages of its prefix
             self._windows.hold(sequence, sequence.computed)
-        return self.grow(sequence, sequence.needed)
+        if not self.grow(sequence, sequence.needed):
+            return False
+        self._copy_partial_block(sequence)
+        return True
+
+    def _matches_tokens(self, sequence: Sequence) -> bool:
+        is_wanted = sequence.is_of_job and not sequence.params.spans
+        return is_wanted and self._copier is not None and self._shares(sequence)
+
+    def _copy_partial_block(self, sequence: Sequence) -> None:
+        """Start a sequence inside its first uncached block, if a cached one begins like that."""
+        if self._copier and self._matches_tokens(sequence):
+            start, index = sequence.computed, sequence.computed // BLOCK
+            wanted = sequence.tokens[start : min(start + BLOCK, sequence.unanswered)]
+            count, source = self._partial.find(self._digest(sequence, index - 1), wanted)
+            if count:
+                self._copier.copy_block(source, sequence.blocks[index])
+                sequence.computed += count
+                if source in self._idle:
+                    self._idle.move_to_end(source)
+
+    def _keep_partial_blocks(self, sequence: Sequence) -> None:
+        """Only a sequence that ran to its end is sure that all its blocks were filled."""
+        if sequence.ending in _FINISHED and self._matches_tokens(sequence):
+            for index, start in enumerate(range(0, sequence.computed, BLOCK)):
+                tokens = sequence.tokens[start : min(start + BLOCK, sequence.computed)]
+                self._partial.add(self._digest(sequence, index - 1), tokens, sequence.blocks[index])
 
     def _find_state(self, sequence: Sequence) -> bool:
         """Choose the snapshot to start from. Return False if the next step has yet to take it."""
@@ -185,8 +217,8 @@ class Memory:
 
     def retract(self, blocks: Collection[int]) -> None:
         """Take blocks out of the prefix cache, such as those that were never filled."""
-        for block in self._digest_of.keys() & set(blocks):
-            del self._block_of[self._digest_of.pop(block)]
+        for block in blocks:
+            self._forget(block)
             if block in self._idle:
                 del self._idle[block]
                 self._empty.append(self._emptied(block))
@@ -194,9 +226,12 @@ class Memory:
     def release(self, sequence: Sequence) -> None:
         if self._windows:
             self._windows.release(sequence)
+        self._keep_partial_blocks(sequence)
         for block in reversed(sequence.blocks):  # so that a prefix is evicted last
             self._ref_counts[block] -= 1
-            if self._ref_counts[block] == 0 and block in self._digest_of:
+            if self._ref_counts[block] == 0 and (
+                block in self._digest_of or block in self._partial
+            ):
                 self._idle[block] = None
             elif self._ref_counts[block] == 0:
                 self._empty.append(self._emptied(block))
@@ -212,8 +247,13 @@ class Memory:
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._digest_of.pop(block)]
+        self._forget(block)
         return self._emptied(block)
+
+    def _forget(self, block: int) -> None:
+        self._partial.discard(block)
+        if digest := self._digest_of.pop(block, None):
+            del self._block_of[digest]
 
     def _emptied(self, block: int) -> int:
         if self._windows:
@@ -223,9 +263,11 @@ class Memory:
     @staticmethod
     def _digest(sequence: Sequence, index: int) -> bytes:
         """Hash the sequence's namespace, and every token and image up to the end of a block."""
+        if index < 0:
+            return hashlib.sha256(sequence.params.namespace).digest()
         digests = sequence.digests
         for next_index in range(len(digests), index + 1):
-            before = digests[-1] if digests else hashlib.sha256(sequence.params.namespace).digest()
+            before = Memory._digest(sequence, next_index - 1)
             tokens = array("i", sequence.tokens[next_index * BLOCK : (next_index + 1) * BLOCK])
             hashed = hashlib.blake2b(before + tokens.tobytes(), digest_size=16)
             for span in sequence.params.spans:

@@ -94,6 +94,7 @@ class Sequence:
         self.listener = listener
         self.guide = guide
         self.prediction: list[int] = []  # what the caller expects the reply to be
+        self.is_of_job = False  # so it may reuse a cached prefix to the very token
         self._guide_error: RequestError | None = None
         self.mask_seconds = 0.0  # that its grammar took for its last chunk
         self.masked_at = 0.0  # and when

@@ -98,4 +98,4 @@ class Driver:
             # Queued rows would get shares of the slots. A row's samples would then run in turn,
             # and the prefix cache would lose them before the row's next request.
             self._most_sequences = self._service.capacity.sequences
-        return self._service.prepare(request, AS_JSON, pins)
+        return self._service.prepare(replace(request, is_of_job=True), AS_JSON, pins)

@@ -211,6 +211,13 @@ class Runner(Protocol):
 
 
 @runtime_checkable
+class CopiesBlocks(Protocol):
+    """A runner on which copying a block costs far less than computing one of its tokens."""
+
+    def copy_block(self, source: int, target: int) -> None: ...
+
+
+@runtime_checkable
 class Restartable(Protocol):
     """A runner that can be loaded again after it has died. Its cache is then empty."""
 

@@ -27,6 +27,7 @@ class Request:
     # Of each position that predicts a scored token, and of the last.
     keep_logits: bool = False
     keep_hidden: bool = False
+    is_of_job: bool = False  # it comes from a file, and not from one client among many
 
     @property
     def samples(self) -> int:

@@ -68,6 +68,7 @@ class SequenceMaker:
                     processors.append(self._thinking_budget(p.thinking_token_budget, prompt))
                 sequence = Sequence(prompt.tokens, params, reply, guide, processors, group)
                 sequence.prediction = prediction[: params.max_new_tokens]
+                sequence.is_of_job = request.is_of_job
                 yield reply, sequence
 
     def _checker(self, request: Request, p: Parameters, prompt: Encoded) -> StopChecker:

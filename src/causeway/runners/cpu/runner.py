@@ -96,6 +96,10 @@ class CpuRunner:
         for cache in self._memories.sliding:
             cache.attach(blocks, pages)
 
+    def copy_block(self, source: int, target: int) -> None:
+        for cache in self._memories.caches:
+            cache.copy(source, target)
+
     def prepare_adapter(self, number: int, adapter: Adapter) -> Callable[[], None]:
         low_ranks = self._memories.low_ranks
         return low_ranks.prepare(number, Lora.beside_others(adapter, low_ranks.program))

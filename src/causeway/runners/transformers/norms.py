@@ -18,7 +18,8 @@ _settings: WeakKeyDictionary[nn.Module, tuple[float, float] | None] = WeakKeyDic
 
 
 def hook_into(model: nn.Module) -> None:
-    for kind in {type(module) for module in model.modules()}:
+    kinds: set[type] = {type(module) for module in model.modules()}
+    for kind in kinds:
         if kind.__name__.endswith("RMSNorm") and kind.__module__.startswith("transformers."):
             _hook_into_class(kind)
 
