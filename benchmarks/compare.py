@@ -72,8 +72,8 @@ def run_memory(contenders: list[list[Setting]]) -> Iterator[Figure]:
 
 
 def llama_peers(args: argparse.Namespace) -> list[LlamaCpp]:
-    sources = {LlamaCpp: args.llama_cpp, IkLlamaCpp: args.ik_llama_cpp}
-    return [peer(source) for peer, source in sources.items() if source]
+    peers = [LlamaCpp(args.llama_cpp), IkLlamaCpp(args.ik_llama_cpp, args.llama_cpp)]
+    return [peer for peer in peers if peer.source]
 
 
 def chosen(args: argparse.Namespace, engines: list[list[Setting]]) -> list[list[Setting]]:

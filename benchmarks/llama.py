@@ -108,9 +108,26 @@ class LlamaCpp:
             yield Running(process, generate)
 
 
+@dataclass(frozen=True)
 class IkLlamaCpp(LlamaCpp):
+    upstream: Path | None = None  # llama.cpp's source
+
     name = "ik_llama.cpp"
     tunings = (("-rtr",), ())  # -rtr repacks weights as they load
+
+    def gguf(self, model: Path, name: str, kind: str) -> Path:
+        if "qwen3.5" not in name:
+            return super().gguf(model, name, kind)
+        # Its own converter lacks this family, and it cannot read the matrices that llama.cpp's
+        # merges. So that one runs again, without merging.
+        file = CACHE / f"{Path(name).name}-unmerged-{kind}.gguf"
+        program = (
+            f"import sys; sys.path.insert(0, {str(self.upstream)!r}); "
+            "import convert_hf_to_gguf, conversion.qwen as qwen; "
+            "qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = (); convert_hf_to_gguf.main()"
+        )
+        flags = ("--outtype", kind, "--outfile", file, "--no-mtp")
+        return prepare(file, sys.executable, "-c", program, model, *flags)
 
     def lookups(self) -> list[Flags]:
         return [

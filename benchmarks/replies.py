@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,10 +42,18 @@ def race(row: Replies, settings: list[Setting]) -> list[tuple[float, list[float]
     with ExitStack() as stack:
         engines = [start(stack, setting, row) for setting in settings]
         rounds = [[row.decode(e, seed) for e in engines] for seed in range(len(row.prompts))]
-    return [
-        (sum(n for n, _ in replies) / sum(s for _, s in replies), [n / s for n, s in replies])
-        for replies in zip(*rounds, strict=True)
-    ]
+    return list(map(_speeds, zip(*rounds, strict=True)))
+
+
+def from_the_start(row: Replies, setting: Setting) -> tuple[float, list[float]]:
+    """The same for one new process, which is never idle. So its draft is built under load."""
+    with setting.start(row.sequences, row.context) as engine:
+        replies = [row.decode(engine, seed) for seed in range(len(row.prompts))]
+    return _speeds(replies)
+
+
+def _speeds(replies: Sequence[tuple[int, float]]) -> tuple[float, list[float]]:
+    return sum(n for n, _ in replies) / sum(s for _, s in replies), [n / s for n, s in replies]
 
 
 def main() -> None:
@@ -95,6 +104,13 @@ def main() -> None:
             for work, setting in ours.items()
             for one in (setting, *theirs)
         ]
+        if contest == "none":
+            work = "default settings, back to back from the start"
+            results[default] = from_the_start(row, default)
+            figures += [
+                Figure(work, "tokens/s", one.engine, one.name, *results[one])
+                for one in (default, *theirs)
+            ]
     publish(figures, args.json, model=args.model, threads=args.threads, questions=args.count)
 
 

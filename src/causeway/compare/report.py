@@ -10,9 +10,9 @@ from typing import Any
 
 from causeway.base import pages
 from causeway.base.machine import format_bytes
+from causeway.base.prefixes import shared_length
 from causeway.compare.results import Side
 from causeway.compare.verdicts import Kind, Verdict
-from causeway.text.prompts import shared_length
 
 MARK = "causeway-comparison"  # near the top of a page that may be replaced
 _LONGEST = 20_000  # characters of a reply on the page: logits run to megabytes

@@ -7,8 +7,8 @@ from enum import Enum
 from typing import Any
 
 from causeway.base.errors import brief
+from causeway.base.prefixes import shared_length
 from causeway.compare.results import Answer, Trace
-from causeway.text.prompts import shared_length
 
 # In nats. bf16 spaces logits between 16 and 32 by 0.125, and each of two tokens may be off by one.
 TIE = 0.3

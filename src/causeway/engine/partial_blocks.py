@@ -6,7 +6,8 @@ tokens would let a client read another's prompt from the timings, so only a batc
 
 import bisect
 from collections.abc import Sequence
-from os.path import commonprefix
+
+from causeway.base.prefixes import shared_length
 
 _Entry = tuple[bytes, tuple[int, ...], int]  # the digest of what precedes a block, its tokens, it
 
@@ -23,8 +24,7 @@ class PartialBlocks:
         """Return how many of the tokens the best block starts with, and that block."""
         at = bisect.bisect(self._entries, (before, tuple(tokens)))
         near = (one for one in self._entries[max(0, at - 1) : at + 1] if one[0] == before)
-        matches = ((len(commonprefix([own, tuple(tokens)])), block) for _, own, block in near)
-        return max(matches, default=(0, 0))
+        return max(((shared_length(own, tokens), block) for _, own, block in near), default=(0, 0))
 
     def add(self, before: bytes, tokens: Sequence[int], block: int) -> None:
         if block not in self and self.find(before, tokens)[0] < len(tokens):

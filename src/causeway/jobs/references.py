@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from causeway.base.errors import RequestError
+from causeway.base.prefixes import shared_length
 from causeway.handlers.base import Deployment
 from causeway.jobs.examples import (
     INSTRUCTION,
@@ -19,7 +20,7 @@ from causeway.jobs.payloads import Payloads
 from causeway.jobs.rows import Row, as_text, find_column
 from causeway.jobs.tasks import HandlerTask
 from causeway.service.view import ModelView
-from causeway.text.prompts import Chat, images_of, shared_length
+from causeway.text.prompts import Chat, images_of
 
 PROMPT_COLUMNS = ("conversations", "chosen")  # beside those of any job
 TRAINING_COLUMNS = ("completion", "chosen", "output", "response")  # that hold a reference

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from causeway.base.errors import RequestError, must_be
+from causeway.base.prefixes import shared_length
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import is_list_of
 from causeway.service.parameters import Parameters
 from causeway.service.request import Request
 from causeway.service.view import ModelView
-from causeway.text.prompts import Chat, Prompt, TokensWithImages, Truncation, shared_length
+from causeway.text.prompts import Chat, Prompt, TokensWithImages, Truncation
 
 Tokens = tuple[int, ...]
 PARAMETERS = ("adapter_id", "chat_template_kwargs", "cache_salt")  # that have a bearing on a label

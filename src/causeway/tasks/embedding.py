@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from causeway.base.errors import RequestError, must_be
+from causeway.base.prefixes import shared_length
 from causeway.base.validation import Integer, Value, option
 from causeway.checkpoint.pooling import Floats, normalized
 from causeway.service.exchange import Exchange
 from causeway.service.parameters import Parameters, cache_salt_field
 from causeway.service.request import Request
 from causeway.service.view import ModelView
-from causeway.text.prompts import Chat, Prompt, shared_length
+from causeway.text.prompts import Chat, Prompt
 
 # Each takes the states to pool, [tokens, width], and how many were skipped before them.
 _POOLS: dict[str, Callable[[Floats, int], Floats]] = {

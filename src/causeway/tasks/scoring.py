@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from causeway.base.errors import RequestError, must_be
+from causeway.base.prefixes import shared_length
 from causeway.base.validation import Integer, Value, option
 from causeway.service.exchange import Exchange
 from causeway.service.inputs import parse_texts
@@ -18,7 +19,7 @@ from causeway.service.request import Request
 from causeway.service.results import Token
 from causeway.service.view import ModelView
 from causeway.text.detokenizer import decode, spans
-from causeway.text.prompts import Prompt, shared_length
+from causeway.text.prompts import Prompt
 
 
 @dataclass(frozen=True)

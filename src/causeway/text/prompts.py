@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from causeway.base.errors import PromptTooLongError, RequestError, must_be
+from causeway.base.prefixes import shared_length
 from causeway.text.detokenizer import decode
 from causeway.text.messages import IMAGE, Image, Message, images_in, read_message
 from causeway.text.template import CONTINUE, ChatTemplate
@@ -250,12 +251,6 @@ class Prompter:
         sizes = range(1, min(len(text) // 2, 8 * fit.trim_to))
         size = bisect.bisect(sizes, False, key=lambda size: len(keeping(size).tokens) > fit.trim_to)
         return keeping(size) if size else whole
-
-
-def shared_length(*sequences: Sequence[Any]) -> int:
-    """Return the length of the prefix that all the sequences have."""
-    columns = enumerate(zip(*sequences, strict=False))
-    return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))
 
 
 def _from_turn(messages: tuple[Message, ...], start: int) -> tuple[Message, ...]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
+from causeway.base.prefixes import shared_length
 from causeway.engine.sequence import Sequence
 from causeway.runners.base import BLOCK, Chunk, Query, Runner, blocks_for
 
@@ -65,9 +66,7 @@ class DraftSlots:
     @staticmethod
     def _keep_common(slot: _Slot, text: list[int]) -> None:
         """Forget the tokens that the draft model has read and that differ from `text`."""
-        pairs = zip(slot.tokens[slot.checked :], text, strict=False)
-        common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        del slot.tokens[slot.checked + common :]
+        del slot.tokens[slot.checked + shared_length(slot.tokens[slot.checked :], text) :]
 
     def _feed(self, sequence: Sequence, tokens: list[int], samples: int) -> Chunk:
         slot = self._slots[sequence]

@@ -7,6 +7,7 @@ import transformers
 
 from causeway.base.errors import LoadError, UnsupportedError, first_line, install_hint
 from causeway.checkpoint.checkpoint import Checkpoint
+from causeway.runners.transformers import openmp
 from causeway.runners.transformers.loading import explained
 
 _FILES = ("preprocessor_config.json", "processor_config.json")
@@ -47,6 +48,7 @@ class Processor:
         if not getattr(self._processor.image_processor, "do_convert_rgb", False):
             image = image.convert("RGB")
         inputs = self._processor(text=[self._sample], images=[[image]], return_tensors="pt")
+        openmp.dismiss_workers()
         before, after = self._sample.split(self.placeholder)
         if not (self._tokenised.startswith(before) and self._tokenised.endswith(after)):
             raise UnsupportedError("its processor rewrites the text around an image")

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from causeway.base.errors import LoadError, UnsupportedError
 from causeway.checkpoint.config import FULL, SLIDING
 from causeway.runners.spans import Span
+from causeway.runners.transformers import openmp
 from causeway.runners.transformers.apart import Apart
 from causeway.runners.transformers.forward import text_model
 
@@ -94,6 +95,8 @@ class Tower:
                 self._model(**moved, use_cache=False)
             except _Reached as reached:
                 given = reached.args[0]
+            finally:
+                openmp.dismiss_workers()
             with contextlib.suppress(KeyError, UnboundLocalError):
                 return self._read(given, moved["input_ids"], moved.get("attention_mask"))
         raise UnsupportedError("it does not give its text model embeddings")
