@@ -125,19 +125,20 @@ void stream_halves(Staged<Input> x, int first_row, int rows, Reader panel, int s
   }
 }
 
-// One slice, already unpacked, times every row.
+// One slice, already unpacked, times every row. Each tile fetches the next one's inputs.
 template <class Input>
 void multiply_slice(const Input* x, int rows, const Input* weights, int steps, bool first,
                     Prefetch prefetch, Rows sums) {
   for_tiles(rows, [&]<int Height>(int row) {
     Unpacked<Input> panel{weights};
-    Prefetch ahead = prefetch;
+    const Input* inputs = x + row * kSlice<Input>;
+    PrefetchWithInputs<Height * kStep * sizeof(Input)> ahead(prefetch,
+                                                             inputs + Height * kSlice<Input>);
     Tile<Height> tile;
     first ? tile.clear() : tile.resume(sums.from(row));
-    tile.template accumulate<kSlice<Input>, kSharedFetch>(x + row * kSlice<Input>, panel, steps,
-                                                          ahead);
+    tile.template accumulate<kSlice<Input>, kSharedFetch>(inputs, panel, steps, ahead);
     tile.save(sums.from(row));
-    prefetch = ahead;
+    prefetch = ahead.weights;
   });
 }
 
@@ -179,11 +180,9 @@ void multiply_panel(Staged<Input> x, int first_row, int rows, Reader panel, int 
   stream_panel<kStreamedHeight>(position(panel), steps * Reader::kStepBytes, rows, sums, run);
 }
 
-// A whole tile is half as tall here, since it holds integer sums beside its floats.
 template <int Bits, bool Small>
 void multiply_panel(Staged<InputGroup> x, int first_row, int rows, Quantized<Bits, Small> panel,
                     int, Rows sums) {
-  constexpr int kTallest = kPanelVectors == 4 ? 8 : ceil_div(kTileRows, 2);
   auto run = [&](auto& tile, int row, auto& prefetch) INLINED {
     auto weights = panel;
     const InputGroup* inputs = x.data + (first_row + row) * x.groups;
@@ -191,7 +190,7 @@ void multiply_panel(Staged<InputGroup> x, int first_row, int rows, Quantized<Bit
       weights.multiply(inputs + group, x.groups, tile, prefetch);
     }
   };
-  stream_panel<kTallest>(panel.at, x.groups * panel.kGroupBytes, rows, sums, run);
+  stream_panel<decltype(panel)::kTallest>(panel.at, x.groups * panel.kGroupBytes, rows, sums, run);
 }
 
 void finish_panel(Rows sums, int first_row, int rows, int panel, const Finish& finish, Rows y) {

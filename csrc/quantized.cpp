@@ -6,33 +6,42 @@
 namespace causeway {
 namespace {
 
+using SignedBytes = int8_t __attribute__((vector_size(kVectorBytes)));
+
+// A step's weights, rounded: four to a lane, as they are stored.
 struct Rounded {
-  Floats level;
-  Words code;
+  Bytes levels, codes;
+
+  INLINE Floats level(int input) const {
+    return __builtin_convertvector((Ints)((Words)levels << (24 - 8 * input)) >> 24, Floats);
+  }
 };
 
-// Twice the least value that rounds to each level. Like the levels' table below it starts at 0,
-// which is what the upper bytes of a lane look up.
+// Twice the least value that rounds to each level, plus 64.
 constexpr auto kThresholds = [] {
   std::array<uint8_t, 16> found{};
   for (int code = 1; code < 16; ++code) found[code] = kLevels[code - 1] + kLevels[code] + 64;
   return found;
 }();
 
+// weights: [kStep, kPanel]
 template <int Bits>
-INLINE Rounded nearest(Floats x) {
-  if constexpr (Bits == 8) {
-    Floats whole = round(max(min(x, splat(127.0f)), splat(-127.0f)));
-    return {whole, (Words)(__builtin_convertvector(whole, Ints) + kByteBias) & 0xff};
+INLINE Rounded nearest(const float* weights, Floats stretch) {
+  Words bytes{};
+  UNROLL for (int input = 0; input < kStep; ++input) {
+    const Floats x = load(weights + input * kPanel) * stretch;
+    const Floats whole = Bits == 8
+                             ? round(max(min(x, splat(127.0f)), splat(-127.0f)))
+                             : max(min(fma(x, splat(2.0f), splat(65.0f)), splat(127.0f)), Floats{});
+    bytes |= ((Words) __builtin_convertvector(whole, Ints) & 0xff) << 8 * input;
   }
-  const Floats doubled = max(min(fma(x, splat(2.0f), splat(65.0f)), splat(255.0f)), Floats{});
-  const Ints above = __builtin_convertvector(doubled, Ints);
-  Ints code{};  // by bisection
-  UNROLL for (int bit = 8; bit > 0; bit /= 2) {
-    code |= (above > (Ints)look_up(load_table(kThresholds.data()), (Bytes)(code | bit))) & bit;
+  if constexpr (Bits == 8) return {(Bytes)bytes, (Bytes)bytes + uint8_t(kByteBias)};
+  Bytes codes{};  // by bisection
+  UNROLL for (uint8_t bit = 8; bit > 0; bit /= 2) {
+    const Bytes threshold = look_up(load_table(kThresholds.data()), codes | bit);
+    codes |= (Bytes)((SignedBytes)bytes > (SignedBytes)threshold) & bit;
   }
-  const Ints level = (Ints)look_up(load_table(kLevels.data()) + 32, (Bytes)code) - 32;
-  return {__builtin_convertvector(level, Floats), (Words)code};
+  return {look_up(load_table(kLevels.data()), codes), codes};
 }
 
 }  // namespace
@@ -43,22 +52,28 @@ template <int Bits>
 void quantize_group(const float* weights, int tries, uint8_t* to) {
   constexpr float kMiddle = Bits == 8 ? -125.8f : -32.0f, kRange = Bits == 8 ? 2.8f : 9.7f;
   for (int vector = 0; vector < kPanelVectors; ++vector) {
-    auto weight = [&](int input)
-                      INLINED { return load(weights + input * kPanel + vector * kLanes); };
+    const float* own = weights + vector * kLanes;
+    auto weight = [&](int input) INLINED { return load(own + input * kPanel); };
     Floats peak{}, faults{};
     for (int i = 0; i < kGroup; ++i) {
       peak = weight(i) * weight(i) > peak * peak ? weight(i) : peak;
       faults += weight(i) * 0.0f;
     }
-    Floats least = splat(kInfinity), best_stretch{}, best_scale{};
+    Floats least = splat(kInfinity), best_scale{};
+    Words best_codes[kGroupSteps] = {};
     for (int attempt = 0; attempt < tries; ++attempt) {
       const float place = kMiddle + kRange * ((attempt + 0.5f) / tries - 0.5f);
       Floats stretch = peak == 0 ? Floats{} : place / peak;
       Floats levels[kGroup], fit{}, norm{}, error{};
-      for (int i = 0; i < kGroup; ++i) {
-        levels[i] = nearest<Bits>(weight(i) * stretch).level;
-        fit = fma(levels[i], weight(i), fit);
-        norm = fma(levels[i], levels[i], norm);
+      Words codes[kGroupSteps];
+      for (int step = 0; step < kGroupSteps; ++step) {
+        const Rounded rounded = nearest<Bits>(own + step * kStepWeights, stretch);
+        codes[step] = (Words)rounded.codes;
+        UNROLL for (int i = step * kStep; i < (step + 1) * kStep; ++i) {
+          levels[i] = rounded.level(i - step * kStep);
+          fit = fma(levels[i], weight(i), fit);
+          norm = fma(levels[i], levels[i], norm);
+        }
       }
       F16 stored[kLanes];
       narrow(stored, norm > 0 ? max(min(fit / norm, splat(65504.0f)), splat(-65504.0f)) : Floats{});
@@ -67,7 +82,9 @@ void quantize_group(const float* weights, int tries, uint8_t* to) {
         Floats miss = fma(levels[i], -scale, weight(i));
         error = fma(miss, miss, error);
       }
-      best_stretch = error < least ? stretch : best_stretch;
+      for (int step = 0; step < kGroupSteps; ++step) {
+        best_codes[step] = error < least ? codes[step] : best_codes[step];
+      }
       best_scale = error < least ? scale : best_scale;
       least = min(error, least);
     }
@@ -79,11 +96,7 @@ void quantize_group(const float* weights, int tries, uint8_t* to) {
 
     constexpr int kShare = 8 / Bits;
     for (int first = 0; first < kGroupSteps; first += kShare) {
-      Words packed{};
-      for (int i = 0; i < kShare * kStep; ++i) {
-        Words code = nearest<Bits>(weight(first * kStep + i) * best_stretch).code;
-        packed |= code << (i % kStep * 8 + i / kStep * 4);
-      }
+      const Words packed = best_codes[first] | (Bits == 4 ? best_codes[first + 1] << 4 : Words{});
       store(to + Quantized<Bits>::kScaleBytes +
                 (first / kShare * kPanelVectors + vector) * kVectorBytes,
             packed);

@@ -68,6 +68,11 @@ struct Quantized {
   static constexpr int kBias = Small ? kSmallBias : kByteBias;
   static constexpr int kScaleBytes = kPanel * sizeof(F16);
   static constexpr int kGroupBytes = kScaleBytes + kGroup * kPanel * Bits / 8;
+  // A tile holds integer sums beside its floats, so it is half as tall. With AVX2 that is too
+  // short, and a tall one takes a few vectors of columns at a time: one, if the weights need
+  // decoding.
+  static constexpr int kTallVectors = Bits / 4;
+  static constexpr int kTallest = kPanelVectors == 4 ? 8 / kTallVectors : ceil_div(kTileRows, 2);
 
   const uint8_t* at;
   Bytes table{};  // of 4 bits: the levels plus kBias
@@ -93,12 +98,11 @@ struct Quantized {
     return int8_t(biased - kBias) * group.scales(vector)[lane];
   }
 
-  // rows: [Height, stride] groups. Where whole rows of sums would not fit the registers, it takes
-  // a vector of columns at a time.
+  // rows: [Height, stride] groups.
   template <int Height>
   INLINE void multiply(const InputGroup* rows, size_t stride, Tile<Height>& tile,
                        PrefetchNextPanel& prefetch) {
-    constexpr int kVectors = 2 * Height > kTileRows + 1 ? 1 : kPanelVectors;
+    constexpr int kVectors = 2 * Height > kTileRows + 1 ? kTallVectors : kPanelVectors;
     prefetch.advance<kGroupBytes>();
     UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
       Ints exact[Height][kVectors];

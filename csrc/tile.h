@@ -50,6 +50,24 @@ struct PrefetchNextPanel {
   }
 };
 
+// Fetches weights as Prefetch does, and `InputBytes` of the inputs with each step. A band of inputs
+// is far larger than a core's own caches, and a tile reads it in too many short runs for the
+// hardware to foresee.
+template <int InputBytes>
+struct PrefetchWithInputs {
+  static constexpr int kLines = ceil_div(InputBytes, kCacheLine);
+  Prefetch weights, inputs;
+
+  PrefetchWithInputs(Prefetch weights, const void* inputs)
+      : weights(weights), inputs(inputs, 0, InputBytes / kLines) {}
+
+  template <int Bytes>
+  INLINE void advance() {
+    weights.advance<Bytes>();
+    inputs.advance<kLines * kCacheLine>();
+  }
+};
+
 INLINE Floats multiply_add(Floats weights, const float* input, Floats sum) {
   return fma_in_place(weights, splat(*input), sum);
 }
