@@ -6,9 +6,9 @@ import io
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -71,22 +71,26 @@ def library(folder: Path, threads: int, dtype: str) -> Iterator[Ask]:
     yield ask
 
 
-def measure(engine: str, ask: Ask, size: list[int], rounds: int) -> Iterator[Figure]:
-    def seconds(seeds: list[int], question: str, new_tokens: int) -> float:
-        chats = [chat(size, seed, question) for seed in seeds]
-        began = time.perf_counter()
-        length = ask(chats, new_tokens)
-        print(f"  {engine}: a prompt of {length} tokens", file=sys.stderr)
-        return time.perf_counter() - began
+def measure(engines: dict[str, Ask], size: list[int], rounds: int) -> Iterator[Figure]:
+    """The engines take turns at each question."""
 
-    seconds([0], "Hello.", 1)
+    def seconds(seeds: Sequence[int], question: str, new_tokens: int) -> Iterator[float]:
+        chats = [chat(size, seed, question) for seed in seeds]
+        for engine, ask in engines.items():
+            began = time.perf_counter()
+            length = ask(chats, new_tokens)
+            yield time.perf_counter() - began
+            print(f"  {engine}: a prompt of {length} tokens", file=sys.stderr)
+
+    list(seconds([0], "Hello.", 1))
     questions = ("Describe it.", "Which colours are there?")
-    pairs = [[seconds([1 + n], question, 1) for question in questions] for n in range(rounds)]
+    pairs = [[list(seconds([1 + n], one, 1)) for one in questions] for n in range(rounds)]
     first, second = zip(*pairs, strict=True)
-    batch = [seconds(list(range(100, 108)), questions[0], 128)]
+    batch = [list(seconds(range(100, 108), questions[0], 128))]
     works = {"a first token": first, "a second question about the image": second}
     for work, times in (works | {"8 images, with 128 tokens each": batch}).items():
-        yield Figure(work, "s", engine, "", statistics.median(times), list(times))
+        for engine, own in zip(engines, zip(*times, strict=True), strict=True):
+            yield Figure(work, "s", engine, "", statistics.median(own), list(own))
 
 
 def main() -> None:
@@ -111,10 +115,9 @@ def main() -> None:
         flags = ("--mmproj", tower, "-fa", "on")
         command = peer.command(peer.gguf(model, args.model, kind), threads, flags, 8, 2048)
         engines[peer.name] = server(*command)
-    figures: list[Figure] = []
-    for name, engine in engines.items():
-        with engine as ask:
-            figures += measure(name, ask, args.size, args.rounds)
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(engine) for name, engine in engines.items()}
+        figures = list(measure(running, args.size, args.rounds))
     publish(figures, args.json, model=args.model, threads=threads, size=args.size)
 
 

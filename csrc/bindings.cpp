@@ -179,24 +179,35 @@ void forward(Model& model, nb::sequence sequences, nb::sequence objects, nb::seq
   model.forward(std::move(chunks), to_strided(looked_up), rows, embeddings);
 }
 
-// y = x · matrixᵀ, with the rows of y padded to whole panels.
-void multiply(Operators& operators, const Matrix& matrix, Output x, Output y) {
+// y = x · matrixᵀ + bias, with the bias and the rows of y padded to whole panels.
+void multiply(Operators& operators, const Matrix& matrix, Output x, Output y,
+              std::optional<Flat<const float>> bias) {
   require(x.shape(0) == y.shape(0) && int64_t(x.shape(1)) == matrix.inputs() &&
-              int64_t(y.shape(1)) == matrix.panels() * kPanel,
+              int64_t(y.shape(1)) == matrix.panels() * kPanel &&
+              (!bias || bias->size() == y.shape(1)),
           "arrays do not fit their matrix");
   nb::gil_scoped_release released;
-  operators.multiplier.run({x.data(), x.shape(1)}, x.shape(0), nullptr, matrix, {},
-                           {y.data(), y.shape(1)});
+  operators.multiplier.run({x.data(), x.shape(1)}, x.shape(0), nullptr, matrix,
+                           {bias ? bias->data() : nullptr}, {y.data(), y.shape(1)});
 }
 
-void normalize(Operators& operators, Flat<const float> x, Flat<const float> weights, float offset,
-               float epsilon, Flat<float> y) {
+// By `offset` plus each weight. With a bias it is a layer norm, and otherwise an RMS norm.
+void normalize(Operators& operators, Flat<const float> x, Flat<const float> weights,
+               std::optional<Flat<const float>> bias, float offset, float epsilon, Flat<float> y) {
   require(x.ndim() > 0 && x.shape(x.ndim() - 1) == weights.size() && weights.size() > 0 &&
-              y.size() == x.size(),
+              (!bias || bias->size() == weights.size()) && y.size() == x.size(),
           "arrays do not fit their norm");
+  Norm norm{{weights.data(), weights.data() + weights.size()}, {}, epsilon, bias.has_value()};
+  for (float& weight : norm.weight) weight += offset;
+  if (bias) norm.bias.assign(bias->data(), bias->data() + bias->size());
   nb::gil_scoped_release released;
-  operators.normalize(x.data(), x.size() / weights.size(), {weights.data(), weights.size()}, offset,
-                      epsilon, y.data());
+  operators.normalize(norm, {x.data(), x.size()}, y.data());
+}
+
+void activate_all(Operators& operators, Activation activation, Flat<const float> x, Flat<float> y) {
+  require(y.size() == x.size(), "an array does not fit its result");
+  nb::gil_scoped_release released;
+  operators.activate(activation, {x.data(), x.size()}, y.data());
 }
 
 float* per_token(const Operators& operators, const Output& y, int width) {
@@ -370,8 +381,10 @@ void bind_operators(nb::module_& m) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Operators>(m, "Operators")
       .def(nb::init<std::shared_ptr<Pool>, bool>(), "pool"_a, "exact"_a)
-      .def("multiply", &multiply, "matrix"_a, "x"_a, "y"_a.noconvert())
-      .def("normalize", &normalize, "x"_a, "weights"_a, "offset"_a, "epsilon"_a, "y"_a.noconvert())
+      .def("multiply", &multiply, "matrix"_a, "x"_a, "y"_a.noconvert(), "bias"_a = nb::none())
+      .def("normalize", &normalize, "x"_a, "weights"_a, "bias"_a.none(), "offset"_a, "epsilon"_a,
+           "y"_a.noconvert())
+      .def("activate", &activate_all, "activation"_a, "x"_a, "y"_a.noconvert())
       .def(
           "begin",
           [](Operators& self, nb::sequence sequences, nb::sequence chunks, nb::sequence states,

@@ -96,12 +96,20 @@ void Operators::recur(const DeltaRule& layer, std::span<const Strided> inputs, f
                {y, size_t(layer.heads) * layer.value_size});
 }
 
-void Operators::normalize(const float* x, int rows, std::span<const float> weights, float offset,
-                          float epsilon, float* y) {
-  Norm norm{{weights.begin(), weights.end()}, {}, epsilon, false};
-  for (float& weight : norm.weight) weight += offset;
-  pool->for_rows(rows, [&](size_t row, int) {
-    norm.apply(x + row * weights.size(), y + row * weights.size());
+void Operators::normalize(const Norm& norm, std::span<const float> x, float* y) {
+  pool->for_rows(x.size() / norm.width(), [&](size_t row, int) {
+    norm.apply(&x[row * norm.width()], y + row * norm.width());
+  });
+}
+
+void Operators::activate(Activation activation, std::span<const float> x, float* y) {
+  constexpr int kRun = 4096;
+  pool->for_rows(ceil_div(x.size(), kRun), [&](size_t run, int) {
+    const size_t end = std::min(x.size(), (run + 1) * kRun);
+    size_t i = run * kRun;
+    for (; i + kLanes <= end; i += kLanes)
+      store(y + i, causeway::activate(load(&x[i]), activation));
+    for (; i < end; ++i) y[i] = causeway::activate(splat(x[i]), activation)[0];
   });
 }
 

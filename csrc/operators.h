@@ -30,9 +30,9 @@ class Operators {
   void convolve(const Convolution& layer, const Strided& x, float* y);
   void recur(const DeltaRule& layer, std::span<const Strided> inputs, float* y);
 
-  // RMS norm, by `offset` plus each weight. x and y: [rows, weights], with no gaps.
-  void normalize(const float* x, int rows, std::span<const float> weights, float offset,
-                 float epsilon, float* y);
+  // These need no batch. x and y have the same size, and no gaps.
+  void normalize(const Norm& norm, std::span<const float> x, float* y);
+  void activate(Activation activation, std::span<const float> x, float* y);
 
   void check(const Cache& cache) const;
   void check(const States& states) const;

@@ -5,9 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from causeway import LLM
+from causeway.base.options import Options
 from causeway.runners.torch.sampler import LOGIT_ROWS
+from causeway.runners.transformers.cpu import CpuKernels
 from tests.runners.transformers import architectures
 from tests.runners.transformers.architectures import PROMPTS, REMOTE
 from tests.support import adapters, oracle
@@ -86,3 +89,17 @@ torch.ones(2**20).exp()
 print({count} - loaded)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "3"
+
+
+def test_a_towers_gelu_and_layer_norm_are_ours_and_equal_pytorchs(monkeypatch):
+    kernels = CpuKernels(Options(), 2, exact=True)
+    x = torch.randn(3, 1001, 37, generator=torch.Generator().manual_seed(0)).mul(4).add(1).mT
+    norm = torch.nn.LayerNorm(1001, 1e-3)
+    norm.weight.data, norm.bias.data = x[0, 0].clone(), x[0, 1].clone()
+    modules = [torch.nn.GELU("tanh"), norm]
+    expected = [module(x) for module in modules]
+    monkeypatch.setattr(torch, "layer_norm", None)
+    with torch.inference_mode(), kernels.for_towers():
+        found = [module(x) for module in modules]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+    assert all(one.is_contiguous() for one in found)  # PyTorch's GELU would keep the layout

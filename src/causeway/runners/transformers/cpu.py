@@ -2,19 +2,22 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from causeway.base.errors import UnsupportedError
 from causeway.base.options import Options
 from causeway.checkpoint import tensors as stored
 from causeway.runners.base import BLOCK, Capacity, Chunk, SequenceParams
 from causeway.runners.cpu.kernels import load_kernels
-from causeway.runners.cpu.packing import PANEL, Packer
+from causeway.runners.cpu.packing import PANEL, Packer, pad_rows
 from causeway.runners.states import StateUse
 from causeway.runners.torch.attention import Scoring
 from causeway.runners.torch.layout import Layout
@@ -51,11 +54,44 @@ class CpuKernels(Kernels):
     def layers(self, capacity: Capacity) -> Layers:
         return _Layers(capacity, self)
 
-    def normalize(self, x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
-        rows = _array(x)
+    def for_towers(self) -> AbstractContextManager[Any]:
+        return _TowerFunctions(self)
+
+    def normalize(
+        self, x: Tensor, weight: Tensor, offset: float, epsilon: float, bias: Tensor | None = None
+    ) -> Tensor:
+        """With a bias it is a layer norm, and otherwise an RMS norm."""
+        rows, shifts = _array(x), None if bias is None else _array(bias)
         y = np.empty(rows.shape, np.float32)
-        self.workspace.operators.normalize(rows, _array(weight), offset, epsilon, y)
+        self.workspace.operators.normalize(rows, _array(weight), shifts, offset, epsilon, y)
         return torch.from_numpy(y)
+
+
+class _TowerFunctions(TorchFunctionMode):
+    """Quicker ways with the functions of a vision tower that PyTorch is slowest at."""
+
+    def __init__(self, kernels: CpuKernels) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kernels = self._kernels
+        match args, kwargs:
+            case (x,), {"approximate": "tanh"} if func is functional.gelu:
+                y = np.empty(x.shape, np.float32)
+                gelu = kernels.library.Activation.GELU_TANH
+                kernels.workspace.operators.activate(gelu, _array(x), y)
+                return torch.from_numpy(y).to(x.dtype)
+            case (x, (_,)), {"weight": Tensor(), "bias": Tensor()} if func is functional.layer_norm:
+                weight, epsilon, bias = kwargs["weight"], kwargs["eps"], kwargs["bias"]
+                return kernels.normalize(x, weight, 0, epsilon, bias).to(x.dtype)
+            case (Tensor() as x, Tensor() as other), _ if func is Tensor.add and not kwargs:
+                # A sum takes its first term's layout. Patches come transposed, which would
+                # otherwise be handed down the residual stream and slow every layer.
+                return x.add(other) if x.is_contiguous() else other.add(x)
+        return func(*args, **(kwargs or {}))
 
 
 def _array(x: Tensor) -> Any:
@@ -77,11 +113,11 @@ class _Product:
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = _array(x)
         y = self._result(*rows.shape[:-1])
+        added = None if bias is None else pad_rows(_array(bias))
         self.workspace.operators.multiply(
-            self.matrices[0], rows.reshape(-1, self.inputs), y.reshape(-1, y.shape[-1])
+            self.matrices[0], rows.reshape(-1, self.inputs), y.reshape(-1, y.shape[-1]), added
         )
-        result = torch.from_numpy(np.ascontiguousarray(y[..., : self.outputs]))
-        return result if bias is None else result.add_(bias)
+        return torch.from_numpy(np.ascontiguousarray(y[..., : self.outputs]))
 
     def rows(self, ids: Tensor) -> Tensor:
         y = torch.empty(len(ids), self.inputs)

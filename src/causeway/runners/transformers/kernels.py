@@ -1,8 +1,9 @@
 """What the torch runner computes with on any device: Triton's kernels, or their references."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -53,6 +54,10 @@ class Kernels:
 
     def layers(self, capacity: Capacity) -> Layers:
         return Layers(capacity, self.run)
+
+    def for_towers(self) -> AbstractContextManager[Any]:
+        """Return the context in which a vision tower runs."""
+        return nullcontext()
 
 
 @dataclass(frozen=True)

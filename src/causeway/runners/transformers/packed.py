@@ -97,7 +97,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | 
 
 
 def _matmul(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
-    product = _product_of(weight, True)
+    product = _product_of(weight, True) if bias is None or bias.shape == weight.shape[1:] else None
     return product.linear(x, bias) if product else None
 
 

@@ -92,7 +92,8 @@ class Tower:
         }
         with torch.inference_mode():
             try:
-                self._model(**moved, use_cache=False)
+                with kernels.for_towers():
+                    self._model(**moved, use_cache=False)
             except _Reached as reached:
                 given = reached.args[0]
             finally:
