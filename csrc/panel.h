@@ -191,16 +191,20 @@ INLINE void read_step(Reader& reader, Visit visit) {
   }
 }
 
+// Stores one input's weights, or some vectors of them, in a step of the `Unpacked` layout.
+template <int First = 0, int Vectors = kPanelVectors, class Input>
+INLINE void store_weights(Input* step, int input, auto weights) {
+  UNROLL for (int vector = First; vector < First + Vectors; ++vector) {
+    store(step + Unpacked<Input>::index(input, vector * kLanes), weights(vector));
+  }
+}
+
 // Copies the next `steps` of a panel into the layout that suits a type of input.
 template <class Input, class Reader>
 INLINE void unpack(Reader& reader, int steps, Input* to) {
   for_runs(reader, steps, [&](auto& run, int count) INLINED {
     for (int step = 0; step < count; ++step, to += kStepWeights) {
-      read_step<Input>(run, [&](int input, auto weights) INLINED {
-        UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-          store(to + Unpacked<Input>::index(input, vector * kLanes), weights(vector));
-        }
-      });
+      read_step<Input>(run, [&](int i, auto weights) INLINED { store_weights(to, i, weights); });
     }
   });
 }

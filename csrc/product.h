@@ -22,7 +22,6 @@ constexpr int kStreamedHeight = std::max(1, kTileRows * 2 / 3);
 constexpr bool kHasNarrowTiles = kPanelVectors >= 4;
 constexpr int kNarrowHeight = 2 * kTileRows - 1;
 constexpr int kStreamedRows = 2 * (kHasNarrowTiles ? kNarrowHeight : kStreamedHeight);
-constexpr int kPrefetchLead = 2048;  // bytes
 // Bytes that each of several tiles prefetches in a step. Narrow vectors leave few loads to spare.
 constexpr int kSharedFetch = std::max(2 * kCacheLine, 4 * kVectorBytes);
 constexpr int kRowsAhead = 12;
@@ -94,35 +93,18 @@ constexpr int kNarrowFetch = round_up(Reader::kStepBytes / 2, kCacheLine);
 
 // One half of a slice's columns, times one tile of rows. Returns the reader, past the slice. Out of
 // line, so that the loop has all the registers.
-template <int Half, int Height, class Input, class Reader>
+template <int Half, int Height, bool Unpacks, class Input, class Reader>
 __attribute__((noinline)) Reader stream_half(const Input* x, Reader panel, int steps, bool first,
-                                             Prefetch& prefetch, Rows sums) {
+                                             Prefetch& prefetch, Rows sums,
+                                             Input* __restrict unpacked) {
   Prefetch ahead = prefetch;
   Tile<Height, kPanelVectors / 2, Half * kPanelVectors / 2> tile;
   first ? tile.clear() : tile.resume(sums);
-  tile.template accumulate<kSlice<Input>, kNarrowFetch<Reader>>(x, panel, steps, ahead);
+  tile.template accumulate<kSlice<Input>, kNarrowFetch<Reader>, Unpacks>(x, panel, steps, ahead,
+                                                                         unpacked);
   tile.save(sums);
   prefetch = ahead;
   return panel;
-}
-
-// A few more rows, as when a draft is verified: narrow tiles take turns on each slice while it is
-// in the first-level cache.
-template <class Input, class Reader>
-void stream_halves(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
-  constexpr int kSliceSteps = kSlice<Input> / kStep;
-  const int passes = 2 * ceil_div(rows, kNarrowHeight);
-  const int pace = ceil_div(kCacheLine * Reader::kStepBytes, passes * kNarrowFetch<Reader>);
-  for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
-    const int count = std::min(steps, kSliceSteps);
-    const Reader start = panel;
-    Prefetch prefetch(position(start), kSliceSteps * Reader::kStepBytes + kPrefetchLead, pace);
-    for_tiles<kNarrowHeight>(rows, [&]<int Height>(int row) {
-      const Input* inputs = x.at(slice, first_row + row);
-      stream_half<0, Height>(inputs, start, count, slice == 0, prefetch, sums.from(row));
-      panel = stream_half<1, Height>(inputs, start, count, slice == 0, prefetch, sums.from(row));
-    });
-  }
 }
 
 // One slice, already unpacked, times every row. Each tile fetches the next one's inputs.
@@ -140,6 +122,28 @@ void multiply_slice(const Input* x, int rows, const Input* weights, int steps, b
     tile.save(sums.from(row));
     prefetch = ahead.weights;
   });
+}
+
+// A few more rows, as when a draft is verified: a narrow tile decodes each slice as it multiplies.
+// If rows are left over, it also unpacks the slice for them, which costs it next to nothing.
+template <int Height, bool Unpacks, class Input, class Reader>
+void stream_halves(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
+  constexpr int kSliceSteps = kSlice<Input> / kStep;
+  alignas(kCacheLine) Input unpacked[kSlice<Input> * kPanel];
+  const int fetched = 2 * kNarrowFetch<Reader> + ceil_div(rows - Height, kTileRows) * kSharedFetch;
+  const int pace = ceil_div(kCacheLine * Reader::kStepBytes, fetched);
+  for (int slice = 0; steps > 0; ++slice, steps -= kSliceSteps) {
+    const int count = std::min(steps, kSliceSteps);
+    const bool first = slice == 0;
+    const Input* inputs = x.at(slice, first_row);
+    Prefetch ahead(position(panel), kSliceSteps * Reader::kStepBytes, pace);
+    stream_half<0, Height, Unpacks>(inputs, panel, count, first, ahead, sums, unpacked);
+    panel = stream_half<1, Height, Unpacks>(inputs, panel, count, first, ahead, sums, unpacked);
+    if constexpr (Unpacks) {
+      inputs += Height * kSlice<Input>;
+      multiply_slice(inputs, rows - Height, unpacked, count, first, ahead, sums.from(Height));
+    }
+  }
 }
 
 // Many rows: arithmetic is the limit, so a slice is decoded once and every tile reads it from
@@ -168,7 +172,14 @@ void multiply_panel(Staged<Input> x, int first_row, int rows, Reader panel, int 
   constexpr int kSliceSteps = kSlice<Input> / kStep;
   if (rows > kStreamedRows) return reuse_panel(x, first_row, rows, panel, steps, sums);
   if constexpr (kHasNarrowTiles) {
-    if (rows > kStreamedHeight) return stream_halves(x, first_row, rows, panel, steps, sums);
+    if (rows > kNarrowHeight) {
+      return stream_halves<kNarrowHeight, true>(x, first_row, rows, panel, steps, sums);
+    }
+    if (rows > kStreamedHeight) {
+      return with_height<kNarrowHeight>(rows, [&]<int Height>() {
+        stream_halves<Height, false>(x, first_row, rows, panel, steps, sums);
+      });
+    }
   }
   auto run = [&](auto& tile, int row, auto& prefetch) INLINED {
     Reader weights = panel;

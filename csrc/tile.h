@@ -95,9 +95,10 @@ struct Tile {
   }
 
   // inputs: [Height, Stride], float or Bf16. A step prefetches as much as it reads, up to
-  // MostAhead.
-  template <int Stride, int MostAhead = INT_MAX, class Input, class Reader>
-  INLINE void accumulate(const Input* inputs, Reader& panel, int steps, auto& prefetch) {
+  // MostAhead. If it `Unpacks`, the weights that it decodes are stored for other tiles too.
+  template <int Stride, int MostAhead = INT_MAX, bool Unpacks = false, class Input, class Reader>
+  INLINE void accumulate(const Input* inputs, Reader& panel, int steps, auto& prefetch,
+                         Input* unpacked = nullptr) {
     for_runs(panel, steps, [&](auto& run, int count) INLINED {
       _Pragma("GCC unroll 1") for (int step = 0; step < count; ++step, inputs += kStep) {
         prefetch.template advance<std::min(Reader::kStepBytes, MostAhead)>();
@@ -105,7 +106,9 @@ struct Tile {
           each([&](Floats& sum, int row, int column) INLINED {
             sum = multiply_add(weights(column / kLanes), inputs + row * Stride + input, sum);
           });
+          if constexpr (Unpacks) store_weights<First, Vectors>(unpacked, input, weights);
         });
+        if constexpr (Unpacks) unpacked += kStepWeights;
       }
     });
   }

@@ -83,3 +83,24 @@ def test_quantised_weights_are_near_their_originals(isa, layout, most_error):
     assert not rows[7].any()
     assert np.isnan(rows[9, 3])
     assert (rows - weights)[10:].std() < most_error * 0.02
+
+
+@pytest.mark.parametrize("layout", ["F32", "BF16", "COMPACT", "INT8", "INT4"])
+def test_each_number_of_rows_gives_the_same_product(isa, layout):
+    """Each takes another mix of tiles. Heavy tails give the 12-bit layout its exceptions."""
+    kernels = load_kernels()[1]
+    generator = np.random.default_rng(0)
+    tailed = generator.laplace(0, 2, (2 * PANEL, 300)) ** 3 / 1000
+    weights, source = tailed.astype(np.float32), "F32"
+    if layout != "F32":
+        weights, source = (weights.view(np.uint32) >> 16).astype(np.uint16), "BF16"
+    matrix = packed(kernels, weights, layout, source)
+    assert bool(matrix.exceptions) == (layout == "COMPACT")
+    x = generator.normal(size=(26, 300)).astype(np.float32)
+    operators = kernels.Operators(kernels.Pool(2), False)
+    products = [np.empty((rows, len(weights)), np.float32) for rows in range(1, len(x) + 1)]
+    for y in reversed(products):
+        operators.multiply(matrix, x[: len(y)], y)
+        np.testing.assert_array_equal(y, products[-1][: len(y)])
+    expected = x @ read_back(kernels, matrix, weights.shape).T
+    assert np.abs(products[-1] - expected).max() < 0.05 * expected.std()
