@@ -14,13 +14,13 @@ namespace {
 template <class Input>
 constexpr int kSlice = (16 << 10) / (kPanel * sizeof(Input));
 
-// A tile that decodes its own weights needs registers for that too. Up to two of them are quicker
-// than decoding once into memory.
+// A tile that decodes its own weights needs registers for that too.
 constexpr int kStreamedHeight = std::max(1, kTileRows * 2 / 3);
 // Where vectors are short, that leaves room for few rows. Half a panel wide, a tile has over twice
 // as many.
 constexpr bool kHasNarrowTiles = kPanelVectors >= 4;
 constexpr int kNarrowHeight = 2 * kTileRows - 1;
+// Up to this many rows, decoding inside a tile is quicker than a separate pass that unpacks.
 constexpr int kStreamedRows = 2 * (kHasNarrowTiles ? kNarrowHeight : kStreamedHeight);
 // Bytes that each of several tiles prefetches in a step. Narrow vectors leave few loads to spare.
 constexpr int kSharedFetch = std::max(2 * kCacheLine, 4 * kVectorBytes);
@@ -125,7 +125,8 @@ void multiply_slice(const Input* x, int rows, const Input* weights, int steps, b
 }
 
 // A few more rows, as when a draft is verified: a narrow tile decodes each slice as it multiplies.
-// If rows are left over, it also unpacks the slice for them, which costs it next to nothing.
+// `Unpacks` is for more rows than `Height`: the tile then stores the decoded slice, and the other
+// rows are multiplied by that copy.
 template <int Height, bool Unpacks, class Input, class Reader>
 void stream_halves(Staged<Input> x, int first_row, int rows, Reader panel, int steps, Rows sums) {
   constexpr int kSliceSteps = kSlice<Input> / kStep;

@@ -87,7 +87,7 @@ def test_quantised_weights_are_near_their_originals(isa, layout, most_error):
 
 @pytest.mark.parametrize("layout", ["F32", "BF16", "COMPACT", "INT8", "INT4"])
 def test_each_number_of_rows_gives_the_same_product(isa, layout):
-    """Each takes another mix of tiles. Heavy tails give the 12-bit layout its exceptions."""
+    """The row count picks the kernel. Outliers take the 12-bit layout's path for rare weights."""
     kernels = load_kernels()[1]
     generator = np.random.default_rng(0)
     tailed = generator.laplace(0, 2, (2 * PANEL, 300)) ** 3 / 1000
